@@ -1,0 +1,94 @@
+"""The one stream interface: `generate(GenerationRequest) -> deltas`.
+
+It carries token ids, not text. Text is made once, in the Gateway, so a stream can be
+spliced from several engine requests without a client seeing the seam.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import msgspec
+
+from scheduler_plugin.hints import Lane
+
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """One choice to generate."""
+
+    core: EngineCoreRequest
+    """The rendered input, sampling params, LoRA and priority, as vLLM validated them."""
+    lane: Lane = Lane.NORMAL
+    deadline: float | None = None
+    """When the answer is due, in seconds since the epoch."""
+    engine: str | None = None
+    """The id of the engine to prefer. A probe runs there or fails."""
+    parent: str | None = None
+    """The id of the request that this one replaces. The engine ends it and hands over its slot."""
+    adaptive: Any = None
+    """Options for AdaptiveCompute. An EnginePool ignores them."""
+
+    @property
+    def id(self) -> str:
+        return self.core.request_id
+
+    def continued(self, request_id: str, token_ids: Sequence[int]) -> GenerationRequest:
+        """The request that generates the rest, once `token_ids` have been delivered."""
+        params = copy(self.core.sampling_params)
+        params.max_tokens -= len(token_ids)
+        params.min_tokens = max(0, params.min_tokens - len(token_ids))
+        if token_ids and params.prompt_logprobs is not None:
+            # They came with the first token, and asking for them bypasses the prefix cache.
+            params.prompt_logprobs = None
+            params.skip_reading_prefix_cache = False
+        core = msgspec.structs.replace(
+            self.core,
+            request_id=request_id,
+            prompt_token_ids=[*self.core.prompt_token_ids, *token_ids],
+            sampling_params=params,
+            block_hashes=None,
+        )
+        return replace(self, core=core)
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one engine step added to one request."""
+
+    output: EngineCoreOutput
+    engine: str
+    """The id of the engine that made it."""
+    timestamp: float
+    """When the step ended, on that engine's monotonic clock."""
+    report: Any = None
+    """What AdaptiveCompute has spent on the request so far. The last one sent holds."""
+
+
+class GenerationFailed(Exception):
+    """A stream could not be finished. The message is fit to show to a client."""
+
+    def __init__(
+        self, message: str, kind: Literal["invalid", "unavailable", "internal"] = "unavailable"
+    ) -> None:
+        super().__init__(message, kind)
+        self.message = message
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class TokenSource(Protocol):
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        """Yield deltas up to one that is finished, or raise `GenerationFailed`.
+
+        Nothing is sent before the first delta is awaited. Closing the stream aborts the request.
+        """
+        ...
