@@ -1,0 +1,1 @@
+"""Benchmarks. Each module is one `thinkserve bench` command, or serves several."""
