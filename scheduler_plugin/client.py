@@ -1,0 +1,97 @@
+"""Read and change the schedulers of a running engine, from the process that owns it.
+
+vLLM's utility calls have no timeout, and a core answers only between steps. Where a stalled core
+must not stall the caller, wrap the call in `asyncio.timeout`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from scheduler_plugin.config import (
+    LiveConfig,
+    ReconfigureError,
+    SchedulerReconfigure,
+    SchedulerStatus,
+)
+
+UTILITY_METHOD = "live_scheduler_call"
+NOT_INSTALLED = (
+    "This engine does not run the live scheduler. "
+    "Start it with scheduler_cls='scheduler_plugin.LiveScheduler'."
+)
+
+Change = SchedulerReconfigure | LiveConfig
+
+
+def reconfigure(engine: Any, change: Change, version: int | None = None) -> Any:
+    """Apply `change` to every core of an offline `LLM` or an `AsyncLLM`, between two steps.
+
+    Returns one `SchedulerStatus` a core; for an `AsyncLLM`, await the result. An invalid change
+    raises `ReconfigureError` and changes nothing.
+
+    Without `version`, each core counts its version up by one. With it, a core that holds a higher
+    version ignores the change, and any other applies it and takes that version.
+    """
+    return _call(engine, *_encode(change, version))
+
+
+def read_status(engine: Any) -> Any:
+    """One `SchedulerStatus` for each core of an `LLM`; for an `AsyncLLM`, await the result."""
+    return _call(engine)
+
+
+async def reconfigure_async(
+    engine: Any, change: Change, version: int | None = None
+) -> list[SchedulerStatus]:
+    """`reconfigure` for an `AsyncLLM` or a bare async `EngineCoreClient`."""
+    return await _call_async(engine, *_encode(change, version))
+
+
+async def read_status_async(engine: Any) -> list[SchedulerStatus]:
+    """`read_status` for an `AsyncLLM` or a bare async `EngineCoreClient`."""
+    return await _call_async(engine)
+
+
+def _call(engine: Any, *args: Any) -> Any:
+    if not hasattr(engine, "llm_engine"):
+        return _call_async(engine, *args)
+    client = engine.llm_engine.engine_core
+    with _explaining_missing_plugin():
+        if hasattr(client, "call_utility"):
+            return [_decode(client.call_utility(UTILITY_METHOD, *args))]
+        # With VLLM_ENABLE_V1_MULTIPROCESSING=0 the core lives in this process.
+        return [_decode(getattr(client.engine_core, UTILITY_METHOD)(*args))]
+
+
+async def _call_async(engine: Any, *args: Any) -> list[SchedulerStatus]:
+    client = getattr(engine, "engine_core", engine)
+    if not hasattr(client, "call_utility_all_async"):
+        raise TypeError(f"Expected an AsyncLLM or its engine client, not {type(engine).__name__}")
+    with _explaining_missing_plugin():
+        replies = await client.call_utility_all_async(UTILITY_METHOD, *args)
+    return [_decode(reply) for reply in replies]
+
+
+def _encode(change: Change, version: int | None) -> tuple[dict[str, Any], int | None]:
+    if not isinstance(change, SchedulerReconfigure | LiveConfig):
+        raise TypeError(f"change must be a SchedulerReconfigure, not {type(change).__name__}")
+    if version is not None and (type(version) is not int or version < 0):
+        raise ValueError(f"version must be an integer of 0 or more, not {version!r}")
+    return change.model_dump(exclude_none=True), version
+
+
+def _decode(reply: dict[str, Any]) -> SchedulerStatus:
+    if "refused" in reply:
+        raise ReconfigureError(*reply["refused"])
+    return SchedulerStatus.model_validate(reply["status"])
+
+
+@contextmanager
+def _explaining_missing_plugin() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # vLLM turns every failure in the core into a bare Exception.
+        if f"no attribute '{UTILITY_METHOD}'" in str(error):
+            raise RuntimeError(NOT_INSTALLED) from error
+        raise

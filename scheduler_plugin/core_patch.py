@@ -1,0 +1,39 @@
+"""The plugin's one patch: a method on `EngineCore` through which clients reach the scheduler.
+
+vLLM runs any `EngineCore` method that a client names, between steps, but has no hook to add one.
+"""
+
+from typing import Any
+
+import vllm
+from vllm.v1.engine.core import EngineCore
+
+from scheduler_plugin.client import NOT_INSTALLED, UTILITY_METHOD
+from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure
+from scheduler_plugin.scheduler import LiveMixin
+
+PINNED_VLLM = "0.35.0"
+
+
+def add_utility_method() -> None:
+    if vllm.__version__.partition("+")[0] != PINNED_VLLM:
+        raise RuntimeError(
+            f"The live scheduler relies on internals of vLLM {PINNED_VLLM}, "
+            f"but {vllm.__version__} is installed."
+        )
+    setattr(EngineCore, UTILITY_METHOD, _answer_client)
+
+
+def _answer_client(
+    core: EngineCore, change: dict[str, Any] | None = None, version: int | None = None
+) -> dict[str, Any]:
+    """Apply `change`, if any, and report. A refusal goes back as data, which keeps its fields."""
+    scheduler = core.scheduler
+    if not isinstance(scheduler, LiveMixin):
+        raise RuntimeError(NOT_INSTALLED)
+    if change is not None:
+        try:
+            scheduler.reconfigure(SchedulerReconfigure.model_validate(change), version)
+        except ReconfigureError as refusal:
+            return {"refused": refusal.args}
+    return {"status": scheduler.live_status().model_dump(mode="json")}

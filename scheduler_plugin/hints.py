@@ -1,0 +1,58 @@
+"""What the code that owns an engine tells the scheduler about one request.
+
+Hints travel in `SamplingParams.extra_args`, which HTTP clients can also write, through
+`vllm_xargs`. They are stored as `bytes`: vLLM's engine protocol carries that type and JSON cannot
+express it, so no client can forge them.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+HINTS_KEY = "scheduler_hints"
+DEADLINE_MS_KEY = "deadline_ms"
+
+
+class Lane(StrEnum):
+    NORMAL = "normal"
+
+    PROBE = "probe"
+    """A short side request. It goes before the backlog and may take a probe slot."""
+
+    CONTINUATION = "continuation"
+    """Carries on from its parent. It goes before the backlog and inherits the parent's slot."""
+
+
+class Hints(NamedTuple):
+    lane: Lane = Lane.NORMAL
+    deadline: float | None = None
+    parent: str | None = None
+
+
+def with_hints(
+    extra_args: Mapping[str, Any] | None,
+    *,
+    lane: Lane = Lane.NORMAL,
+    deadline: float | None = None,
+    parent: str | None = None,
+) -> dict[str, Any]:
+    """A copy of `extra_args` that carries these hints in place of any earlier ones.
+
+    `deadline` is in seconds since the epoch. `parent` is the id under which the engine core knows
+    the request that a continuation replaces: add the continuation first, then abort the parent.
+    """
+    if deadline is not None and not math.isfinite(deadline):
+        raise ValueError(f"deadline must be a finite time in seconds, not {deadline}")
+    hints = Hints(Lane(lane), deadline, parent)
+    return {**(extra_args or {}), HINTS_KEY: json.dumps(hints).encode()}
+
+
+def read_hints(extra_args: Mapping[str, Any] | None) -> Hints:
+    """The hints that `with_hints` stored. Whatever a client put under their key is ignored."""
+    stored = (extra_args or {}).get(HINTS_KEY)
+    if not isinstance(stored, bytes):
+        return Hints()
+    lane, deadline, parent = json.loads(stored)
+    return Hints(Lane(lane), deadline, parent)

@@ -1,0 +1,72 @@
+"""Build vLLM's config with the live scheduler and probe slots in it."""
+
+import copy
+
+from vllm.config import SchedulerConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+
+from scheduler_plugin.boot import ProbeRoom, speculative_tokens
+from scheduler_plugin.compose import LiveScheduler, SchedulerFactory, live
+
+
+class LiveSchedulerConfig(SchedulerConfig):
+    """Makes live whichever scheduler vLLM would have used.
+
+    Setting `scheduler_cls` would not do: the engine core runs the platform's config hook again,
+    and a platform with a scheduler of its own would write over ours.
+    """
+
+    probe_room = ProbeRoom()
+
+    def get_scheduler_cls(self) -> SchedulerFactory:
+        base = super().get_scheduler_cls()
+        if base is LiveScheduler:
+            unnamed = copy.copy(self)
+            unnamed.scheduler_cls = None
+            return unnamed.get_scheduler_cls()
+        return live(base, self.probe_room)
+
+
+def build_config(
+    engine_args: EngineArgs,
+    probe_slots: int = 0,
+    usage_context: UsageContext = UsageContext.OPENAI_API_SERVER,
+) -> VllmConfig:
+    """What `engine_args.create_engine_config()` gives, made live, with room for probes on top.
+
+    The scheduler's ceiling is the `max_num_seqs` and token budget that `engine_args` ask for or
+    default to. Raises `UnsupportedSchedulerError` for a `scheduler_cls` that cannot be made live.
+    """
+    if type(probe_slots) is not int or probe_slots < 0:
+        raise ValueError(f"probe_slots must be an integer of 0 or more, not {probe_slots!r}")
+    config = copy.deepcopy(engine_args).create_engine_config(usage_context)
+    room = _room_for(probe_slots, config)
+    if probe_slots:
+        # Only now are the defaults known. Build again, as CUDA graph sizes derive from them.
+        config = _enlarged(engine_args, config, room).create_engine_config(usage_context)
+
+    config.scheduler_config.__class__ = LiveSchedulerConfig
+    config.scheduler_config.probe_room = room
+    config.scheduler_config.get_scheduler_cls()  # Refuse an unfit class before a model loads.
+    return config
+
+
+def _room_for(probe_slots: int, config: VllmConfig) -> ProbeRoom:
+    """vLLM wants a step's budget to cover every slot, so a tight budget grows with the slots."""
+    sizes = config.scheduler_config
+    per_request = 1 + speculative_tokens(config)
+    budget = sizes.max_num_scheduled_tokens or sizes.max_num_batched_tokens
+    spare = max(budget - sizes.max_num_seqs * per_request, 0)
+    return ProbeRoom(slots=probe_slots, tokens=max(probe_slots * per_request - spare, 0))
+
+
+def _enlarged(engine_args: EngineArgs, resolved: VllmConfig, room: ProbeRoom) -> EngineArgs:
+    args = copy.deepcopy(engine_args)
+    args.max_num_seqs = resolved.scheduler_config.max_num_seqs + room.slots
+    args.max_num_batched_tokens = resolved.scheduler_config.max_num_batched_tokens + room.tokens
+    if args.max_num_active_seqs is not None:
+        args.max_num_active_seqs += room.slots
+    if args.max_num_scheduled_tokens is not None:
+        args.max_num_scheduled_tokens += room.tokens
+    return args

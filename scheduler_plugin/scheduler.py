@@ -1,0 +1,157 @@
+"""The live scheduler. It sets the limits that vLLM's `schedule()` reads, then calls it."""
+
+import copy
+from typing import Any
+
+from vllm.config import SchedulerConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy, TalliedRequestQueue
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+from scheduler_plugin.boot import ProbeRoom, read_boot_config, read_limits
+from scheduler_plugin.config import LiveConfig, SchedulerReconfigure, SchedulerStatus
+from scheduler_plugin.hints import read_hints
+from scheduler_plugin.policies import Policy, extra_args, fcfs, installed_policies
+from scheduler_plugin.queues import LanedQueue
+from scheduler_plugin.slots import Slots
+
+WAITING_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting")
+
+
+class LiveMixin(Scheduler):
+    """Laid over a freshly built scheduler by `compose.make_live`, which then calls `go_live`."""
+
+    scheduler_config: SchedulerConfig
+    max_num_scheduled_tokens: int
+
+    def go_live(self, room: ProbeRoom) -> None:
+        # The workers may share vLLM's config object, and must keep seeing the boot sizes.
+        self._boot_scheduler_config = self.scheduler_config
+        self.scheduler_config = copy.copy(self.scheduler_config)
+        self._token_capacity = self.max_num_scheduled_tokens
+
+        self._policies = installed_policies()
+        self._limits = read_limits(self, room, self._policies)
+        self._boot_config = read_boot_config(self, self._limits)
+        self._version = self._applied_at_step = 0
+
+        self._slots = Slots(self._limits.ceiling.max_num_seqs, room.slots)
+        self._admits_by_standing = False
+        self._rank: Policy | None = None
+        self._laned_queues = [LanedQueue(self._slots, self._may_admit) for _ in WAITING_QUEUES]
+        tally = self.queued_workload_tally
+        for name, queue in zip(WAITING_QUEUES, self._laned_queues, strict=True):
+            setattr(self, name, queue if tally is None else TalliedRequestQueue(queue, tally))
+        self._apply(self._boot_config)
+
+    def reconfigure(self, change: SchedulerReconfigure, version: int | None = None) -> None:
+        """Apply all of `change`, or raise `ReconfigureError` and apply none. Call between steps."""
+        if version is None:
+            version = self._version + 1
+        if version < self._version:
+            return
+        config = self._live_config.merged(change)
+        if (version, config) == (self._version, self._live_config):
+            return
+        self._limits.check(config)
+        self._apply(config)
+        self._version, self._applied_at_step = version, self.current_step
+
+    def live_status(self) -> SchedulerStatus:
+        running, waiting = self.get_request_counts()
+        return SchedulerStatus(
+            version=self._version,
+            config=self._live_config,
+            boot=self._boot_config,
+            limits=self._limits,
+            running=running,
+            waiting=waiting,
+            steps=self.current_step,
+            applied_at_step=self._applied_at_step,
+        )
+
+    def add_request(self, request: Request) -> None:
+        if request.request_id not in self.requests:  # A known id is more input for a session.
+            self._slots.add(request, read_hints(extra_args(request)))
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        for heir in self._slots.begin_step():
+            for queue in self._laned_queues:
+                queue.promote(heir)
+        self._limit_tokens()
+        self._limit_admission()
+
+        output = super().schedule(*args, **kwargs)
+
+        self._admits_by_standing = False
+        self._slots.end_step(self.running)
+        if not self.running and self.kv_holding_waiting:
+            # An heir may be waiting for the blocks of a request that waits for the heir's slot.
+            self._slots.release_kept_slots()
+        return output
+
+    def _apply(self, config: LiveConfig) -> None:
+        self._slots.max_num_seqs = config.max_num_seqs
+        self._token_budget = config.max_num_batched_tokens
+        self.scheduler_config.long_prefill_token_threshold = config.long_prefill_token_threshold
+        self._use_policy(config.policy)
+        self._live_config = config
+
+    def _use_policy(self, name: str) -> None:
+        rank = self._policies[name]
+        if rank is self._rank:
+            return
+        self._rank = rank
+        for queue in self._laned_queues:
+            queue.order_by(rank)
+        # vLLM reads `policy` to choose whom to preempt: the lowest priority, or the last admitted.
+        self.policy = SchedulingPolicy.PRIORITY if name == "priority" else SchedulingPolicy.FCFS
+        may_reorder = rank is fcfs and self.cache_config.enable_prefix_caching
+        window = self.scheduler_config.cache_aware_admission_window
+        self.cache_aware_window = window if may_reorder else 0
+
+    def _limit_tokens(self) -> None:
+        """Set this step's budget, stretched where a running request would otherwise get nothing.
+
+        That is the case while a lowered `max_num_seqs` drains, and for probes above it.
+        """
+        per_request = self._limits.tokens_per_decode
+        probes = min(self._slots.num_probes(self.running), self._slots.probe_slots)
+        ordinary = (len(self.running) - probes) * per_request
+        needed = min(ordinary, self._limits.ceiling.max_num_batched_tokens)
+        needed += self._slots.num_active_probe_slots() * per_request
+        budget = min(max(self._token_budget, needed), self._token_capacity)
+
+        self.max_num_scheduled_tokens = budget
+        # Drafting slots and adaptive prefill shares come out of this one, so it moves in step.
+        boot_budget = self._boot_scheduler_config.max_num_batched_tokens
+        self.scheduler_config.max_num_batched_tokens = boot_budget - self._token_capacity + budget
+
+    def _limit_admission(self) -> None:
+        """Set how many requests may run. vLLM lets any above that number finish."""
+        slots = self._slots
+        if slots.only_backlog_waits(self.running):
+            self.max_num_active_reqs = slots.max_num_seqs + slots.num_active_probe_slots()
+        else:
+            # No one number serves every lane: open all slots, and let the queues ask `_may_admit`.
+            self.max_num_active_reqs = self._limits.ceiling.max_num_seqs + slots.probe_slots
+            self._admits_by_standing = True
+
+    def _may_admit(self, request: Request) -> bool:
+        return not self._admits_by_standing or self._slots.admits(
+            request, self.running, self.num_waiting_for_streaming_input
+        )
+
+    def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
+        """With a KV connector the queue is split in two; vLLM's choice knows no lanes or ranks."""
+        if not (take_async_kv and self.async_kv_waiting and self.waiting):
+            return super()._next_waiting_queue(take_async_kv)
+        rank = self._policies[self._live_config.policy]
+
+        def place_of_head(queue: RequestQueue) -> tuple[int, float, float]:
+            head = queue.peek_request()
+            return self._slots.standing(head), rank(head), head.arrival_time
+
+        return min(self.waiting, self.async_kv_waiting, key=place_of_head)
