@@ -54,6 +54,14 @@ class Microbatching(BaseModel):
             options["ubatch_size"] = additional[COUNT_KEY]
         return cls.from_options(options)
 
+    def with_count(self, count: int) -> Self:
+        """The same thresholds with another number of microbatches."""
+        if count < 1:
+            raise ValueError(f"The microbatch count must be at least 1, not {count}.")
+        changed = self.model_copy(update={"ubatch_size": count, "enable_dbo": False})
+        changed._check_count()
+        return changed
+
     def _check_count(self) -> None:
         if self.enable_dbo and self.ubatch_size not in (0, 2):
             raise ValueError(

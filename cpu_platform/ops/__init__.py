@@ -1,0 +1,1 @@
+"""Stand-ins for vLLM's compiled CPU ops, with the same parameters."""

@@ -1,0 +1,32 @@
+"""The platform's one patch: vLLM has no hook for the compiled ops that its CPU runner calls."""
+
+from importlib.metadata import version
+
+from vllm import _cpu_ops
+
+from cpu_platform.ops import batch, sampling
+
+PINNED_VLLM = "0.35.0"
+
+OPS = {
+    "gather_block_table_cpu": batch.gather_block_table,
+    "compute_slot_mapping_cpu": batch.compute_slot_mapping,
+    "prepare_prefill_inputs_cpu": batch.copy_prefill_tokens,
+    "prepare_pos_seq_lens_cpu": batch.compute_positions,
+    "combine_sampled_and_draft_tokens_cpu": batch.copy_sampled_tokens,
+    "get_prompt_logprobs_token_ids_cpu": batch.next_prompt_tokens,
+    "post_update_cpu": batch.record_step,
+    "gumbel_sample_cpu": sampling.gumbel_sample,
+    "apply_logit_bias_cpu": sampling.apply_logit_bias,
+}
+
+
+def install_ops() -> None:
+    installed = version("vllm")
+    if installed.partition("+")[0] != PINNED_VLLM:
+        raise RuntimeError(
+            f"thinkserve's CPU platform replaces ops of vLLM {PINNED_VLLM}, but {installed} is "
+            f"installed. Install vllm=={PINNED_VLLM}."
+        )
+    for name, op in OPS.items():
+        setattr(_cpu_ops, name, op)

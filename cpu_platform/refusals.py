@@ -1,0 +1,85 @@
+"""What this platform cannot do, refused by name: settings at start-up, requests with a 400."""
+
+from collections.abc import Iterator
+
+from vllm import SamplingParams
+from vllm.config import CompilationMode, ModelConfig, VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.worker.cpu import logits_processors as sampler_limits
+
+# vLLM resolves `auto` to the second. Whichever is named, tokens travel by our gloo all-to-all.
+_ALL_TO_ALL_DEFAULTS = ("auto", "allgather_reducescatter")
+
+
+def refusal(*features: str) -> ValueError:
+    return ValueError(f"Without a GPU, thinkserve does not support: {'; '.join(features)}.")
+
+
+def refuse_unsupported_settings(config: VllmConfig) -> None:
+    """vLLM adds its own refusals, such as speculative decoding and prompt embeddings."""
+    features = list(_unsupported_engine_settings(config))
+    if config.model_config is not None:
+        features += _unsupported_model_features(config.model_config)
+    if features:
+        raise refusal(*features)
+
+
+def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
+    parallel, offload = config.parallel_config, config.offload_config
+    for name, value, supported in [
+        ("tensor_parallel_size", parallel.tensor_parallel_size, [1]),
+        ("pipeline_parallel_size", parallel.pipeline_parallel_size, [1]),
+        ("all2all_backend", parallel.all2all_backend, _ALL_TO_ALL_DEFAULTS),
+        ("enable_elastic_ep", parallel.enable_elastic_ep, [False]),
+        ("enable_fault_tolerance", parallel.enable_fault_tolerance, [False]),
+        ("kv_cache_dtype", config.cache_config.cache_dtype, ["auto"]),
+        ("attention_backend", config.attention_config.backend, [None]),
+        ("moe_backend", config.kernel_config.moe_backend, ["auto"]),
+        ("cpu_offload_gb", offload.uva.cpu_offload_gb, [0]),
+        ("offload_group_size", offload.prefetch.offload_group_size, [0]),
+        ("compilation_config.mode", config.compilation_config.mode, [None, CompilationMode.NONE]),
+    ]:
+        if value not in supported:
+            yield f"{name}={getattr(value, 'name', value)}"
+    for name, value in [
+        ("enable_lora", config.lora_config),
+        ("kv_transfer_config", config.kv_transfer_config),
+        ("kv_offloading_size", config.cache_config.kv_offloading_size),
+        ("weight_transfer_config", config.weight_transfer_config),
+    ]:
+        if value is not None:
+            yield name
+
+
+def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:
+    if model.quantization:
+        yield f"quantization={model.quantization}"
+    if model.runner_type != "generate":
+        yield f"runner={model.runner_type}"
+    if model.enable_sleep_mode:
+        yield "enable_sleep_mode"
+    for feature, present in [
+        ("multi-head latent attention", model.use_mla),
+        ("state-space or linear attention layers", model.is_hybrid or model.is_attention_free),
+        ("an encoder", model.is_encoder_decoder),
+        ("multimodal positions", model.uses_mrope),
+        ("image or audio inputs (try language_model_only)", model.supports_multimodal_inputs),
+    ]:
+        if present:
+            yield f"model={model.model}, which has {feature}"
+
+
+def refuse_unsupported_request(params: SamplingParams) -> None:
+    """The sampler's tables have fixed widths, and it kills the engine if a request overflows one."""
+    # The model's own end tokens join the request's later, so leave room for them.
+    max_stop_tokens = sampler_limits.MAX_NUM_STOP_TOKEN_IDS // 2
+    for name, entries, limit in [
+        ("logit_bias", params.logit_bias, sampler_limits.MAX_NUM_LOGIT_BIAS_TOKENS),
+        ("allowed_token_ids", params.allowed_token_ids, sampler_limits.MAX_NUM_ALLOWED_TOKEN_IDS),
+        ("stop_token_ids", params.min_tokens and params.stop_token_ids, max_stop_tokens),
+    ]:
+        if entries and len(entries) > limit:
+            raise VLLMValidationError(
+                f"{name} has {len(entries)} entries; without a GPU the limit is {limit}.",
+                parameter=name,
+            )

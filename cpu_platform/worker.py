@@ -1,0 +1,76 @@
+"""The worker: one rank's model, and the methods that `collective_rpc` reaches."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  # stubs out streams; must come first
+
+import os
+
+import psutil
+import torch
+from vllm.utils.mem_utils import format_gib
+from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from cpu_platform.defaults import RANKS_KEY
+from cpu_platform.patches import install_ops
+from cpu_platform.runner import TorchCpuRunner
+from ubatch.cpu.timeline import Span
+
+
+class TorchCpuWorker(Worker):
+    """vLLM's own CPU worker needs compiled ops and a NUMA node a rank, so this skips it."""
+
+    def init_device(self) -> None:
+        install_ops()
+        # vLLM compiles a few helpers on first use, which needs a C++ compiler and stalls a step.
+        torch.compiler.set_stance("force_eager")
+        self._share_cores()
+        self.device = torch.device("cpu")
+        self.parallel_config.disable_custom_all_reduce = True
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = TorchCpuRunner(self.vllm_config, self.device)
+
+    def determine_available_memory(self) -> int:
+        wanted, free = self.cache_config.kv_cache_memory_bytes, psutil.virtual_memory().available
+        if wanted > free:
+            raise ValueError(
+                f"The KV cache needs {format_gib(wanted)} GiB, and {format_gib(free)} GiB is free. "
+                "Lower kv_cache_memory_bytes or max_model_len."
+            )
+        return wanted
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self._share_cores()  # again: after loading, vLLM cuts a worker to one thread
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @torch.inference_mode()
+    def execute_dummy_batch(self) -> None:
+        self.model_runner.group.idle_step()
+
+    def ubatch_steps(self) -> list[tuple[int, str, int]]:
+        """(microbatches, why the step did not split or "", steps), since the start."""
+        return self.model_runner.group.steps.rows()
+
+    def set_ubatch_count(self, count: int) -> None:
+        """Split into `count` from now on. Until every rank is told, the lowest count holds."""
+        self.model_runner.group.set_count(count)
+
+    def simulate_link(self, bytes_per_second: float | None) -> None:
+        """Delay what this rank sends as a link of that bandwidth would. None stops it."""
+        self.model_runner.group.all_to_all.link.simulate(bytes_per_second)
+
+    def start_timeline(self) -> None:
+        self.model_runner.group.timeline.start()
+
+    def stop_timeline(self) -> list[Span]:
+        """The spans since `start_timeline`."""
+        return self.model_runner.group.timeline.stop()
+
+    def _share_cores(self) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            ranks = self.vllm_config.additional_config[RANKS_KEY]
+            torch.set_num_threads(max(1, available_cpu_count() // ranks))

@@ -1,0 +1,1 @@
+"""Expert parallelism and microbatching on CPUs, over gloo."""
