@@ -1,0 +1,1 @@
+"""Any number of microbatches on GPUs, over DeepEP. See docs/deepep.md."""

@@ -1,0 +1,78 @@
+"""Our one patch: a watch on the handshake in which the DP ranks agree how to run a step.
+
+vLLM pads every rank's token count to the largest before it returns, so only the threshold test
+inside the handshake sees the lightest rank. Both the step counts and the graph check need that.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import vllm
+from vllm.config import CUDAGraphMode, ParallelConfig
+from vllm.v1.worker.gpu import dp_utils, model_runner
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds, is_last_ubatch_empty
+
+from ubatch.steps import StepCounter, Unsplit
+
+PINNED_VLLM = "0.35.0"
+
+
+class _Lightest(NamedTuple):
+    tokens: int
+    decode_only: bool
+
+
+class Handshake:
+    def __init__(self) -> None:
+        self.steps = StepCounter()
+        self._lightest: _Lightest | None = None
+
+    def check_thresholds(
+        self, config: ParallelConfig, num_tokens: int, uniform_decode: bool
+    ) -> bool:
+        self._lightest = _Lightest(num_tokens, bool(uniform_decode))
+        return check_ubatch_thresholds(config, num_tokens, uniform_decode)
+
+    def agree(
+        self, graphs: CudaGraphManager | None, num_reqs: int, *args: Any, **kwargs: Any
+    ) -> tuple[BatchExecutionDescriptor, dp_utils.DPSyncState | None]:
+        self._lightest = None
+        batch, sync = dp_utils.dispatch_cg_and_sync_dp(graphs, num_reqs, *args, **kwargs)
+        if batch.num_tokens > 0:
+            self.steps.record(batch.num_ubatches, "" if batch.num_ubatches > 1 else self._reason())
+        if self._graph_has_an_empty_microbatch(batch):
+            eager = BatchExecutionDescriptor(
+                CUDAGraphMode.NONE, batch.num_tokens, num_reqs, num_ubatches=batch.num_ubatches
+            )
+            return eager, replace(sync, eager=True)
+        return batch, sync
+
+    def _reason(self) -> Unsplit:
+        if self._lightest is None:
+            return Unsplit.DISABLED
+        if self._lightest.decode_only:
+            return Unsplit.BELOW_DECODE_THRESHOLD
+        return Unsplit.BELOW_PREFILL_THRESHOLD
+
+    def _graph_has_an_empty_microbatch(self, batch: BatchExecutionDescriptor) -> bool:
+        """A graph was captured with requests in every microbatch. vLLM checks that only for two."""
+        if batch.num_ubatches <= 2 or batch.cg_mode == CUDAGraphMode.NONE:
+            return False
+        assert self._lightest is not None, "a step splits only after the threshold test"
+        return is_last_ubatch_empty(self._lightest.tokens, batch.num_tokens, batch.num_ubatches)
+
+
+@cache
+def watch_handshake() -> Handshake:
+    """Patch this process's model runner, once."""
+    if vllm.__version__.partition("+")[0] != PINNED_VLLM:
+        raise ValueError(
+            f"ubatch.gpu reaches into vLLM {PINNED_VLLM}, and this is {vllm.__version__}. "
+            f"Install vllm=={PINNED_VLLM}."
+        )
+    handshake = Handshake()
+    dp_utils.check_ubatch_thresholds = handshake.check_thresholds
+    model_runner.dispatch_cg_and_sync_dp = handshake.agree
+    return handshake

@@ -1,0 +1,39 @@
+"""vLLM's GPU model runner, with start-up extended to three or more microbatches."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from ubatch.gpu.ring_runner import RingRunner
+from ubatch.gpu.slots import reserve_workspaces, widen_moe_layers
+
+
+class MicrobatchModelRunner(GPUModelRunner):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        widen_moe_layers(self.vllm_config)
+
+    def profile_run(self, *args: Any, **kwargs: Any) -> None:
+        super().profile_run(*args, **kwargs)
+        self._reserve_workspaces()
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self.ubatch_runner = self.cudagraph_manager.ubatch_runner = RingRunner(
+            self.vllm_config,
+            self.device,
+            self.model_state,
+            self.attn_groups,
+            self.kv_cache_config,
+            self.max_num_reqs,
+        )
+
+    def capture_model(self, *args: Any, **kwargs: Any) -> int:
+        self._reserve_workspaces()  # Warm-up may have grown the first, and capturing locks them.
+        return super().capture_model(*args, **kwargs)
+
+    def _reserve_workspaces(self) -> None:
+        # Low latency's batches have one size whatever the tokens. High throughput's scale with
+        # them, and may still grow: it captures no graphs, so vLLM never locks its workspaces.
+        parallel = self.parallel_config
+        reserve_workspaces(share=1 if parallel.use_batched_dp_moe else 1 / parallel.num_ubatches)

@@ -1,0 +1,35 @@
+"""vLLM's GPU worker, for any number of microbatches."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
+
+from ubatch.gpu.checks import check
+from ubatch.gpu.handshake import watch_handshake
+from ubatch.gpu.model_runner import MicrobatchModelRunner
+from ubatch.gpu.slots import widen_workspaces
+
+
+class MicrobatchWorker(Worker):
+    """For `--worker-cls`. With two microbatches or fewer it runs vLLM's own code."""
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        check(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.ubatch_size == 2:
+            parallel.enable_dbo = True
+        self._handshake = watch_handshake()
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def ubatch_steps(self) -> list[tuple[int, str, int]]:
+        """As `StepReport.ubatch_steps`."""
+        return self._handshake.steps.rows()
+
+    def _make_model_runner(self) -> GPUModelRunner:
+        count = self.parallel_config.num_ubatches
+        if count <= 2:
+            return super()._make_model_runner()
+        widen_workspaces(count)  # vLLM has just made the manager, and nothing has used it yet.
+        return MicrobatchModelRunner(self.vllm_config, self.device)
