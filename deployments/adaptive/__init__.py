@@ -1,0 +1,1 @@
+"""Adaptive compute: stop thinking once the answer is settled. Start reading at `loop.py`."""

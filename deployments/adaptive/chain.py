@@ -1,0 +1,72 @@
+"""Where a request's thinking starts and ends."""
+
+from collections.abc import Iterable, Sequence
+
+from deployments.adaptive.vocabulary import Vocabulary
+
+# What a model without markers is given on exit. It writes the answer itself.
+_ANSWER_CUE = "\n\nTherefore, the final answer is"
+_TOOL_CALL = "<tool_call>"
+_CODE_FENCE = "```"
+_TAIL_CHARACTERS = 32
+
+
+class Chain:
+    """The output of one request so far, held tokens included, and which part is thinking.
+
+    Without markers, all of it is.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self._tail = ""
+        self._endings = [_TOOL_CALL, _CODE_FENCE]
+        self.token_ids: list[int] = []
+        self.start: int | None = 0
+        """Where the thinking starts. None while the model has yet to open it."""
+        self.is_over = False
+        """Whether it is too late to cut: the thinking ended, never began, or turned to code."""
+        if markers := vocabulary.markers:
+            self._endings.append(markers.end)
+            turn = vocabulary.last_turn(prompt)
+            opened, closed = turn.rfind(markers.start), turn.rfind(markers.end)
+            self.start = 0 if opened > closed else None
+            self.is_over = closed > opened
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            self.token_ids.append(token_id)
+            if not self.is_over:
+                self._read(token_id)
+
+    def can_cut_at(self, position: int) -> bool:
+        """Whether `position` is inside the thinking and between two whole characters."""
+        if self.is_over or self.start is None or position <= self.start:
+            return False
+        return not self.text_before(position).endswith("\N{REPLACEMENT CHARACTER}")
+
+    def text_before(self, position: int) -> str:
+        """The last few tokens before `position`: enough to hold any one character."""
+        return self._vocabulary.decode(self.token_ids[max(0, position - 4) : position])
+
+    def text_at(self, position: int) -> str:
+        return self._vocabulary.piece(self.token_ids[position])
+
+    def closing(self, position: int) -> list[int]:
+        """The tokens that end the thinking at `position`."""
+        markers = self._vocabulary.markers
+        text = "\n" + markers.forced_end if markers else _ANSWER_CUE
+        if self.text_before(position).endswith("\n"):
+            text = text.lstrip("\n")
+        return self._vocabulary.encode(text)
+
+    def _read(self, token_id: int) -> None:
+        tail = self._tail = self._tail[-_TAIL_CHARACTERS:] + self._vocabulary.piece(token_id)
+        if token_id in self._vocabulary.boundaries or any(map(tail.__contains__, self._endings)):
+            self.is_over = True
+        elif self.start is None and (markers := self._vocabulary.markers):
+            # Only a marker that comes first opens the thinking. A later one is part of the answer.
+            if tail.lstrip().startswith(markers.start):
+                self.start = len(self.token_ids)
+            elif not markers.start.startswith(tail.lstrip()):
+                self.is_over = True

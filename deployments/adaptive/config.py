@@ -1,0 +1,190 @@
+"""The server's settings, a request's fields, the options they resolve to, and the report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from deployments.adaptive.methods import METHODS, load_method
+from deployments.adaptive.presets import WINDOWS, Effort, preset_for
+
+TokenInterval = Annotated[int, Field(ge=1, le=1_000_000_000)]
+Prompt = Annotated[str, Field(min_length=1, max_length=1024)]
+Threshold = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+Window = Annotated[int, Field(ge=1, le=64)]
+
+
+class AdaptiveSettings(BaseModel):
+    """Stop thinking once the answer is settled. A request may override these."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    enabled: bool = False
+    """Run the loop on every request to a model with thinking markers, unless it opts out."""
+    method: str = "logprob"
+    """The stop rule: logprob, agreement, prompting, or your own as package.module:Class."""
+    effort: Effort = "medium"
+    """How hard to cut. It chooses the threshold and the window."""
+    token_interval: TokenInterval = 64
+    """The fewest tokens between two probes."""
+    prompt: Prompt | None = None
+    """The text that a probe appends to the thinking, up to 1,024 characters. Unset: the
+    method's own."""
+    threshold: Threshold | None = None
+    """For logprob and agreement, the confidence above which to stop. Unset: by effort."""
+    window: Window | None = None
+    """For prompting, how many equal answers in a row stop the thinking. Unset: by effort."""
+    probe_timeout_s: float = Field(default=60, gt=0, le=3600)
+    """How long a probe may hold tokens back before it is given up."""
+
+    @field_validator("method")
+    @classmethod
+    def _is_name_or_import_path(cls, method: str) -> str:
+        if method not in METHODS and not {".", ":"} & set(method):
+            raise ValueError(f"must be one of {', '.join(METHODS)}, or package.module:Class")
+        return method
+
+    def check_method(self) -> None:
+        """Import the method, so that a wrong path fails at start-up and not in a request."""
+        try:
+            load_method(self.method)
+        except ValueError as error:
+            raise InvalidOption("adaptive_compute.method", str(error)) from error
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """How the loop runs for one request."""
+
+    method: str
+    token_interval: int
+    prompt: str
+    threshold: float
+    window: int
+    must_close_thinking: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What the loop has spent on one choice."""
+
+    exit: Literal["early", "natural", "length"] = "natural"
+    probes: int = 0
+    probe_tokens: int = 0
+    discarded_tokens: int = 0
+    confidence: float = 0.0
+    """The method's confidence at the last probe."""
+    probe_latencies: tuple[float, ...] = ()
+    """Seconds that each probe took. For metrics only."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "exit": self.exit,
+            "probes": self.probes,
+            "probe_tokens": self.probe_tokens,
+            "discarded_tokens": self.discarded_tokens,
+            "confidence": self.confidence,
+        }
+
+
+class InvalidOption(ValueError):
+    """A field has a value that we cannot use. The message starts with the field's name."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field = field
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+def resolve(
+    settings: AdaptiveSettings, body: Mapping[str, Any], model: str, has_markers: bool
+) -> Options | None:
+    """The options for a request whose extra fields are `body`. None if the loop does not run."""
+    field, dynasor = body.get("adaptive_compute"), body.get("dynasor")
+    if not isinstance(field, bool | dict | None):
+        raise InvalidOption("adaptive_compute", "must be true, false or an object")
+    asked: dict[str, Any] = {}
+    if dynasor is not None:
+        asked |= _parse(_DynasorField, "dynasor", dynasor).as_overrides()
+    if isinstance(field, dict):
+        asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
+
+    runs_unasked = settings.enabled and has_markers
+    if field is False or (field is None and dynasor is None and not runs_unasked):
+        return None
+    return options_for(_overridden(settings, asked), model, has_markers)
+
+
+def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True) -> Options:
+    """Fill in what `settings` leave unset from the model's preset."""
+    preset = preset_for(model)
+    threshold = settings.threshold
+    if threshold is None:
+        threshold = preset.threshold(settings.method, settings.effort)
+    return Options(
+        method=settings.method,
+        token_interval=settings.token_interval,
+        prompt=settings.prompt or load_method(settings.method).default_prompt,
+        threshold=threshold,
+        window=settings.window or WINDOWS[settings.effort],
+        must_close_thinking=preset.must_close_thinking and has_markers,
+    )
+
+
+def _overridden(settings: AdaptiveSettings, asked: Mapping[str, Any]) -> AdaptiveSettings:
+    """Apply a request's fields. Values tuned for another method or effort do not carry over."""
+    stale: list[str] = []
+    if asked.get("method", settings.method) != settings.method:
+        stale = ["prompt", "threshold", "window"]
+    elif "effort" in asked:
+        stale = ["threshold", "window"]
+    return settings.model_copy(update={**dict.fromkeys(stale), **asked})
+
+
+class _RequestField(BaseModel):
+    """`adaptive_compute` as an object. Each second name is Dynasor's."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    # A closed list: a client must never be able to make the server import something.
+    method: Literal["logprob", "agreement", "prompting"] | None = Field(
+        None, validation_alias=AliasChoices("method", "mode")
+    )
+    effort: Effort | None = None
+    token_interval: TokenInterval | None = None
+    prompt: Prompt | None = Field(None, validation_alias=AliasChoices("prompt", "probe_text"))
+    threshold: Threshold | None = None
+    window: Window | None = Field(None, validation_alias=AliasChoices("window", "certainty_window"))
+    # Dynasor appends this to an answer that it writes itself. Here the model writes the answer.
+    probe_text_end: Prompt | None = Field(None, exclude=True)
+
+
+class _DynasorField(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    saving_effort: Literal["mild", "low", "mid", "high", "crazy"] = "mid"
+
+    def as_overrides(self) -> dict[str, Any]:
+        window = {"mild": 8, "low": 5, "mid": 3, "high": 2, "crazy": 2}[self.saving_effort]
+        interval = 32 if self.saving_effort == "crazy" else 64
+        return {"method": "prompting", "window": window, "token_interval": interval}
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def _parse(model: type[_Model], name: str, value: Any) -> _Model:
+    if not isinstance(value, dict):
+        raise InvalidOption(name, "must be an object")
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"]
+        if first["type"] == "extra_forbidden":
+            reason = "unknown field, or a second name for one that is already given"
+        raise InvalidOption(".".join([name, *map(str, first["loc"])]), reason) from None

@@ -1,0 +1,106 @@
+"""The main request, which runs on while its tokens are held back."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Self, TypeVar
+
+from cluster.stream import Delta
+from deployments.adaptive.chain import Chain
+from deployments.adaptive.splice import split
+
+T = TypeVar("T")
+
+
+class MainStream:
+    """Reads a stream as fast as it comes, and lets it out as far as the next probe point."""
+
+    def __init__(self, stream: AsyncGenerator[Delta, None], chain: Chain) -> None:
+        self._stream = stream
+        self._chain = chain
+        self._held: deque[Delta] = deque()
+        self._changed = asyncio.Event()
+        self.position = 0
+        """How many tokens have been let out."""
+        self.engine: str | None = None
+        """Where the request runs now, and so where its KV cache is."""
+
+    async def __aenter__(self) -> Self:
+        self._reader = asyncio.create_task(self._read())
+        self._reader.add_done_callback(self._on_end)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await _cancel(self._reader)
+
+    @property
+    def held_tokens(self) -> int:
+        return len(self._chain.token_ids) - self.position
+
+    async def has_more(self) -> bool:
+        """Wait for a delta or the end. If the stream failed, raise once nothing is held."""
+        while not self._held and not self._reader.done():
+            await self._next_change()
+        if not self._held:
+            self._reader.result()
+        return bool(self._held)
+
+    def release(self, is_probe_point: Callable[[int], bool]) -> Delta | None:
+        """Let out the next delta, or its part before a probe point. None if we stand at one."""
+        delta = self._held[0]
+        size = len(delta.output.new_token_ids)
+        for offset in range(size):
+            if is_probe_point(self.position + offset):
+                if offset == 0:
+                    return None
+                head, self._held[0] = split(delta, offset)
+                self.position += offset
+                return head
+        self.position += size
+        return self._held.popleft()
+
+    async def while_thinking(self, work: Awaitable[T]) -> T | None:
+        """The result of `work`, unless the thinking ends first, which cancels it."""
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while not task.done() and not self._chain.is_over:
+                await self._next_change()
+            return None if self._chain.is_over else task.result()
+        finally:
+            await _cancel(task)
+
+    async def thinks_on_for(self, tokens: int) -> bool:
+        """Wait to see whether the thinking goes on for `tokens` more than have been let out."""
+        while self.held_tokens < tokens and not self._chain.is_over:
+            await self._next_change()
+        return not self._chain.is_over
+
+    async def _read(self) -> None:
+        async with aclosing(self._stream) as stream:
+            async for delta in stream:
+                self.engine = delta.engine
+                self._chain.extend(delta.output.new_token_ids)
+                self._chain.is_over |= delta.output.finished
+                self._held.append(delta)
+                self._changed.set()
+
+    def _on_end(self, reader: asyncio.Task[None]) -> None:
+        self._chain.is_over = True
+        self._changed.set()
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+async def _cancel(task: asyncio.Future[T]) -> None:
+    """Cancel `task` and wait for its clean-up, which goes on even if we are cancelled too."""
+    task.cancel()
+    await asyncio.shield(asyncio.gather(task, return_exceptions=True))

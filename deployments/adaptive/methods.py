@@ -1,0 +1,152 @@
+"""The stop rules. To add your own, subclass `Method` and name it by import path."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import pkgutil
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from statistics import fmean
+from typing import TYPE_CHECKING, ClassVar
+
+from deployments.adaptive.answers import BOX, asks_for_box, same_answer
+
+if TYPE_CHECKING:
+    from deployments.adaptive.config import Options
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """What the model wrote when it was asked for its answer partway through its thinking."""
+
+    position: int
+    """How many output tokens came before the question."""
+    cost: int
+    """How many tokens the reply took."""
+    text: str = ""
+    answer: str = ""
+    """Empty if the probe failed, or found nothing that could be an answer."""
+    logprobs: tuple[float, ...] = ()
+    closed_thinking: bool = False
+
+
+class Method(ABC):
+    """Says where to probe and when to stop. It holds no state and must not block."""
+
+    default_prompt: ClassVar[str] = "\n**Final Answer**\n\\boxed"
+    is_rationed: ClassVar[bool] = True
+    """Whether its probes are held to a small share of the output. See `Schedule`."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def is_probe_point(self, before: str, upcoming: str, waited: int) -> bool:
+        """Whether to probe between the text `before` and the `upcoming` token.
+
+        Asked at each token once a probe is due. The last probe was `waited` tokens ago.
+        """
+        if upcoming.strip() == "Wait":
+            return True
+        return waited >= 2 * self.options.token_interval and before.endswith("\n\n")
+
+    def has_seen_enough(self, probe: Probe) -> bool:
+        """Whether to end a probe that has got this far."""
+        is_boxed = asks_for_box(self.options.prompt)  # Free text has no end to wait for.
+        return is_boxed and bool(probe.answer) and not self.options.must_close_thinking
+
+    @abstractmethod
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        """How sure the last of `probes` is, from 0 to 1."""
+
+    def is_settled(self, probes: Sequence[Probe]) -> bool:
+        """Whether to stop thinking at the last of `probes`."""
+        return self.confidence(probes) > self.options.threshold
+
+
+class Logprob(Method):
+    """Stop when the geometric mean of the probe's token probabilities passes the threshold."""
+
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        probe = probes[-1]
+        # After a bare `\boxed` the first token is the brace, whose spelling is anyone's guess.
+        logprobs = probe.logprobs[1:] if self.options.prompt.endswith(BOX) else probe.logprobs
+        if not probe.answer or not logprobs:
+            return 0.0
+        if self.options.must_close_thinking and not probe.closed_thinking:
+            return 0.0
+        return math.exp(fmean(logprobs))
+
+
+class Agreement(Logprob):
+    """As `Logprob`, but an answer given n times in a row has its doubt divided by n squared."""
+
+    # Without a limit, repetition alone would in the end pass any guess.
+    LONGEST_STREAK = 8
+
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        confidence = super().confidence(probes)
+        if confidence == 0:
+            return 0.0
+        return 1 - (1 - confidence) / streak(probes[-self.LONGEST_STREAK :]) ** 2
+
+
+class Prompting(Method):
+    """Dynasor's rule: stop when the last `window` probes agree and none of them hedges."""
+
+    default_prompt = (
+        "... Oh, I suddenly got the answer to the whole problem, **Final Answer**\n\n\\[ \\boxed{"
+    )
+    is_rationed = False
+
+    HEDGE = re.compile(r"\b(?:wait|hold|but|okay|no|hmm)\b", re.IGNORECASE)
+
+    def is_probe_point(self, before: str, upcoming: str, waited: int) -> bool:
+        return True
+
+    def has_seen_enough(self, probe: Probe) -> bool:
+        return False  # The hedge comes after the answer.
+
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        """How much of the window is filled."""
+        recent = probes[-self.options.window :]
+        unhedged = takewhile(lambda probe: not self.HEDGE.search(probe.text), reversed(recent))
+        return min(streak(recent), len(list(unhedged))) / self.options.window
+
+    def is_settled(self, probes: Sequence[Probe]) -> bool:
+        return self.confidence(probes) == 1
+
+
+def streak(probes: Sequence[Probe]) -> int:
+    """How many probes in a row, counting back from the last, gave the same answer."""
+    for length, probe in enumerate(reversed(probes)):
+        if not probe.answer or not same_answer(probe.answer, probes[-1].answer):
+            return length
+    return len(probes)
+
+
+METHODS: dict[str, type[Method]] = {
+    "logprob": Logprob,
+    "agreement": Agreement,
+    "prompting": Prompting,
+}
+
+
+def load_method(name: str) -> type[Method]:
+    """The built-in method `name`, or the class at the import path `package.module:Class`."""
+    if name in METHODS:
+        return METHODS[name]
+    try:
+        method = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"{name!r} is not one of {', '.join(METHODS)}, and cannot be imported: {error}"
+        ) from error
+    if not (inspect.isclass(method) and issubclass(method, Method)):
+        raise ValueError(f"{name!r} is not a subclass of {Method.__module__}.Method")
+    if inspect.isabstract(method):
+        raise ValueError(f"{name!r} must define {', '.join(sorted(method.__abstractmethods__))}")
+    return method

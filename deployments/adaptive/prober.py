@@ -1,0 +1,139 @@
+"""Asking one request, beside its main stream, what its answer would be now."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+import msgspec
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import FinishReason
+
+from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
+from deployments.adaptive.answers import read_answer
+from deployments.adaptive.chain import Chain
+from deployments.adaptive.config import Report
+from deployments.adaptive.methods import Probe, load_method
+from deployments.adaptive.schedule import Schedule
+from deployments.adaptive.vocabulary import Vocabulary
+from scheduler_plugin.hints import Lane
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    """The model being served. All requests share it."""
+
+    source: TokenSource
+    vocabulary: Vocabulary
+    max_model_len: int
+    probe_timeout_s: float
+
+
+class Prober:
+    """Places, sends and judges the probes of one request, and keeps the account of them."""
+
+    def __init__(self, backend: Backend, request: GenerationRequest, chain: Chain) -> None:
+        self._backend = backend
+        self._request = request
+        self._chain = chain
+        self._method = load_method(request.adaptive.method)(request.adaptive)
+        self._schedule = Schedule(self._method)
+        self._suffix = backend.vocabulary.encode(self._method.options.prompt)
+        self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
+        self._max_tokens = min(request.core.sampling_params.max_tokens, self._context_left)
+        self._stamped: Report | None = None
+        self.report = Report()
+
+    def is_probe_point(self, position: int) -> bool:
+        """Runs for every token, so the cheap tests come first."""
+        chain, schedule = self._chain, self._schedule
+        if position < schedule.due_at or not chain.can_cut_at(position):
+            return False
+        before, waited = chain.text_before(position), position - schedule.last_at
+        return (
+            self._method.is_probe_point(before, chain.text_at(position), waited)
+            and position + len(self._suffix) + schedule.allowance(position) <= self._context_left
+            and position + len(chain.closing(position)) < self._max_tokens
+        )
+
+    async def ask(self, position: int, engine: str | None) -> Probe:
+        """Probe at `position`. A probe that fails or times out comes back with no answer."""
+        request = self._probe_request(position, engine)
+        reply: list[tuple[int, float]] = []
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(self._backend.probe_timeout_s):
+                return await self._listen(request, position, reply)
+        except Exception as error:  # Whatever went wrong, the main request is still good.
+            logger.warning("Probe %s failed: %r", request.id, error)
+            return Probe(position, cost=len(reply))
+        finally:
+            self.report = replace(
+                self.report,
+                probes=self.report.probes + 1,
+                probe_tokens=self.report.probe_tokens + len(reply),
+                probe_latencies=(*self.report.probe_latencies, time.monotonic() - started),
+            )
+
+    def is_settled_by(self, probe: Probe) -> bool:
+        self._schedule.record(probe)
+        probes = self._schedule.probes
+        self.report = replace(self.report, confidence=float(self._method.confidence(probes)))
+        return self._method.is_settled(probes)
+
+    def note_exit(self, discarded_tokens: int) -> None:
+        self.report = replace(self.report, exit="early", discarded_tokens=discarded_tokens)
+
+    def stamp(self, delta: Delta) -> Delta:
+        """Put the report on `delta` if it has changed since it was last sent."""
+        if self.report is not self._stamped:
+            delta.report = self._stamped = self.report
+        return delta
+
+    def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:
+        """The same prompt, LoRA and cache salt, so the KV cache hits; none of the same sampling."""
+        vocabulary = self._backend.vocabulary
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=self._schedule.allowance(position),
+            logprobs=0,
+            stop_token_ids=[i for i in (vocabulary.eos_id, vocabulary.end_id) if i is not None],
+            detokenize=False,
+        )
+        tokens = [*self._chain.token_ids[:position], *self._suffix]
+        probe = self._request.continued(f"{self._request.id}-probe-{position}", tokens)
+        core = msgspec.structs.replace(probe.core, sampling_params=params)
+        return replace(probe, core=core, lane=Lane.PROBE, engine=engine, adaptive=None)
+
+    async def _listen(
+        self, request: GenerationRequest, position: int, reply: list[tuple[int, float]]
+    ) -> Probe:
+        """Fill `reply` a token at a time, so that how tokens are batched changes nothing."""
+        probe = Probe(position, cost=0)
+        async with aclosing(self._backend.source.generate(request)) as stream:
+            async for delta in stream:
+                output = delta.output
+                if output.finish_reason in (FinishReason.ABORT, FinishReason.ERROR):
+                    raise GenerationFailed(f"finished with {output.finish_reason}")
+                for row, token_id in enumerate(output.new_token_ids):
+                    reply.append((token_id, float(output.new_logprobs.logprobs[row, 0])))
+                    probe = self._read(position, reply)
+                    is_over = token_id in self._backend.vocabulary.boundaries
+                    if is_over or probe.closed_thinking or self._method.has_seen_enough(probe):
+                        return probe
+        return probe
+
+    def _read(self, position: int, reply: list[tuple[int, float]]) -> Probe:
+        vocabulary = self._backend.vocabulary
+        token_ids, logprobs = zip(*reply, strict=True)
+        text = vocabulary.decode([each for each in token_ids if each not in vocabulary.boundaries])
+        said, end, _ = (
+            text.partition(vocabulary.markers.end) if vocabulary.markers else (text, "", "")
+        )
+        answer = read_answer(self._method.options.prompt, said)
+        return Probe(position, len(reply), text, answer, logprobs, closed_thinking=bool(end))

@@ -1,0 +1,52 @@
+"""When a probe is due and what it may cost. The live loop and `bench replay` both follow this."""
+
+import math
+from fractions import Fraction
+
+from deployments.adaptive.methods import Method, Probe
+
+MAX_PROBE_TOKENS = 20
+MIN_PROBE_TOKENS = 6
+
+# A request earns 3 probe tokens for every 64 of output and never overdraws, which keeps probes
+# under 5% of its tokens. Whoever asks for a shorter interval earns them that much faster.
+_RATION = 3
+_RATION_INTERVAL = 64
+
+_MAX_BACK_OFF = 16
+
+
+class Schedule:
+    """The probes of one request so far, and the earliest position for the next."""
+
+    def __init__(self, method: Method) -> None:
+        self._interval = method.options.token_interval
+        self._earnings = (
+            Fraction(_RATION, min(self._interval, _RATION_INTERVAL))
+            if method.is_rationed
+            else Fraction(MAX_PROBE_TOKENS)
+        )
+        self._spent = 0
+        self._misses = 0
+        self.probes: list[Probe] = []
+        self.last_at = 0
+        self.due_at = max(self._interval, self._affordable_at(MIN_PROBE_TOKENS))
+
+    def allowance(self, position: int) -> int:
+        """The most tokens that a probe at `position` may generate."""
+        return min(MAX_PROBE_TOKENS, math.floor(position * self._earnings) - self._spent)
+
+    def record(self, probe: Probe) -> None:
+        self.probes.append(probe)
+        self.last_at = probe.position
+        self._spent += probe.cost
+        self._misses = 0 if probe.answer else self._misses + 1
+
+        # One miss is forgiven. Each further one in a row doubles the wait.
+        back_off = min(2 ** max(0, self._misses - 1), _MAX_BACK_OFF)
+        # After a miss, save up for a whole probe: the answer may just have been long.
+        needed = max(MIN_PROBE_TOKENS, probe.cost) if probe.answer else MAX_PROBE_TOKENS
+        self.due_at = max(probe.position + back_off * self._interval, self._affordable_at(needed))
+
+    def _affordable_at(self, tokens: int) -> int:
+        return math.ceil((self._spent + tokens) / self._earnings)

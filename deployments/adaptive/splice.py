@@ -1,0 +1,73 @@
+"""Cutting one stream and joining another to it, so that the client sees no seam."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.outputs import LogprobsLists
+
+from cluster.stream import Delta, GenerationRequest
+from scheduler_plugin.hints import Lane
+
+
+def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
+    """The first `size` tokens of an unfinished delta, and the rest."""
+    output = delta.output
+    tokens, logprobs = output.new_token_ids, output.new_logprobs
+    head = msgspec.structs.replace(
+        output, new_token_ids=tokens[:size], new_logprobs=_rows(logprobs, slice(size))
+    )
+    rest = EngineCoreOutput(output.request_id, tokens[size:], _rows(logprobs, slice(size, None)))
+    return replace(delta, output=head), replace(delta, output=rest)
+
+
+def continuation(
+    request: GenerationRequest, delivered: Sequence[int], engine: str | None
+) -> GenerationRequest:
+    """The request for the answer. It takes over the main request's slot and its KV cache."""
+    rest = request.continued(f"{request.id}-answer", delivered)
+    # From here on a JSON schema applies, whatever the engine's parser makes of the prompt.
+    core = msgspec.structs.replace(rest.core, reasoning_ended=True)
+    return replace(
+        rest, core=core, lane=Lane.CONTINUATION, engine=engine, parent=request.id, adaptive=None
+    )
+
+
+def join(closing: list[int], first: Delta) -> tuple[Delta, Delta]:
+    """A delta for the tokens that we insert, and the continuation's `first` as it may follow."""
+    inserted = EngineCoreOutput(
+        first.output.request_id, closing, _certain(closing, like=first.output.new_logprobs)
+    )
+    # These describe the continuation's own prompt and queueing, which the client never sent.
+    output = msgspec.structs.replace(
+        first.output,
+        prefill_stats=None,
+        events=None,
+        new_prompt_logprobs_tensors=None,
+        prompt_token_id_logprobs=None,
+    )
+    return replace(first, output=inserted), replace(first, output=output)
+
+
+def _rows(logprobs: LogprobsLists | None, rows: slice) -> LogprobsLists | None:
+    if logprobs is None:
+        return None
+    return LogprobsLists(
+        logprobs.logprob_token_ids[rows],
+        logprobs.logprobs[rows],
+        logprobs.sampled_token_ranks[rows],
+    )
+
+
+def _certain(token_ids: list[int], like: LogprobsLists | None) -> LogprobsLists | None:
+    """Rows that give each token a probability of 1 and no rival, as wide as those `like` has."""
+    if like is None:
+        return None
+    column = np.array(token_ids, like.logprob_token_ids.dtype)[:, None]
+    ids = np.repeat(column, like.logprob_token_ids.shape[1], axis=1)
+    ranks = np.ones(len(token_ids), like.sampled_token_ranks.dtype)
+    return LogprobsLists(ids, np.zeros(ids.shape, like.logprobs.dtype), ranks)
