@@ -1,0 +1,127 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from deployments.adaptive.answers import is_value, read_answer, same_answer
+from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.methods import Probe, load_method
+from deployments.adaptive.schedule import Schedule
+
+
+def method(name, model="any", **settings):
+    return load_method(name)(options_for(AdaptiveSettings(method=name, **settings), model))
+
+
+def probe(answer, *probabilities, text=""):
+    return Probe(100, 4, text, answer, tuple(map(math.log, probabilities)))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "answer"),
+    [
+        ("\\boxed", "{42}\n", "42"),
+        ("\\boxed", "{\\frac{1}{2}}}", "\\frac{1}{2}"),
+        ("\\boxed", "{\\frac{1}{2}", ""),
+        ("\\boxed", " it is 42", ""),
+        ("\\[ \\boxed{", "\\{1, 2\\}} \\]", "\\{1, 2\\}"),
+        ("\\[ \\boxed{", "\\left\\{ 1 \\right.}", "\\left\\{ 1 \\right."),
+        ("Ready?", " Yes, it is 1,250.\nThen 3", "1,250"),
+        ("Ready?", "\n\nYes, I can.", "Yes"),
+        ("Ready?", "In 2 steps: \\boxed{x}", "x"),
+        ("Put it in \\boxed{}.", "It is 7", "7"),
+    ],
+)
+def test_the_answer_is_read_from_the_reply(prompt, reply, answer):
+    assert read_answer(prompt, reply) == answer
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "equal"),
+    [
+        ("0.5", "1/2", True),
+        (".50", "\\dfrac12", True),
+        ("-\\frac{3}{4}", "-0.75", True),
+        ("1,000", "1000", True),
+        ("\\left( 3, \\pi \\right)", "(3,\\pi)", True),
+        ("\\text{East}", "east", True),
+        ("0.33", "1/3", False),
+        ("1,2", "12", False),
+        ("4\\frac{1}{3}", "41/3", False),
+        ("x", "X", False),
+        ("1/0", "2/0", False),
+        ("-\\frac{-1}{2}", "-", False),
+        ("9^{9^{9^9}}", "1e999999999", False),
+    ],
+)
+def test_answers_are_compared_by_value(first, second, equal):
+    assert same_answer(first, second) is equal
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["42", "B", "\\pi", "x_1 + f(2)", "2516_8", "\\sin(x)", "5 \\text{ cm}", "New York", "[2,5)"],
+)
+def test_numbers_formulas_choices_and_names_are_values(answer):
+    assert is_value(answer)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("", "?", "\\text{ }", "answer", "\\text{See above}", "\\text{Practice every single day}"),
+        *("is_prime", "is\\_prime", "twoSum", "print(x)", "s[::-1] == s", "O(n \\log n)", "a.sort"),
+    ],
+)
+def test_code_prose_and_placeholders_are_not_values(answer):
+    assert not is_value(answer)
+
+
+def test_confidence_is_the_geometric_mean_without_the_brace():
+    assert method("logprob").confidence([probe("4", 0.01, 0.9, 0.4)]) == pytest.approx(0.6)
+
+
+def test_the_first_token_counts_when_the_prompt_holds_the_brace():
+    logprob = method("logprob", prompt="\\boxed{")
+    assert logprob.confidence([probe("4", 0.25, 1)]) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("name", ["logprob", "agreement"])
+def test_confidence_must_be_above_the_threshold_and_have_an_answer(name):
+    assert not method(name, threshold=1).is_settled([probe("4", 1, 1)])
+    assert not method(name, threshold=0).is_settled([probe("", 1, 1)] * 3)
+
+
+def test_agreement_divides_the_doubt_by_the_square_of_a_limited_streak():
+    confidence = method("agreement").confidence
+    half = probe("1/2", 1, 0.91)
+    assert confidence([half, probe("3", 1, 1), half]) == pytest.approx(0.91)
+    assert confidence([probe("0.5", 1, 0.1), half, half]) == pytest.approx(0.99)
+    assert confidence([half] * 100) == pytest.approx(1 - 0.09 / 64)
+
+
+@pytest.mark.parametrize(
+    ("replies", "settled"),
+    [
+        (["3} But", "0.5}", "1/2}", "\\frac{1}{2}}"], True),
+        (["4} Now", "4} nothing, butter", "4} threshold"], True),
+        (["4}", "4}"], False),
+        (["4}", "5}", "4}"], False),
+        (["}", "}", "}"], False),
+        *(
+            (["4} " + hedge, "4}", "4}"], False)
+            for hedge in ("Wait,", "hold on", "BUT", "Okay.", "no", "Hmm")
+        ),
+    ],
+)
+def test_prompting_needs_a_window_of_equal_answers_and_no_hedge(replies, settled):
+    probes = [probe(read_answer("\\boxed{", reply), text=reply) for reply in replies]
+    assert method("prompting").is_settled(probes) is settled
+
+
+def test_probes_back_off_while_they_find_no_answer_and_recover_when_one_does():
+    schedule, gaps = Schedule(method("prompting")), []
+    for answer in ["", "", "", "", "", "", "4", ""]:
+        schedule.record(replace(probe(answer), position=schedule.due_at))
+        gaps.append(schedule.due_at - schedule.last_at)
+    assert gaps == [64, 128, 256, 512, 1024, 1024, 64, 64]
