@@ -58,7 +58,7 @@ class Trace(_Record):
     seed: int | None = None
     dataset: str = ""
     model: str
-    gold: str = Field(min_length=1)
+    gold: str
     final_answer: str
     correct: bool
     tokens: PositiveInt

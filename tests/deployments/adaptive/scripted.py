@@ -30,7 +30,7 @@ TURNS_PER_STEP = 10
 
 @cache
 def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL, clean_up_tokenization_spaces=False)
+    return AutoTokenizer.from_pretrained(MODEL)
 
 
 @cache

@@ -270,9 +270,7 @@ class TestProbes:
         output = "<think>\n" + "It may be so. Wait, is it?\n\n" * 200 + "</think>" + ANSWER
         received = await run(ScriptedSource(output, lambda context: reply))
         assert received.report.probes >= 3
-        delivered = 0
-        for delta in received.deltas:
-            delivered += 1
+        for delivered, delta in enumerate(received.deltas, start=1):
             assert delta.report is None or delta.report.probe_tokens < 0.05 * delivered
 
     async def test_prompting_probes_every_interval_and_reads_past_the_brace(self):
