@@ -39,6 +39,11 @@ class GenerationRequest:
     def id(self) -> str:
         return self.core.request_id
 
+    @property
+    def new_prompt_tokens(self) -> int:
+        """Roughly what there is to prefill. Probes and continuations find their prompt cached."""
+        return len(self.core.prompt_token_ids or ()) if self.lane is Lane.NORMAL else 0
+
     def continued(self, request_id: str, token_ids: Sequence[int]) -> GenerationRequest:
         """The request that generates the rest, once `token_ids` have been delivered."""
         params = copy(self.core.sampling_params)
@@ -66,7 +71,7 @@ class Delta:
     engine: str
     """The id of the engine that made it."""
     timestamp: float
-    """When the step ended, on that engine's monotonic clock."""
+    """When the step ended, in seconds since the epoch."""
     report: Any = None
     """What AdaptiveCompute has spent on the request so far. The last one sent holds."""
 

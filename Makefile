@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Settings for `make serve`, as in: make serve ARGS="model=NAME adaptive_compute.enabled=true"
+ARGS ?=
+# What `serve run` runs: the builder, or a Serve config file.
+APP ?= deployments:app
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: serve test test-slow lint lock install
+
+serve: $(INSTALLED)
+	exec $(BIN)/python -m deployments.loopback $(BIN)/serve run $(APP) $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(INSTALLED)
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements.lock
+
+install: $(INSTALLED)
+
+# Without bytecode, every one of the server's processes takes twice as long to import vLLM.
+$(INSTALLED): pyproject.toml requirements.lock
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+	touch $@
+
+-include k8s/targets.mk

@@ -1,0 +1,65 @@
+"""How engines are run, watched and scaled."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from scheduler_plugin.config import SchedulerReconfigure
+
+ENGINE = "Engine"
+CONTROLLER = "Controller"
+
+
+class ClusterSettings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    max_groups: int = Field(default=1, ge=1, le=1024)
+    """Add whole groups under load, up to this many. At or below `groups`, none are added."""
+
+    queue_depth: int = Field(default=8, ge=1)
+    """Add a group when more requests than this wait on the average rank."""
+
+    upscale_delay_s: float = Field(default=30, ge=0)
+    """How long load must stay high before a replica or group is added."""
+
+    downscale_delay_s: float = Field(default=600, ge=0)
+    """How long load must stay low before a replica or group is removed."""
+
+    probe_slots: int = Field(default=4, ge=0, le=256)
+    """Slots on each rank, above `max_num_seqs`, that only probes may take."""
+
+    stall_timeout_s: float = Field(default=180, ge=1)
+    """Restart a group when one engine step lasts longer than this."""
+
+    drain_timeout_s: float = Field(default=300, ge=1)
+    """How long streams may run on a replica that is being removed or replaced."""
+
+    ack_timeout_s: float = Field(default=5, gt=0, le=300)
+    """How long an admin call waits for the slowest engine core."""
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """Everything an Engine replica needs to boot."""
+
+    options: dict[str, Any]
+    """`vllm serve` options by their underscore names, `model` among them."""
+    device: Literal["cpu", "gpu"]
+    groups: int
+    group_size: int
+    """Ranks that step together: the DP size of an MoE model, or 1."""
+    gpus_per_rank: int
+    scheduler: SchedulerReconfigure
+    """The live values to start with."""
+    settings: ClusterSettings
+
+    @property
+    def ranks(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def max_ranks(self) -> int:
+        return max(self.groups, self.settings.max_groups) * self.group_size

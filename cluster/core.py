@@ -1,0 +1,72 @@
+"""One vLLM engine core, offered as token streams."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from cluster.stream import Delta, GenerationRequest
+from scheduler_plugin.hints import with_hints
+
+
+class Core:
+    def __init__(self, client: AsyncMPClient, engine_id: str) -> None:
+        self.client = client
+        self._engine_id = engine_id
+        self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no rank of the group has work: a busy one needs this one's experts."""
+        return not self._inboxes and not self.client.dp_engines_running()
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        inbox: asyncio.Queue[Delta] = asyncio.Queue()
+        self._inboxes[request.id] = inbox
+        finished = False
+        try:
+            # `run` reports a dead core, once for all requests.
+            with suppress(EngineDeadError):
+                await self.client.add_request_async(_for_the_scheduler(request))
+                if request.parent is not None:
+                    await self.client.abort_requests_async([request.parent])
+            while not finished:
+                delta = await inbox.get()
+                finished = delta.output.finished
+                yield delta
+        finally:
+            del self._inboxes[request.id]
+            if not finished:
+                await self.client.abort_requests_async([request.id])
+
+    async def run(self, record: Callable[[Any], None]) -> None:
+        """Hand each step's outputs to their streams, and its statistics to `record`.
+
+        Raises `EngineDeadError` when the core dies.
+        """
+        # A stream may move between nodes, whose monotonic clocks have nothing in common.
+        to_epoch = time.time() - time.monotonic()
+        while True:
+            step = await self.client.get_output_async()
+            for output in step.outputs:
+                for event in output.events or ():
+                    event.timestamp += to_epoch
+                if inbox := self._inboxes.get(output.request_id):
+                    inbox.put_nowait(Delta(output, self._engine_id, step.timestamp + to_epoch))
+            if step.scheduler_stats is not None:
+                record(step.scheduler_stats)
+
+
+def _for_the_scheduler(request: GenerationRequest) -> EngineCoreRequest:
+    core = copy(request.core)
+    core.sampling_params = params = copy(core.sampling_params)
+    params.extra_args = with_hints(
+        params.extra_args, lane=request.lane, deadline=request.deadline, parent=request.parent
+    )
+    return core

@@ -1,0 +1,125 @@
+"""Every series lives in an Engine, so whichever Gateway answers `/metrics` shows the same."""
+
+from collections import Counter as Tally
+from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from cluster.fleet import Member
+from scheduler_plugin.config import SchedulerStatus
+
+_PROBE_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+@dataclass(frozen=True)
+class AdaptiveOutcome:
+    """How one choice that went through the loop ended, and what its probes cost."""
+
+    exit: str
+    probes: int
+    probe_tokens: int
+    discarded_tokens: int
+    probe_seconds: tuple[float, ...]
+
+
+class AdaptiveMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._requests = self._counter("requests", "Finished choices, by how they ended.", "exit")
+        self._probes = self._counter("probes", "Probes sent.")
+        self._probe_tokens = self._counter("probe_tokens", "Tokens that probes generated.")
+        self._discarded = self._counter("discarded_tokens", "Tokens dropped at an early exit.")
+        self._latency = Histogram(
+            "thinkserve_adaptive_probe_latency_seconds",
+            "Time from sending a probe to its verdict.",
+            buckets=_PROBE_SECONDS,
+            registry=self.registry,
+        )
+        for how in ("early", "natural", "length"):
+            self._requests.labels(how)
+
+    def record(self, outcome: AdaptiveOutcome) -> None:
+        self._requests.labels(outcome.exit).inc()
+        self._probes.inc(outcome.probes)
+        self._probe_tokens.inc(outcome.probe_tokens)
+        self._discarded.inc(outcome.discarded_tokens)
+        for seconds in outcome.probe_seconds:
+            self._latency.observe(seconds)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"thinkserve_adaptive_{name}", meaning, labels, registry=self.registry)
+
+
+def scheduler_metrics(status: SchedulerStatus, seconds_since_answer: float) -> list[Metric]:
+    config = status.config
+    gauges = {
+        "scheduler_config_version": (status.version, "The version of the settings in force."),
+        "scheduler_max_num_seqs": (config.max_num_seqs, "The live max_num_seqs."),
+        "scheduler_max_num_batched_tokens": (config.max_num_batched_tokens, "The live budget."),
+        "scheduler_long_prefill_token_threshold": (
+            config.long_prefill_token_threshold,
+            "The live long_prefill_token_threshold.",
+        ),
+        "engine_silence_seconds": (seconds_since_answer, "Time since the core last answered."),
+    }
+    policy = GaugeMetricFamily("thinkserve_scheduler_policy", "The live policy.", labels=["policy"])
+    policy.add_metric([config.policy], 1)
+    return [
+        policy,
+        *(GaugeMetricFamily(f"thinkserve_{n}", doc, value) for n, (value, doc) in gauges.items()),
+    ]
+
+
+def ubatch_metrics(rows: Iterable[tuple[int, str, int]]) -> list[Metric]:
+    """`rows` hold a microbatch count, the reason for not splitting, and a number of steps."""
+    by_count: Tally[str] = Tally({"1": 0})
+    by_reason: Tally[str] = Tally()
+    for count, reason, steps in rows:
+        by_count[str(count)] += steps
+        if reason:
+            by_reason[reason] += steps
+    return [
+        _tallied("ubatch_steps", "Engine steps, by microbatch count.", "ubatches", by_count),
+        _tallied(
+            "ubatch_unsplit_steps", "Steps that did not split, by reason.", "reason", by_reason
+        ),
+    ]
+
+
+def _tallied(name: str, meaning: str, label: str, tally: Tally[str]) -> Metric:
+    family = CounterMetricFamily(f"thinkserve_{name}", meaning, labels=[label])
+    for value, count in tally.items():
+        family.add_metric([value], count)
+    return family
+
+
+def exposition(replies: Mapping[Member, list[Metric] | BaseException]) -> bytes:
+    """All ranks' series as one Prometheus page, labelled `group` and `rank`."""
+    up = GaugeMetricFamily(
+        "thinkserve_engine_up", "Whether the rank answered this scrape.", labels=["group", "rank"]
+    )
+    merged: dict[str, Metric] = {up.name: up}
+    for member, families in replies.items():
+        place = {"group": member.group, "rank": str(member.rank)}
+        up.add_metric(list(place.values()), isinstance(families, list))
+        for family in families if isinstance(families, list) else ():
+            if family.name not in merged:
+                merged[family.name] = copy(family)
+                merged[family.name].samples = []
+            merged[family.name].samples += [
+                sample._replace(labels=sample.labels | place)
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+    return generate_latest(_Collected(merged.values()))
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families

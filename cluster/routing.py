@@ -1,0 +1,68 @@
+"""Which rank gets a request. The lightest rank decides whether a step splits, so keep them even."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
+
+TOKENS_PER_REQUEST = 256
+"""What a request weighs beside its prompt: a guess at the tokens it has yet to generate."""
+
+
+class Load:
+    """Tokens still to compute, by owner: prompts not yet prefilled, and a share per request."""
+
+    def __init__(self) -> None:
+        self.tokens: Counter[str] = Counter()
+
+    def add(self, owner: str, prompt_tokens: int) -> "Claim":
+        return Claim(self, owner, prompt_tokens)
+
+    def shift(self, owner: str, tokens: int) -> None:
+        self.tokens[owner] += tokens
+        if not self.tokens[owner]:
+            del self.tokens[owner]
+
+
+class Claim:
+    """One request's part of a `Load`, held for the length of a `with` block."""
+
+    def __init__(self, load: Load, owner: str, prompt_tokens: int) -> None:
+        self._load = load
+        self._owner = owner
+        self._prompt_tokens = prompt_tokens
+
+    def __enter__(self) -> "Claim":
+        self._load.shift(self._owner, TOKENS_PER_REQUEST + self._prompt_tokens)
+        return self
+
+    def prefilled(self) -> None:
+        if self._prompt_tokens:
+            self._load.shift(self._owner, -self._prompt_tokens)
+            self._prompt_tokens = 0
+
+    def __exit__(self, *_: object) -> None:
+        self._load.shift(self._owner, -TOKENS_PER_REQUEST - self._prompt_tokens)
+
+
+class _Rank(Protocol):
+    @property
+    def group(self) -> str: ...
+    @property
+    def group_size(self) -> int: ...
+
+
+Rank = TypeVar("Rank", bound=_Rank)
+Choice = TypeVar("Choice")
+
+
+def in_whole_groups(ranks: Iterable[Rank]) -> list[Rank]:
+    """The ranks that can generate: an expert-parallel group needs every one of its own."""
+    ranks = list(ranks)
+    present = Counter(rank.group for rank in ranks)
+    return [rank for rank in ranks if present[rank.group] == rank.group_size]
+
+
+def least_loaded(choices: Sequence[Choice], load: Callable[[Choice], int], turn: int) -> Choice:
+    """The choice with the least load. Ties rotate with `turn`."""
+    start = turn % len(choices)
+    return min([*choices[start:], *choices[:start]], key=load)

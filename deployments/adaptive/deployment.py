@@ -1,0 +1,51 @@
+"""The AdaptiveCompute deployment: the loop over an EnginePool, served over links."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from cluster import discovery
+from cluster.autoscaling import demand
+from cluster.config import ENGINE
+from cluster.fleet import Member
+from cluster.pool import EnginePool
+from cluster.rpc import Endpoint
+from cluster.stream import Delta, GenerationRequest
+from deployments.adaptive.config import AdaptiveSettings
+from deployments.adaptive.loop import AdaptiveLoop
+
+ADAPTIVE_COMPUTE = "AdaptiveCompute"
+
+_DRAIN_POLL_S = 0.1
+
+
+class AdaptiveCompute:
+    _streams = 0
+
+    async def __init__(self, settings: AdaptiveSettings, capacity: int, _engines: object) -> None:  # type: ignore[misc]
+        self._capacity = capacity
+        pool = EnginePool(discovery.follow(ENGINE))
+        self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
+        self._endpoint = Endpoint(self)
+        await self._endpoint.start(discovery.node_ip())
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        self._streams += 1
+        try:
+            async with aclosing(self._loop.generate(request)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        finally:
+            self._streams -= 1
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return discovery.metadata_of(Member(discovery.replica_id(), self._endpoint.address))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return demand(self._streams, self._capacity)
+
+    async def __del__(self) -> None:
+        """Serve sees no requests on a link, so the drain is ours."""
+        while self._streams:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_S)

@@ -1,0 +1,76 @@
+"""From settings to a running start: check everything that can be checked, then bind the graph."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from pydantic import ValidationError
+from ray import serve
+from ray.serve import Application
+
+from deployments import admin_key, loopback
+from deployments.settings import SettingsError, load
+
+logger = logging.getLogger("ray.serve")
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+
+
+def build_or_exit(args: Mapping[str, Any]) -> Application:
+    """`build`, but a refusal is one line on a terminal and not a traceback."""
+    in_a_task = ray.is_initialized()
+    try:
+        return build(args)
+    except SettingsError as error:
+        if in_a_task:
+            raise
+        raise SystemExit(f"thinkserve: {error}") from None
+
+
+def build(args: Mapping[str, Any]) -> Application:
+    """Raises `SettingsError` before any weights load."""
+    settings = load(args)
+    logger.info("Checking the settings.")
+    # Only now, so that a mistyped setting is refused without waiting for vLLM to import.
+    from deployments import graph, machine, preflight
+    from deployments.plan import make_plan
+
+    is_local = machine.is_local_start()
+    starts_ray = is_local and not ray.is_initialized()
+    if starts_ray:
+        loopback.stay_on_this_machine()
+    try:
+        plan = make_plan(settings, is_local)
+        host, port = plan.args.host or DEFAULT_HOST, plan.args.port
+        if starts_ray:
+            preflight.check_port(host, port)
+        elif (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
+            raise SettingsError(
+                "engine.host and engine.port apply only when thinkserve starts Ray. "
+                "Set `http_options` in the Serve config."
+            )
+        if is_local:
+            preflight.check_local_start(plan)
+    except ValidationError as error:  # vLLM's configs are pydantic's.
+        raise SettingsError(_first_problem(error)) from None
+    except (ValueError, NotImplementedError) as error:
+        raise SettingsError(str(error)) from None
+
+    key = admin_key.find_or_create() if is_local else admin_key.from_environment()
+    spec = plan.spec
+    logger.info(
+        "Starting %s on %s: %d group(s) of %d rank(s).",
+        *(plan.args.model, spec.device.upper(), spec.groups, spec.group_size),
+    )
+    if starts_ray and (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
+        # `serve run` has no flags for these, but it uses a Serve that is already running.
+        ray.init(namespace="serve")
+        serve.start(http_options={"host": host, "port": port})
+    return graph.bind(plan, key, is_local)
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"engine.{problem['loc'][0]}: {message}" if problem["loc"] else message

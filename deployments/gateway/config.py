@@ -1,0 +1,25 @@
+"""The front door's size and limits."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_NESTING = 64
+"""The deepest nesting of JSON arrays and objects in a request body."""
+
+
+class GatewaySettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    replicas: int = Field(default=1, ge=1, le=1024)
+    """Gateway replicas to keep, and as many of AdaptiveCompute."""
+
+    max_replicas: int = Field(default=1, ge=1, le=1024)
+    """Add replicas of either under its own load, up to this many."""
+
+    streams_per_replica: int = Field(default=256, ge=1)
+    """The load at which a replica of either is added."""
+
+    max_requests: int = Field(default=4096, ge=1)
+    """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""
+
+    max_body_bytes: int = Field(default=32 * 2**20, ge=1024)
+    """The largest request body. A larger one gets a 413."""

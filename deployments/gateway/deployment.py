@@ -1,0 +1,50 @@
+"""The Gateway deployment."""
+
+import logging
+
+from pydantic import SecretStr
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+from vllm import envs
+
+from cluster import discovery, vllm_options
+from cluster.config import ENGINE, EngineSpec
+from cluster.pool import EnginePool
+from deployments import admin_key
+from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
+from deployments.gateway.dispatch import Dispatcher
+from deployments.gateway.guard import Guard
+from deployments.gateway.openai_app import build_openai_app
+from deployments.gateway.operator_app import build_operator_app
+from deployments.gateway.usage import UsageReporter
+from deployments.settings import Settings
+
+logger = logging.getLogger("ray.serve")
+
+
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self,
+        spec: EngineSpec,
+        settings: Settings,
+        builder_admin_key: SecretStr,
+        controller: DeploymentHandle,
+        *_reached_over_links: object,
+    ) -> None:
+        args = vllm_options.parse(spec.options)
+        pool = EnginePool(discovery.follow(ENGINE))
+        adaptive = discovery.follow(ADAPTIVE_COMPUTE)
+        usage = UsageReporter(pool)
+        self._app = Guard(
+            await build_openai_app(args, settings, Dispatcher(pool, adaptive), pool, usage),
+            build_operator_app(pool, usage, controller, spec.settings.ack_timeout_s),
+            api_keys=[key for key in args.api_key or [envs.VLLM_API_KEY] if key],
+            admin_key=admin_key.from_environment() or builder_admin_key.get_secret_value(),
+            max_body_bytes=settings.gateway.max_body_bytes,
+        )
+        # Or the first requests would go without the loop.
+        await adaptive.wait_until(lambda: adaptive.linked)
+        logger.info("thinkserve is ready to serve %s.", args.model)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app

@@ -1,0 +1,108 @@
+"""The four deployments: their resources, their scaling, and who is bound to whom."""
+
+from typing import Any
+
+from pydantic import SecretStr
+from ray import serve
+from ray.serve import Application
+from ray.serve.config import GangSchedulingConfig
+
+from cluster import autoscaling
+from cluster.config import CONTROLLER, ENGINE, ClusterSettings, EngineSpec
+from cluster.controller import Controller
+from cluster.engine import Engine
+from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
+from deployments.gateway.deployment import Gateway
+from deployments.plan import Plan
+
+# Above zero to stay off a head that offers no CPUs; small so that two cores hold the whole app.
+_TOKEN_CPUS = 0.05
+_ADMIN_CALLS = 1024
+
+
+def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
+    spec, settings = plan.spec, plan.settings
+    front = settings.gateway
+    shared = {
+        "graceful_shutdown_timeout_s": spec.settings.drain_timeout_s,
+        # On one machine a start that failed will fail again; on a cluster it may land elsewhere.
+        "max_constructor_retry_count": 1 if is_local else 3,
+        "logging_config": {"enable_access_log": False},
+    }
+
+    controller = serve.deployment(
+        Controller,
+        name=CONTROLLER,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_ADMIN_CALLS,
+        health_check_period_s=2,
+        **shared,
+    ).bind(spec)
+
+    engines = serve.deployment(
+        Engine,
+        name=ENGINE,
+        health_check_period_s=2,
+        health_check_timeout_s=20,
+        **_engine_placement(spec),
+        **_scaling(spec.ranks, spec.max_ranks, spec.settings, **_BY_DEMAND),
+        **shared,
+    ).bind(spec, controller)
+
+    adaptive = serve.deployment(
+        AdaptiveCompute,
+        name=ADAPTIVE_COMPUTE,
+        ray_actor_options={"num_cpus": _TOKEN_CPUS},
+        health_check_period_s=2,
+        **_scaling(front.replicas, front.max_replicas, spec.settings, **_BY_DEMAND),
+        **shared,
+    ).bind(settings.adaptive_compute, front.streams_per_replica, engines)
+
+    return serve.deployment(
+        serve.ingress()(Gateway),
+        name="Gateway",
+        ray_actor_options={
+            "num_cpus": _TOKEN_CPUS,
+            # A second event loop would cost a thread switch for every token.
+            "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
+        },
+        # Above the Gateway's own limit, which answers with an OpenAI error and spares /health.
+        max_ongoing_requests=2 * front.max_requests + _ADMIN_CALLS,
+        max_queued_requests=front.max_requests,
+        **_scaling(
+            front.replicas,
+            front.max_replicas,
+            spec.settings,
+            target_ongoing_requests=front.streams_per_replica,
+        ),
+        **shared,
+    ).bind(spec, settings, SecretStr(admin_key), controller, adaptive, engines)
+
+
+_BY_DEMAND = {"policy": {"policy_function": autoscaling.POLICY}}
+
+
+def _engine_placement(spec: EngineSpec) -> dict[str, Any]:
+    actor: dict[str, Any] = {"num_cpus": _TOKEN_CPUS}
+    if spec.gpus_per_rank:
+        actor = {
+            "num_cpus": 1,
+            "num_gpus": spec.gpus_per_rank,
+            "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+        }
+    gang = GangSchedulingConfig(gang_size=spec.group_size) if spec.group_size > 1 else None
+    return {"ray_actor_options": actor, "gang_scheduling_config": gang}
+
+
+def _scaling(least: int, most: int, settings: ClusterSettings, **signal: Any) -> dict[str, Any]:
+    if most <= least:
+        return {"num_replicas": least}
+    return {
+        "autoscaling_config": {
+            "min_replicas": least,
+            "max_replicas": most,
+            "upscale_delay_s": settings.upscale_delay_s,
+            "downscale_delay_s": settings.downscale_delay_s,
+            **signal,
+        }
+    }

@@ -1,0 +1,55 @@
+"""What the builder can tell about the machine that it runs on."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import ray
+from ray._common.utils import get_system_memory
+from ray._private.utils import read_ray_address
+from vllm.platforms import current_platform
+
+
+def is_local_start() -> bool:
+    """Whether Ray starts, or has started, for this application alone, and so cannot grow."""
+    if ray.is_initialized():
+        if ray._private.worker._global_node.is_head():
+            return True
+        # A config file's builder runs in a task, under the `serve run` that started Ray, if one did.
+        return any(_is_serve_run(parent) for parent in psutil.Process().parents())
+    address = os.environ.get("RAY_ADDRESS")
+    if any(word == "-a" or word.startswith("--address") for word in sys.argv[1:]):
+        return False
+    return address == "local" or not (address or read_ray_address())
+
+
+def gpu_count() -> int:
+    if ray.is_initialized():  # A task sees only the GPUs that it reserved.
+        here = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == here)
+        return int(node["Resources"].get("GPU", 0))
+    return 0 if current_platform.is_cpu() else current_platform.device_count()
+
+
+def free_memory_bytes() -> int:
+    # Ray's figure knows a container's limit.
+    return min(psutil.virtual_memory().available, get_system_memory())
+
+
+def why_cannot_listen(host: str, port: int) -> str:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        return str(error).partition(" (while")[0]
+    return ""
+
+
+def _is_serve_run(process: psutil.Process) -> bool:
+    try:
+        words = [Path(word).name for word in process.cmdline()[:3]]
+    except psutil.Error:
+        return False
+    return words[-2:] == ["serve", "run"]

@@ -1,0 +1,32 @@
+"""A model's kind and rough size, from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    experts: int
+    replicated_parameters: int
+    """A lower bound on the weights that every data-parallel rank holds."""
+    expert_parameters: int
+    """An estimate of the weights that a group holds once."""
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Read a transformers config. Sizes that it does not give count as zero."""
+
+        def size(*names: str) -> int:
+            values = (getattr(config, name, None) for name in names)
+            values = (max(v, default=0) if isinstance(v, list) else v for v in values)
+            return next((value for value in values if isinstance(value, int) and value), 0)
+
+        experts = size("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
+        hidden, layers = size("hidden_size"), size("num_hidden_layers")
+        mlp = 3 * hidden * size("moe_intermediate_size", "intermediate_size")
+        attention = 2 * hidden * hidden
+        replicated = size("vocab_size") * hidden + layers * (attention + (0 if experts else mlp))
+        return cls(experts, replicated, layers * experts * mlp)
+
+    def parameters_per_rank(self, group_size: int) -> int:
+        return self.replicated_parameters + self.expert_parameters // group_size

@@ -1,0 +1,3 @@
+from thinkserve.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,109 @@
+"""A client for a server's `/admin` routes and metrics."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from deployments import admin_key
+from thinkserve.errors import UserError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+REFUSED = 2
+"""Exit code: the change is invalid, and nothing changed."""
+LAGGING = 3
+"""Exit code: the change is stored, but not every replica has applied it yet."""
+STALE = 4
+"""Exit code: the version has moved on, and nothing changed."""
+
+_TIMEOUT = httpx.Timeout(320, connect=5)  # Above the longest cluster.ack_timeout_s.
+
+
+def add_url_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("THINKSERVE_URL", DEFAULT_URL),
+        help=f"The server. Default: $THINKSERVE_URL, or {DEFAULT_URL}.",
+    )
+
+
+def server_root(url: str) -> str:
+    """Takes an OpenAI base URL, or a bare host and port, as well."""
+    url = url.rstrip("/").removesuffix("/v1")
+    return url if "://" in url else f"http://{url}"
+
+
+class AdminClient:
+    """Every failure is a `UserError` that names the cause."""
+
+    def __init__(self, url: str = DEFAULT_URL, key: str | None = None) -> None:
+        self.url = server_root(url)
+        self._key = admin_key.find() if key is None else key
+        self._http = httpx.Client(timeout=_TIMEOUT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def get_scheduler(self) -> dict[str, Any]:
+        return self._admin("GET", "scheduler")
+
+    def set_scheduler(
+        self, change: Mapping[str, Any], if_version: int | None = None
+    ) -> dict[str, Any]:
+        return self._admin("PATCH", "scheduler", if_version, json=dict(change))
+
+    def reset_scheduler(self, if_version: int | None = None) -> dict[str, Any]:
+        return self._admin("DELETE", "scheduler", if_version)
+
+    def reset_prefix_cache(self) -> dict[str, Any]:
+        return self._admin("POST", "prefix-cache/reset")
+
+    def metric(self, name: str) -> list[tuple[dict[str, str], float]]:
+        """The labels and value of each sample called `name`."""
+        families = text_string_to_metric_families(self._send("GET", "/metrics").text)
+        return [(s.labels, s.value) for f in families for s in f.samples if s.name == name]
+
+    def _admin(
+        self, method: str, path: str, if_version: int | None = None, **request: Any
+    ) -> dict[str, Any]:
+        if not self._key:
+            raise UserError(f"No admin key: set {admin_key.VARIABLE} to the server's.")
+        headers = {"Authorization": f"Bearer {self._key}".encode()}
+        if if_version is not None:
+            headers["If-Match"] = f'"{if_version}"'.encode()
+        try:
+            return self._send(method, f"/admin/{path}", headers=headers, **request).json()
+        except ValueError:
+            raise UserError(f"{self.url} is not a thinkserve server.") from None
+
+    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, self.url + path, **request)
+        except httpx.LocalProtocolError:  # Its text would quote the key.
+            raise UserError(f"{admin_key.VARIABLE} holds a character that HTTP forbids.") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UserError(f"Cannot reach {self.url}: {error}") from None
+        if response.is_error:
+            exit_code = {422: REFUSED, 412: STALE}.get(response.status_code, 1)
+            raise UserError(_complaint(response), exit_code)
+        return response
+
+
+def lagging_replicas(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The rows of a scheduler reply whose core has yet to apply its version."""
+    rows = state["replicas"]
+    return [row for row in rows if row["version"] is None or row["version"] < state["version"]]
+
+
+def _complaint(response: httpx.Response) -> str:
+    try:
+        return response.json()["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        return f"{response.url} answered {response.status_code} {response.reason_phrase}."

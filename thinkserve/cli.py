@@ -1,0 +1,73 @@
+"""The `thinkserve` command. Only the chosen command's module is imported, so `--help` is quick."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from thinkserve.errors import UserError
+
+_COMMANDS = {
+    "serve": "Start the server. Takes `vllm serve`'s command line, plus ours.",
+    "chat": "Chat with a server, and see where its thinking ends.",
+    "check": "Test a running server from outside.",
+    "scheduler": "Read, change or reset every engine's scheduler.",
+}
+_BENCHMARKS = {
+    "record": "Record traces of full runs, with probes, from a server.",
+    "replay": "Score the stop rules on recorded traces.",
+    "batch": "Tokens against accuracy, for each effort and a fixed budget.",
+    "online": "Request rate against answers that are on time and right.",
+    "sweep": "Try a grid of scheduler settings on a running server.",
+    "overlap": "Step time against the microbatch count.",
+    "overhead": "The serving layer's cost over bare vLLM.",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _build_parser(words)
+    args, unknown = parser.parse_known_args(words)
+    if args.command == "serve":
+        args.vllm_words = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return args.run(args)
+    except UserError as error:
+        print(f"thinkserve: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="thinkserve", description="Serve reasoning models on Ray Serve and vLLM."
+    )
+    parser.add_argument("--version", action="version", version=version("thinkserve"))
+    commands = _add_commands(parser, "command", "thinkserve", _COMMANDS, words)
+    bench = commands.add_parser("bench", help="Run a benchmark.")
+    chosen = words[1:] if words[:1] == ["bench"] else []
+    _add_commands(bench, "benchmark", "thinkserve.bench", _BENCHMARKS, chosen)
+    return parser
+
+
+def _add_commands(
+    parser: argparse.ArgumentParser,
+    kind: str,
+    package: str,
+    summaries: dict[str, str],
+    words: Sequence[str],
+) -> argparse._SubParsersAction:
+    commands = parser.add_subparsers(dest=kind, required=True, metavar=kind.upper())
+    for name, summary in summaries.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if list(words[:1]) == [name]:
+            module = importlib.import_module(f"{package}.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    return commands
