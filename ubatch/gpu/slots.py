@@ -10,7 +10,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
-from vllm.v1.worker.workspace import current_workspace_manager
+from vllm.utils.math_utils import round_up
+from vllm.v1.worker.workspace import _VIEW_ALIGNMENT, current_workspace_manager
 
 
 def widen_moe_layers(vllm_config: VllmConfig) -> None:
@@ -64,7 +65,7 @@ def reserve_workspaces(share: float) -> None:
     """
     manager = current_workspace_manager()
     workspaces = manager._current_workspaces
-    size = int(manager._workspace_size_bytes(workspaces[0]) * share)
+    size = round_up(int(manager._workspace_size_bytes(workspaces[0]) * share), _VIEW_ALIGNMENT)
     # Further lanes belong to draft models, which never split.
     for slot in range(manager._num_lanes, len(workspaces), manager._num_lanes):
         if manager._workspace_size_bytes(workspaces[slot]) < size:
