@@ -1,4 +1,4 @@
-"""Settings that suit a CPU. vLLM applies them again in each process, so every step is idempotent."""
+"""Settings that suit a CPU. vLLM applies them again in each process, so all are idempotent."""
 
 import os
 
@@ -42,6 +42,10 @@ def apply_defaults(config: VllmConfig) -> None:
     # OpenMP does not survive a fork, and vLLM's core binding wants a NUMA node for each rank.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    # By default OpenMP spins for milliseconds after each op. If any other process wants a core,
+    # the spinning thread keeps its own partner from running, and steps get many times slower.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def _remember(config: VllmConfig, key: str, value: int) -> None:

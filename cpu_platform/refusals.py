@@ -70,7 +70,7 @@ def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:
 
 
 def refuse_unsupported_request(params: SamplingParams) -> None:
-    """The sampler's tables have fixed widths, and it kills the engine if a request overflows one."""
+    """The sampler's tables have fixed widths; overflowing one would kill the engine."""
     # The model's own end tokens join the request's later, so leave room for them.
     max_stop_tokens = sampler_limits.MAX_NUM_STOP_TOKEN_IDS // 2
     for name, entries, limit in [

@@ -16,6 +16,9 @@ from cpu_platform.patches import install_ops
 from cpu_platform.runner import TorchCpuRunner
 from ubatch.cpu.timeline import Span
 
+HIDDEN_SIZE_PER_THREAD = 64
+"""A narrow model's ops are too short to repay waking more threads."""
+
 
 class TorchCpuWorker(Worker):
     """vLLM's own CPU worker needs compiled ops and a NUMA node a rank, so this skips it."""
@@ -72,5 +75,6 @@ class TorchCpuWorker(Worker):
 
     def _share_cores(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
-            ranks = self.vllm_config.additional_config[RANKS_KEY]
-            torch.set_num_threads(max(1, available_cpu_count() // ranks))
+            share = available_cpu_count() // self.vllm_config.additional_config[RANKS_KEY]
+            useful = self.model_config.get_hidden_size() // HIDDEN_SIZE_PER_THREAD
+            torch.set_num_threads(max(1, min(share, useful)))

@@ -73,7 +73,7 @@ class ExpertGroup:
 def _run_microbatches(
     forward: Callable[..., Tensor], inputs: dict[str, Any], slices: list[slice]
 ) -> Tensor:
-    """Microbatches reach each layer in order, so a request cut in two finds its first part cached."""
+    """Microbatches reach a layer in order, so a request cut in two finds its first part cached."""
 
     @torch.inference_mode()
     def run(index: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""A rank's outgoing link. Loopback leaves nothing to hide, so benchmarks can simulate a slow one."""
+"""A rank's outgoing link. Loopback leaves nothing to hide, so benchmarks can slow it down."""
 
 import math
 import time
