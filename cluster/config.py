@@ -31,6 +31,9 @@ class ClusterSettings(BaseModel):
     probe_slots: int = Field(default=4, ge=0, le=256)
     """Slots on each rank, above `max_num_seqs`, that only probes may take."""
 
+    cpu_threads: int = Field(default=0, ge=0)
+    """Threads for each rank on a CPU. With 0, a node's cores are shared out among its ranks."""
+
     stall_timeout_s: float = Field(default=180, ge=1)
     """Restart a group when one engine step lasts longer than this."""
 

@@ -84,7 +84,8 @@ class Engine:
             placement["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
         else:
             # Ray has set this to the actor's CPU reservation, which is only a token.
-            os.environ["OMP_NUM_THREADS"] = str(_share_of_cores(self._spec.ranks))
+            threads = self._spec.settings.cpu_threads or _share_of_cores(self._spec.ranks)
+            os.environ["OMP_NUM_THREADS"] = str(threads)
 
         def start() -> tuple[Any, Any]:
             config = boot.engine_config(self._spec, placement)

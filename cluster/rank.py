@@ -39,6 +39,7 @@ class Rank:
         self._vllm_stats.log_engine_initialized()
         self._adaptive = metrics.AdaptiveMetrics()
         self._ubatch_steps: list[tuple[int, str, int]] = []
+        self._counts_steps = True
         self._answered_at = time.monotonic()
 
     async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
@@ -68,7 +69,12 @@ class Rank:
 
     async def read_counters(self) -> None:
         await self.read_status()
-        self._ubatch_steps, *_ = await self._core.client.collective_rpc_async("ubatch_steps")
+        if not self._counts_steps:
+            return
+        try:
+            self._ubatch_steps, *_ = await self._core.client.collective_rpc_async("ubatch_steps")
+        except Exception:  # vLLM sends no type. A dead core is reported by `Core.run`.
+            self._counts_steps = False  # A user's own worker need not.
 
     async def metrics(self) -> list[Metric]:
         with suppress(TimeoutError):  # A long step must not cost the scrape.

@@ -17,7 +17,7 @@ def is_local_start() -> bool:
     if ray.is_initialized():
         if ray._private.worker._global_node.is_head():
             return True
-        # A config file's builder runs in a task, under the `serve run` that started Ray, if one did.
+        # A config file's builder runs in a task, under the `serve run` that started Ray, if any.
         return any(_is_serve_run(parent) for parent in psutil.Process().parents())
     address = os.environ.get("RAY_ADDRESS")
     if any(word == "-a" or word.startswith("--address") for word in sys.argv[1:]):

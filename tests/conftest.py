@@ -1,4 +1,34 @@
+import os
+
+import pytest
+
 from deployments.loopback import stay_on_this_machine
+from tests.support import shared_server
+from tests.support.server import Server, free_port, running
 
 # Before any test imports Ray or vLLM, and for every process that a test starts.
 stay_on_this_machine()
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    # To skip the start while you work, run `python -m tests.support.shared_server` and set this.
+    if reuse := os.environ.get("THINKSERVE_TEST_SERVER"):
+        yield Server(*reuse.split(","))
+        return
+    folder, port = tmp_path_factory.mktemp("shared"), free_port()
+    with running(shared_server.command(folder, port), port, folder) as server:
+        yield server
+
+
+@pytest.fixture
+def server(_shared_server, monkeypatch):
+    """The shared deployment, which commands run by the test also find. Leave it as it was."""
+    monkeypatch.setenv("THINKSERVE_URL", _shared_server.url)
+    monkeypatch.setenv("THINKSERVE_ADMIN_KEY", _shared_server.admin_key)
+    return _shared_server
+
+
+def pytest_collection_modifyitems(items):
+    # Last, so that the shared deployment does not hold memory and cores while others boot.
+    items.sort(key=lambda item: "_shared_server" in item.fixturenames)
