@@ -39,15 +39,15 @@ class Chain:
             if not self.is_over:
                 self._read(token_id)
 
-    def can_cut_at(self, position: int) -> bool:
-        """Whether `position` is inside the thinking and between two whole characters."""
-        if self.is_over or self.start is None or position <= self.start:
-            return False
-        return not self.text_before(position).endswith("\N{REPLACEMENT CHARACTER}")
+    def is_thinking_at(self, position: int) -> bool:
+        return not self.is_over and self.start is not None and position > self.start
+
+    def splits_character(self, position: int) -> bool:
+        text = self._vocabulary.decode(self._tokens_before(position))
+        return text.endswith("\N{REPLACEMENT CHARACTER}")
 
     def text_before(self, position: int) -> str:
-        """The last few tokens before `position`: enough to hold any one character."""
-        return self._vocabulary.decode(self.token_ids[max(0, position - 4) : position])
+        return "".join(map(self._vocabulary.piece, self._tokens_before(position)))
 
     def text_at(self, position: int) -> str:
         return self._vocabulary.piece(self.token_ids[position])
@@ -59,6 +59,10 @@ class Chain:
         if self.text_before(position).endswith("\n"):
             text = text.lstrip("\n")
         return self._vocabulary.encode(text)
+
+    def _tokens_before(self, position: int) -> list[int]:
+        """The last few: enough to hold any one character."""
+        return self.token_ids[max(0, position - 4) : position]
 
     def _read(self, token_id: int) -> None:
         tail = self._tail = self._tail[-_TAIL_CHARACTERS:] + self._vocabulary.piece(token_id)

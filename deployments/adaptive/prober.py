@@ -52,11 +52,12 @@ class Prober:
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""
         chain, schedule = self._chain, self._schedule
-        if position < schedule.due_at or not chain.can_cut_at(position):
+        if position < schedule.due_at or not chain.is_thinking_at(position):
             return False
         before, waited = chain.text_before(position), position - schedule.last_at
         return (
             self._method.is_probe_point(before, chain.text_at(position), waited)
+            and not chain.splits_character(position)
             and position + len(self._suffix) + schedule.allowance(position) <= self._context_left
             and position + len(chain.closing(position)) < self._max_tokens
         )

@@ -2,6 +2,8 @@ import math
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from deployments.adaptive.answers import is_value, read_answer, same_answer
 from deployments.adaptive.config import AdaptiveSettings, options_for
@@ -9,8 +11,8 @@ from deployments.adaptive.methods import Probe, load_method
 from deployments.adaptive.schedule import Schedule
 
 
-def method(name, model="any", **settings):
-    return load_method(name)(options_for(AdaptiveSettings(method=name, **settings), model))
+def method(name, model="any", **values):
+    return load_method(name)(options_for(AdaptiveSettings(method=name, **values), model))
 
 
 def probe(answer, *probabilities, text=""):
@@ -75,6 +77,16 @@ def test_numbers_formulas_choices_and_names_are_values(answer):
 )
 def test_code_prose_and_placeholders_are_not_values(answer):
     assert not is_value(answer)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"{}-./,01 \\x\u0660", "\\frac", "\\text"]), max_size=8).map("".join)
+)
+def test_any_reply_can_be_read_and_compared(reply):
+    answer = read_answer("\\boxed{", reply + "}")
+    assert answer in reply + "}"
+    assert same_answer(reply, "$" + reply + "$")
 
 
 def test_confidence_is_the_geometric_mean_without_the_brace():
