@@ -56,7 +56,9 @@ def make_live(base: SchedulerFactory, room: ProbeRoom, /, **kwargs: Any) -> Live
     built = type(scheduler)
     _check_class(built)
     _check_queues(scheduler)
-    scheduler.__class__ = type(f"Live{built.__name__}", (LiveMixin, built), {})
+    scheduler.__class__ = type(
+        f"Live{built.__name__}", (LiveMixin, built), {"__module__": __name__}
+    )
     scheduler.go_live(room)
     return scheduler
 

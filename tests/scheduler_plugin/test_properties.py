@@ -33,12 +33,13 @@ CHANGES = st.fixed_dictionaries(
 class Traffic(RuleBasedStateMachine):
     @initialize(
         is_async=st.booleans(),
-        probe_slots=st.integers(0, 2),
-        blocks=st.sampled_from([9, 14, 1000]),
+        max_num_seqs=st.integers(1, MAX_SEQS),
+        probe_slots=st.sampled_from([2, 1, 0]),
+        blocks=st.sampled_from([1000, 14, 9]),
         drafts=st.sampled_from([0, 0, 2]),
         remote_kv=st.sampled_from([False, False, True]),
     )
-    def boot(self, is_async, probe_slots, blocks, drafts, remote_kv):
+    def boot(self, is_async, max_num_seqs, probe_slots, blocks, drafts, remote_kv):
         self.rig = live_rig(
             async_scheduling=is_async,
             max_num_seqs=MAX_SEQS,
@@ -54,6 +55,8 @@ class Traffic(RuleBasedStateMachine):
         self.wanted = {}
         self.probes, self.continuations, self.aborted = set(), set(), set()
         self.ordinary = set()
+        self.settings_change({"max_num_seqs": max_num_seqs})
+        self.requests_arrive([{"prompt": 10, "tokens": 12}] * (max_num_seqs + 2))
 
     def add(self, shape, **hints):
         name = f"r{len(self.wanted)}"
@@ -144,6 +147,7 @@ class Traffic(RuleBasedStateMachine):
         for name in self.wanted.keys() - self.aborted:
             assert self.rig.finished.count(name) == 1
             assert self.rig.generated[name] == self.wanted[name]
+        self.rig.step()  # vLLM may hold an aborted request's blocks until its last step is back.
         assert self.rig.scheduler.kv_cache_manager.usage == 0
         self.limits_hold_exactly_for_new_traffic()
 
