@@ -1,0 +1,20 @@
+# The base holds CUDA, torch, vLLM and a build of DeepEP. The head and CPU-only pods run it too.
+FROM vllm/vllm-openai:v0.35.0
+
+# wget is for KubeRay's default readiness probe; the providers let libibverbs open RDMA devices.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ibverbs-providers wget \
+    && rm -rf /var/lib/apt/lists/*
+
+# Not from requirements.lock: DeepEP was compiled against the base's own torch, NCCL and NVSHMEM.
+RUN --mount=type=bind,target=/src \
+    uv pip install --system --no-cache --compile-bytecode /src \
+    && python3 -c "import importlib.util as u; assert u.find_spec('deep_ep'), 'no DeepEP'"
+
+# Without this file a Ray head asks the cloud metadata addresses where it runs.
+RUN echo '{}' > /root/ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+
+# KubeRay supplies `ray start`. The base would run `vllm serve`.
+ENTRYPOINT []
+CMD ["thinkserve", "--help"]

@@ -1,0 +1,123 @@
+# What every deployment shares. An overlay adds `serveConfigV2` and the workers' resources.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: thinkserve
+spec:
+  # The default, NewCluster, starts a second cluster before it stops the first. With no spare
+  # GPUs the second would wait for ever. docs/deploying.md says how to upgrade with None.
+  upgradeStrategy:
+    type: None
+  # Token streams stay off the pod that runs Ray's control plane.
+  excludeHeadPodFromServeSvc: true
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/part-of: thinkserve
+        spec:
+          # Or a Service named `vllm` would set VLLM_PORT.
+          enableServiceLinks: false
+          terminationGracePeriodSeconds: 360
+          containers:
+            - name: ray-head
+              image: thinkserve
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+                - {name: metrics, containerPort: 8080}
+              env:
+                # Keys come from the environment, because Serve logs an application's `args`.
+                - &admin-key
+                  name: THINKSERVE_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: thinkserve, key: admin-key}
+                - &api-key
+                  name: VLLM_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: thinkserve, key: api-key}
+                - &hf-token
+                  name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: huggingface, key: token, optional: true}
+                # Above cluster.drain_timeout_s (300), and below the pod's grace period.
+                - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "330"}
+                # A CUDA image asks for all of its node's GPUs, whatever the pod's limits.
+                - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+              resources:
+                requests: {cpu: "2", memory: 8Gi}
+                limits: {cpu: "2", memory: 8Gi}
+              securityContext:
+                allowPrivilegeEscalation: false
+              # These ask whether Ray lives, never whether the model has loaded.
+              startupProbe: &startup
+                httpGet: {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 120
+              livenessProbe: &liveness
+                httpGet: {path: /api/healthz, port: 52365}
+                periodSeconds: 10
+                timeoutSeconds: 10
+                failureThreshold: 30
+              # KubeRay deploys the application only once the head is ready.
+              readinessProbe:
+                httpGet: {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 10
+
+    workerGroupSpecs:
+      - groupName: engines
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams: {}
+        template:
+          metadata:
+            labels:
+              app.kubernetes.io/part-of: thinkserve
+          spec:
+            automountServiceAccountToken: false
+            enableServiceLinks: false
+            terminationGracePeriodSeconds: 360
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            volumes:
+              - name: models
+                persistentVolumeClaim: {claimName: thinkserve-models}
+            containers:
+              - name: ray-worker
+                image: thinkserve
+                ports:
+                  - {name: serve, containerPort: 8000}
+                  - {name: metrics, containerPort: 8080}
+                env:
+                  - *admin-key
+                  - *api-key
+                  - *hf-token
+                  - *drain
+                  - {name: HF_HOME, value: /models}
+                  # vLLM's own 600 s does not cover a first download.
+                  - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "7200"}
+                volumeMounts:
+                  - {name: models, mountPath: /models}
+                securityContext:
+                  allowPrivilegeEscalation: false
+                startupProbe: *startup
+                livenessProbe: *liveness
+                # Passes once this pod's proxy knows a Gateway, and fails while the pod drains.
+                readinessProbe:
+                  httpGet: {path: /-/healthz, port: serve}
+                  periodSeconds: 5
+                  timeoutSeconds: 5
+                  failureThreshold: 2

@@ -1,0 +1,101 @@
+# `spec` is also a plain Prometheus rule file. One `instance` is one Ray cluster; an upgrade has two.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: thinkserve
+spec:
+  groups:
+    - name: thinkserve
+      rules:
+        - alert: ThinkserveNotScraped
+          expr: absent(up{job="thinkserve"})
+          for: 10m
+          labels: {severity: critical}
+          annotations:
+            summary: Prometheus finds no thinkserve head pod.
+            description: No other alert can fire. Check the RayService and the PodMonitor.
+
+        - alert: ThinkserveDown
+          expr: |
+            count by (namespace) (up{job="thinkserve"})
+            unless on (namespace)
+            min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve"}) == 1
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No group in {{ $labels.namespace }} can generate.
+            description: Unless the weights are loading, look at the Engine logs and at pending pods.
+
+        - alert: ThinkserveRankDown
+          expr: thinkserve_engine_up{job="thinkserve"} == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: Rank {{ $labels.rank }} of group {{ $labels.group }} does not answer.
+            description: Serve lists the rank, but a Gateway cannot reach it. Check its node and the network.
+
+        - alert: ThinkserveRankBehind
+          expr: |
+            thinkserve_scheduler_config_version{job="thinkserve"}
+            < on (namespace, instance) group_left ()
+            max by (namespace, instance) (thinkserve_scheduler_config_version{job="thinkserve"})
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: Rank {{ $labels.rank }} of group {{ $labels.group }} is still on scheduler version {{ $value }}.
+            description: Ranks catch up unaided, so this one is stuck or the Controller is down.
+
+        # Sooner than cluster.stall_timeout_s (180), when the restart takes the series away.
+        - alert: ThinkserveGroupStalled
+          expr: |
+            max by (namespace, instance, group) (thinkserve_engine_silence_seconds{job="thinkserve"}) > 60
+          labels: {severity: warning}
+          annotations:
+            summary: Group {{ $labels.group }} has finished no step for {{ $value | humanizeDuration }}.
+            description: It restarts at cluster.stall_timeout_s. If this recurs, check the GPUs and the RDMA links.
+
+        # A restarted group has a new name.
+        - alert: ThinkserveGroupsRestarting
+          expr: |
+            count by (namespace, instance) (
+              count by (namespace, instance, group) (last_over_time(thinkserve_engine_up{job="thinkserve"}[1h]))
+              unless
+              count by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve"})
+            ) >= 3
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value }} groups in {{ $labels.namespace }} have gone in the last hour."
+            description: Unless you redeployed or scaled down, the Engine logs give each cause.
+
+        # The logprob and agreement methods hold themselves under 5%. Prompting has no such budget.
+        - alert: ThinkserveProbesCostly
+          expr: |
+            sum by (namespace) (rate(thinkserve_adaptive_probe_tokens_total{job="thinkserve"}[15m]))
+            /
+            sum by (namespace) (rate(vllm:generation_tokens_total{job="thinkserve"}[15m]))
+            > 0.1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Probes in {{ $labels.namespace }} add {{ $value | humanizePercentage }} to the tokens generated.
+            description: Raise adaptive_compute.token_interval, or use the logprob method.
+
+        - alert: ThinkserveProbesSlow
+          expr: |
+            histogram_quantile(0.9, sum by (namespace, le) (
+              rate(thinkserve_adaptive_probe_latency_seconds_bucket{job="thinkserve"}[15m])
+            )) > 10
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: One probe in ten in {{ $labels.namespace }} takes over 10 s.
+            description: Exits come late and save less. Raise cluster.probe_slots, and check that prefix caching is on.
+
+        - alert: ThinkserveRejectingRequests
+          expr: sum by (namespace) (rate(vllm:admission_rejections_total{job="thinkserve"}[2m])) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: thinkserve in {{ $labels.namespace }} keeps answering 503 because its queue is full.
+            description: Add groups, or raise gateway.max_requests if longer waits are acceptable.

@@ -1,0 +1,122 @@
+"""promtool checks the rules, and plays half an hour of series to each alert."""
+
+import pytest
+import yaml
+
+from tests.k8s import monitoring
+from tests.k8s.tools import run
+
+UP = "thinkserve_engine_up"
+VERSION = "thinkserve_scheduler_config_version"
+SILENCE = "thinkserve_engine_silence_seconds"
+PROBE_TOKENS = "thinkserve_adaptive_probe_tokens_total"
+GENERATED = "vllm:generation_tokens_total"
+LATENCY = "thinkserve_adaptive_probe_latency_seconds_bucket"
+REJECTED = "vllm:admission_rejections_total"
+
+
+def series(name, values, **labels):
+    """`values` are in promtool's notation, one a minute."""
+    labels = {"job": "thinkserve", "namespace": "prod", "instance": "old"} | labels
+    inside = ",".join(f'{label}="{value}"' for label, value in labels.items())
+    return {"series": f"{name}{{{inside}}}", "values": values}
+
+
+def group(metric, name, *values_by_rank, **labels):
+    return [series(metric, v, group=name, rank=r, **labels) for r, v in enumerate(values_by_rank)]
+
+
+def gone(name):
+    return group(UP, name, "1x10 stale", "1x10 stale")
+
+
+def latencies(slow_percent):
+    quick = f"0+{100 - slow_percent}x30"
+    counts = {"1.0": quick, "10.0": quick, "30.0": "0+100x30", "+Inf": "0+100x30"}
+    return [series(LATENCY, values, le=bound) for bound, values in counts.items()]
+
+
+SCRAPED = [series("up", "1x30")]
+GENERATING = group(GENERATED, "a", "0+500x30", "0+500x30")
+A = {"namespace": "prod", "instance": "old", "group": "a"}
+PROD = {"namespace": "prod"}
+
+# The alert, the case, the series, and the labels that it fires with at the end, if it does.
+CASES = [
+    ("NotScraped", "no target", [series("up", "1x30", job="other")], {"job": "thinkserve"}),
+    ("NotScraped", "a head being replaced", [series("up", "1x25 stale")], None),
+    ("Down", "the scrape fails", [series("up", "0x30")], PROD),
+    ("Down", "no whole group", SCRAPED + group(UP, "a", "1x30", "0x30"), PROD),
+    ("Down", "one whole group", SCRAPED + group(UP, "a", "0x30") + group(UP, "b", "1x30"), None),
+    (
+        "Down",
+        "an upgrade's second cluster is loading",
+        [*SCRAPED, *group(UP, "a", "1x30"), series("up", "0x30", instance="new")],
+        None,
+    ),
+    ("RankDown", "silent", group(UP, "a", "1x30", "0x30"), A | {"rank": "1", "job": "thinkserve"}),
+    ("RankDown", "one missed scrape", group(UP, "a", "1x30", "1x29 0"), None),
+    (
+        "RankBehind",
+        "stuck",
+        group(VERSION, "a", "3x30", "2x30"),
+        A | {"rank": "1", "job": "thinkserve"},
+    ),
+    ("RankBehind", "catching up", group(VERSION, "a", "2x29 3", "2x30"), None),
+    (
+        "RankBehind",
+        "an upgrade's second cluster counts from zero",
+        group(VERSION, "a", "3x30") + group(VERSION, "b", "0x30", instance="new"),
+        None,
+    ),
+    ("GroupStalled", "hung", group(SILENCE, "a", "0x30", "0x28 30 90"), A),
+    ("GroupStalled", "slow steps", group(SILENCE, "a", "40x30", "40x30"), None),
+    (
+        "GroupsRestarting",
+        "three gone",
+        gone("a") + gone("b") + gone("c") + group(UP, "d", "1x30"),
+        {"namespace": "prod", "instance": "old"},
+    ),
+    ("GroupsRestarting", "two gone", gone("a") + gone("b") + group(UP, "c", "1x30"), None),
+    ("ProbesCostly", "15%", GENERATING + group(PROBE_TOKENS, "a", "0+75x30", "0+75x30"), PROD),
+    ("ProbesCostly", "5%", GENERATING + group(PROBE_TOKENS, "a", "0+25x30", "0+25x30"), None),
+    ("ProbesCostly", "idle", [series(GENERATED, "9x30"), series(PROBE_TOKENS, "9x30")], None),
+    ("ProbesSlow", "one in five", latencies(slow_percent=20), PROD),
+    ("ProbesSlow", "one in twenty", latencies(slow_percent=5), None),
+    ("RejectingRequests", "steadily", [series(REJECTED, "0+5x30")], PROD),
+    ("RejectingRequests", "one burst", [series(REJECTED, "0x28 50 50")], None),
+]
+
+
+@pytest.fixture(scope="module")
+def rules(tmp_path_factory):
+    return monitoring.write_rules(tmp_path_factory.mktemp("rules"))
+
+
+def test_promtool_accepts_the_rules(rules):
+    report = run("promtool", "check", "rules", rules)
+    assert f"SUCCESS: {len(monitoring.alerts())} rules found" in report
+
+
+def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
+    covered = {(f"Thinkserve{alert}", labels is None) for alert, _, _, labels in CASES}
+    assert covered == {(alert, quiet) for alert in monitoring.alerts() for quiet in (True, False)}
+
+
+@pytest.mark.parametrize(
+    ("alert", "inputs", "labels"),
+    [pytest.param(alert, *rest, id=f"{alert}: {case}") for alert, case, *rest in CASES],
+)
+def test_the_alert_fires_only_when_it_should(alert, inputs, labels, rules, tmp_path):
+    firing = f'ALERTS{{alertname="Thinkserve{alert}", alertstate="firing"}}'
+    inside = ",".join(f'{label}="{value}"' for label, value in (labels or {}).items())
+    check = {
+        "expr": f"count without (alertname, alertstate, severity) ({firing})",
+        "eval_time": "30m",
+        "exp_samples": [{"labels": f"{{{inside}}}", "value": 1}] if labels else [],
+    }
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+    (tmp_path / "test.yaml").write_text(
+        yaml.safe_dump({"rule_files": [str(rules)], "tests": [test]})
+    )
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yaml")

@@ -1,0 +1,85 @@
+"""The CRD sees `serveConfigV2` as a string. Here it goes through Ray's schema and our builder."""
+
+import pytest
+
+from tests.k8s.manifests import Overlay
+
+GPU = "nvidia.com/gpu"
+
+# model, GPUs, microbatches
+PROMISED = {
+    "cpu": ("ibm-granite/granite-3.1-1b-a400m-instruct", 0, 2),
+    "one-gpu": ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", 1, 0),
+    "tensor-parallel": ("deepseek-ai/DeepSeek-R1-Distill-Qwen-32B", 4, 0),
+    "expert-parallel": ("deepseek-ai/DeepSeek-R1", 16, 2),
+}
+
+
+def planned(overlay):
+    """The builder's plan on a head that cannot read the model, so that nothing is downloaded."""
+    from deployments.plan import make_plan
+
+    settings = overlay.settings.model_copy(update={"model": "/models/only-on-the-workers"})
+    engine = {"reasoning_parser": "deepseek_r1"} | settings.engine  # Or it reads the tokenizer.
+    return make_plan(settings.model_copy(update={"engine": engine}), is_local=False)
+
+
+def reservations(overlay):
+    """For each deployment, its most replicas and what each asks Ray for."""
+    from ray.serve._private.build_app import build_app
+
+    from deployments.graph import bind
+
+    built = build_app(bind(planned(overlay), "", is_local=False), name="thinkserve")
+    found = {}
+    for deployment in built.deployments:
+        scaling = deployment._deployment_config.autoscaling_config
+        most = scaling.max_replicas if scaling else deployment.num_replicas
+        found[deployment.name] = most, deployment.ray_actor_options
+    return found
+
+
+def test_ray_accepts_the_serve_config_and_ignores_none_of_it(overlay):
+    from ray._common.utils import import_attr
+    from ray.serve.schema import ServeDeploySchema
+
+    parsed = ServeDeploySchema.model_validate(overlay.serve_config)
+    assert set(overlay.serve_config) <= set(ServeDeploySchema.model_fields)
+    (given,), (application,) = overlay.serve_config["applications"], parsed.applications
+    assert set(given) <= set(type(application).model_fields)
+    assert callable(import_attr(application.import_path))
+
+
+def test_no_setting_depends_on_the_machine_that_runs_the_builder(overlay):
+    assert overlay.settings.model is not None
+    assert overlay.settings.device == ("gpu" if overlay.workers.limit(GPU) else "cpu")
+
+
+@pytest.mark.parametrize("name", PROMISED)
+def test_the_overlay_serves_what_the_manual_says(name):
+    overlay = Overlay(name)
+    plan = planned(overlay)
+    gpus = plan.spec.ranks * plan.spec.gpus_per_rank
+    assert (overlay.settings.model, gpus, plan.args.ubatch_size) == PROMISED[name]
+
+
+def test_the_engines_fill_the_workers_gpus_with_each_rank_in_one_pod(overlay):
+    ranks, each = reservations(overlay)["Engine"]
+    per_rank, per_pod = each.get("num_gpus", 0), overlay.workers.limit(GPU)
+    assert ranks * per_rank == overlay.workers.count * per_pod
+    assert per_pod == 0 or per_pod % per_rank == 0
+
+
+def test_the_workers_have_the_cpus_that_the_deployments_reserve(overlay):
+    reserved = sum(most * each["num_cpus"] for most, each in reservations(overlay).values())
+    assert 0 < reserved <= overlay.workers.count * overlay.workers.limit("cpu")
+
+
+def test_deepep_spans_nodes_over_rdma():
+    overlay = Overlay("expert-parallel")
+    workers, plan = overlay.workers, planned(overlay)
+    assert plan.args.all2all_backend.startswith("deepep_")
+    assert plan.spec.group_size > workers.limit(GPU) == 8
+    assert workers.limit("rdma/ib") == 1
+    assert "IPC_LOCK" in workers.container["securityContext"]["capabilities"]["add"]
+    assert workers.environment["NVSHMEM_IB_ENABLE_IBGDA"] == "1"

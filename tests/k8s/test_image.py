@@ -1,0 +1,29 @@
+"""The image is not built here. These keep it and the manifests in step with pyproject.toml."""
+
+import re
+import tomllib
+
+from tests.k8s.tools import ROOT
+
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = PYPROJECT["project"]
+PINS = dict(entry.split("==") for entry in PROJECT["dependencies"] if "==" in entry)
+
+
+def test_the_base_image_holds_the_pinned_vllm():
+    bases = re.findall(r"^FROM (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    assert bases == [f"vllm/vllm-openai:v{PINS['vllm']}"]
+
+
+def test_the_build_context_is_exactly_what_the_wheel_needs():
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    packages = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    needed = {"pyproject.toml", PROJECT["readme"], *PROJECT["license-files"], *packages}
+    assert "*" in lines
+    assert {line[1:] for line in lines if line.startswith("!")} == needed
+
+
+def test_every_pod_runs_this_release_and_kuberay_is_told_its_ray(overlay):
+    images = {pods.container["image"].rpartition("/")[2] for pods in overlay.pods}
+    assert images == {f"thinkserve:{PROJECT['version']}"}
+    assert overlay.cluster["rayVersion"] == PINS["ray[serve]"]

@@ -1,0 +1,94 @@
+"""What the pods need in order to start, stay up, keep their keys and stop cleanly."""
+
+from deployments import admin_key
+from tests.k8s.manifests import render
+
+GPU = "nvidia.com/gpu"
+
+
+def test_the_head_offers_ray_nothing_to_place_engines_on(overlay):
+    assert overlay.head.limit(GPU) == 0
+    assert overlay.head.start_params == {"num-cpus": "0", "num-gpus": "0"}
+
+
+def test_only_pods_that_asked_for_gpus_see_any(overlay):
+    for pods in overlay.pods:
+        hidden = pods.environment.get("NVIDIA_VISIBLE_DEVICES") == "void"
+        assert hidden == (pods.limit(GPU) == 0)
+
+
+def test_kuberay_will_not_clamp_the_number_of_workers(overlay):
+    (workers,) = overlay.cluster["workerGroupSpecs"]
+    assert workers["minReplicas"] <= workers["replicas"] <= workers["maxReplicas"]
+
+
+def test_ray_needs_a_token(overlay):
+    assert overlay.cluster["authOptions"] == {"mode": "token"}
+
+
+def test_keys_come_from_secrets_and_no_pod_starts_without_them(overlay):
+    for pods in overlay.pods:
+        for name in (admin_key.VARIABLE, "VLLM_API_KEY"):
+            assert not pods.environment[name]["secretKeyRef"].get("optional")
+        assert pods.environment["HF_TOKEN"]["secretKeyRef"]["optional"]
+    assert not {"api_key", "hf_token"} & overlay.settings.engine.keys()
+    assert render(overlay.folder, "Secret") == []
+
+
+def test_downloads_land_on_a_volume_that_every_worker_can_mount(overlay):
+    workers = overlay.workers
+    mounts = {mount["mountPath"]: mount["name"] for mount in workers.container["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in workers.spec["volumes"]}
+    claim = volumes[mounts[workers.environment["HF_HOME"]]].get("persistentVolumeClaim")
+
+    claims = render(overlay.folder, "PersistentVolumeClaim")
+    assert [c["metadata"]["name"] for c in claims] == ([claim["claimName"]] if claim else [])
+    if claim and (
+        workers.count > 1 or overlay.service["spec"]["upgradeStrategy"]["type"] != "None"
+    ):
+        assert claims[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_no_probe_that_kills_a_pod_waits_for_the_model(overlay):
+    from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
+
+    ray_itself = {"path": "/api/healthz", "port": DEFAULT_DASHBOARD_AGENT_LISTEN_PORT}
+    for pods in overlay.pods:
+        assert pods.container["startupProbe"]["httpGet"] == ray_itself
+        assert pods.container["livenessProbe"]["httpGet"] == ray_itself
+    assert overlay.head.container["readinessProbe"]["httpGet"] == ray_itself
+
+
+def test_the_timeouts_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
+    from ray._private import ray_constants
+    from vllm.envs import environment_variables
+
+    names = [name for pods in overlay.pods for name in pods.environment]
+    assert all(hasattr(ray_constants, name) for name in names if name.startswith("RAY_"))
+    assert all(name in environment_variables for name in names if name.startswith("VLLM_"))
+    assert int(overlay.workers.environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 3600
+
+
+def test_a_stopping_pod_outlasts_its_streams(overlay):
+    for pods in overlay.pods:
+        ray_drains_for = int(pods.environment["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        killed_after = pods.spec["terminationGracePeriodSeconds"]
+        assert overlay.settings.cluster.drain_timeout_s < ray_drains_for < killed_after
+
+
+def test_an_upgrade_never_needs_twice_the_gpus(overlay):
+    # The CRD takes any string here.
+    expected = "None" if overlay.workers.limit(GPU) else "NewCluster"
+    assert overlay.service["spec"]["upgradeStrategy"] == {"type": expected}
+
+
+def test_the_deployment_is_scraped_once_and_ray_on_every_pod(overlay):
+    scraped = []
+    for monitor in render("monitoring", "PodMonitor"):
+        wanted = monitor["spec"]["selector"]["matchLabels"]
+        for role, pods in (("head", overlay.head), ("worker", overlay.workers)):
+            labels = pods.template["metadata"]["labels"] | {"ray.io/node-type": role}
+            if wanted.items() <= labels.items():
+                endpoints = monitor["spec"]["podMetricsEndpoints"]
+                scraped += [(role, pods.ports[endpoint["port"]]) for endpoint in endpoints]
+    assert sorted(scraped) == [("head", 8000), ("head", 8080), ("worker", 8080)]
