@@ -1,0 +1,41 @@
+"""95% confidence intervals that stay honest on a few problems. Each takes one value a problem."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, pstdev
+
+import numpy as np
+
+Interval = tuple[float, float]
+
+_Z = NormalDist().inv_cdf(0.975)
+_RESAMPLES = 2000
+
+
+def share_interval(shares: Sequence[float]) -> Interval:
+    """Wilson's interval for the mean of values from 0 to 1."""
+    n, mean = len(shares), fmean(shares)
+    centre = mean + _Z**2 / (2 * n)
+    spread = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
+    scale = 1 + _Z**2 / n
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def paired_interval(shares: Sequence[float], baseline: Sequence[float]) -> Interval:
+    """Bonett and Price's interval for the mean of `shares` less `baseline`.
+
+    It adds one win and one loss. A bootstrap would claim certainty whenever two arms agree on
+    every problem, however few there are.
+    """
+    differences = [a - b for a, b in zip(shares, baseline, strict=True)] + [1, -1]
+    centre, spread = fmean(differences), _Z * pstdev(differences) / math.sqrt(len(differences))
+    return max(-1.0, centre - spread), min(1.0, centre + spread)
+
+
+def ratio_interval(numerators: Sequence[float], denominators: Sequence[float]) -> Interval:
+    """A bootstrap interval for a ratio of sums."""
+    above, below = np.array(numerators), np.array(denominators)
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(above), size=len(above)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([above[d].sum() / below[d].sum() for d in draws], [0.025, 0.975])
+    return float(low), float(high)

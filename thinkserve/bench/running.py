@@ -1,0 +1,63 @@
+"""Running many requests at a time, under a progress bar."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from thinkserve.errors import UserError
+
+_Job = TypeVar("_Job")
+
+
+class Bar:
+    """Counts finished work, and streamed chunks to show life while a slow reply is under way."""
+
+    def __init__(self, progress: Progress, name: str, total: int, done: int) -> None:
+        self._progress = progress
+        self._task = progress.add_task(name, total=total, completed=done, streamed="")
+        self._chunks = 0
+
+    def advance(self) -> None:
+        self._progress.advance(self._task)
+
+    def listen(self, thinking: str, content: str) -> None:
+        self._chunks += 1
+        self._progress.update(self._task, streamed=f"{self._chunks:,} chunks")
+
+
+@contextmanager
+def progress_bar(name: str, total: int, done: int = 0) -> Iterator[Bar]:
+    columns = (
+        TextColumn("{task.description:<16}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[streamed]}", style="dim"),
+    )
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, refresh_per_second=2) as progress:
+        yield Bar(progress, f"{name} (resumed)" if done else name, total, done)
+
+
+async def for_each(
+    jobs: Sequence[_Job], work: Callable[[_Job], Awaitable[None]], concurrency: int, bar: Bar
+) -> None:
+    """After a failure no new job starts, but those under way finish: they may have cost hours."""
+    waiting = iter(jobs)
+    failures: list[str] = []
+
+    async def worker() -> None:
+        while not failures and (job := next(waiting, None)) is not None:
+            try:
+                await work(job)
+                bar.advance()
+            except UserError as error:
+                failures.append(f"{job}: {error}")
+
+    await asyncio.gather(*(worker() for _ in range(min(concurrency, len(jobs)))))
+    if failures:
+        raise UserError(failures[0])
