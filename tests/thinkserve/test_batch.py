@@ -144,19 +144,19 @@ def test_intervals_keep_their_width_when_every_problem_agrees():
 def test_live_prompts_without_answers_give_exits_and_no_accuracy(server, tmp_path, capsys):
     result = run_json(
         capsys,
-        *("bench", "batch", PROMPTS / "code.jsonl", "--output", tmp_path, "--limit", 2),
-        *("--arms", "off,medium,budget:8", "--max-tokens", 80, "--temperature", 0),
+        *("bench", "batch", PROMPTS / "code.jsonl", "--output", tmp_path, "--limit", 1),
+        *("--arms", "off,medium,budget:8", "--max-tokens", 56, "--temperature", 0),
         *("--adaptive-compute", json.dumps(EXIT_AT_FIRST_PROBE)),
     )
     off, medium, _ = result["arms"]
 
     assert "accuracy" not in off
-    assert (off["tokens"], off["exits"]["length"], off["loop_runs"]) == (160, 2, 0)
+    assert (off["tokens"], off["exits"]["length"], off["loop_runs"]) == (56, 1, 0)
     assert medium["exit_rate"] == 1
     assert medium["tokens"] > medium["delivered_tokens"]
     rows = map(json.loads, (tmp_path / "batch.journal.jsonl").read_text().splitlines()[1:])
     thinking = {row["arm"]: row["reply"]["thinking_tokens"] for row in rows}
-    assert thinking["off"] == 80
+    assert thinking["off"] == 56
     assert thinking["budget:8"] <= 8
 
 

@@ -26,7 +26,9 @@ def publish(
     from matplotlib.figure import Figure  # Slow to import, and only needed here.
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
-    draw(figure.subplots(), result)
+    axes = figure.subplots()
+    draw(axes, result)
+    axes.title.set_wrap(True)  # A model's name can be long.
     stem = args.output / args.benchmark
     try:
         stem.with_suffix(".json").write_text(json.dumps(result, indent=2) + "\n")

@@ -154,7 +154,9 @@ def _as_text(result: Result) -> str:
 def _draw(axes: Any, result: Result) -> None:
     lengths = result["lengths"]
     longest = max(lengths["right"] + lengths["wrong"])
-    axes.hist(list(lengths.values()), 24, (0, longest), stacked=True, label=list(lengths))
+    axes.hist(
+        list(lengths.values()), bins=24, range=(0, longest), stacked=True, label=list(lengths)
+    )
     axes.yaxis.get_major_locator().set_params(integer=True)
     axes.set(
         title=f"{result['model']}, {result['runs']:,} full runs on {result['dataset']}",

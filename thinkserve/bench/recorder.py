@@ -74,15 +74,16 @@ class Recorder:
         return probe, await self.client.pieces(token_ids[: probe.cost])
 
     def _as_recorded(self, probe: Probe, tokens: list[str]) -> RecordedProbe:
-        # `bench replay` takes probes without logprobs for those of `prompting`.
-        has_logprobs = not isinstance(self.method, Prompting)
+        if isinstance(self.method, Prompting):
+            # Text alone: `bench replay` then picks this method, and reads the answer as it would.
+            return RecordedProbe(position=probe.position, cost=probe.cost, text=probe.text)
         return RecordedProbe(
             position=probe.position,
             cost=probe.cost,
             text=probe.text,
             answer=probe.answer,
             tokens=tokens,
-            logprobs=list(probe.logprobs) if has_logprobs else None,
+            logprobs=list(probe.logprobs),
             closed_thinking=probe.closed_thinking,
         )
 
