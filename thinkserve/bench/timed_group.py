@@ -1,0 +1,159 @@
+"""The ranks of one expert-parallel group, with no Ray or HTTP, taking steps of a chosen size."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.utils.network_utils import get_open_port
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from cluster import vllm_options
+from scheduler_plugin.client import reconfigure_async
+from scheduler_plugin.config import SchedulerReconfigure
+from scheduler_plugin.install import build_config
+from thinkserve.errors import UserError
+from ubatch.gpu import checks as gpu_checks
+from ubatch.gpu import install as gpu_install
+from ubatch.steps import even_slices
+
+PROMPT_TOKENS = 128
+"""The longest prompt. A larger step holds more prompts, so a token's cost stays the same."""
+
+_DECODE_STEPS_PER_PREFILL_STEP = 4
+
+
+class TimedGroup:
+    def __init__(self, engines: Sequence[AsyncLLM]) -> None:
+        self.engines = engines
+        self._request_ids = map(str, itertools.count())
+        self._random = random.Random(0)
+
+    async def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a worker method on every rank."""
+        replies = await asyncio.gather(*(e.collective_rpc(method, args=args) for e in self.engines))
+        return [reply[0] for reply in replies]
+
+    async def step_seconds(self, phase: str, tokens: int, count: int, steps: int) -> list[float]:
+        """Time steps that have `tokens` tokens on every rank, and should split in `count`."""
+        before = await self._steps_by_count()
+        measure = self._time_prefills if phase == "prefill" else self._time_decodes
+        seconds = await measure(tokens, steps)
+        taken = await self._steps_by_count() - before
+        if taken[count] <= steps:
+            raise UserError(
+                f"{phase} steps of {tokens} tokens should run in {count} microbatches, "
+                f"but the steps by microbatch count were {dict(taken)}."
+            )
+        return seconds
+
+    async def _time_prefills(self, tokens: int, steps: int) -> list[float]:
+        """The budget is one step's prompts, so each step finishes exactly those."""
+        parts = even_slices(tokens, math.ceil(tokens / PROMPT_TOKENS))
+        await self._limit(len(parts), tokens)
+        lengths = [part.stop - part.start for part in parts] * (1 + steps)
+        arrivals = await self._generate(lengths, max_tokens=1)
+        ends = [times[-1] for times in arrivals[:: len(parts)]]
+        # The first step, which wakes the ranks, only starts the clock.
+        return [end - start for start, end in itertools.pairwise(ends)]
+
+    async def _time_decodes(self, tokens: int, steps: int) -> list[float]:
+        """Decode steps are short, and outputs may reach us in bunches, so each time is a mean."""
+        await self._limit(tokens, tokens)
+        run = _DECODE_STEPS_PER_PREFILL_STEP
+        times, *_ = await self._generate([1] * tokens, max_tokens=2 + run * steps)
+        return [(end - start) / run for start, end in itertools.pairwise(times[1::run])]
+
+    async def _limit(self, requests: int, tokens: int) -> None:
+        change = SchedulerReconfigure(max_num_seqs=requests, max_num_batched_tokens=tokens)
+        await asyncio.gather(*(reconfigure_async(engine, change) for engine in self.engines))
+
+    async def _generate(self, prompt_lengths: list[int], max_tokens: int) -> list[list[float]]:
+        """Queue the requests on every rank before any steps. When did rank 0's tokens arrive?"""
+        params = SamplingParams(
+            max_tokens=max_tokens,
+            temperature=0,
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        await asyncio.gather(
+            *(engine.pause_generation(mode="keep", clear_cache=False) for engine in self.engines)
+        )
+        streams = [
+            await engine.add_request(next(self._request_ids), self._prompt(length), params)
+            for engine in self.engines
+            for length in prompt_lengths
+        ]
+        resumed = asyncio.gather(*(engine.resume_generation() for engine in self.engines))
+        _, *arrivals = await asyncio.gather(resumed, *map(_arrival_times, streams))
+        return arrivals[: len(prompt_lengths)]
+
+    def _prompt(self, length: int) -> dict[str, list[int]]:
+        vocabulary = range(self.engines[0].model_config.get_vocab_size())
+        return {"prompt_token_ids": self._random.choices(vocabulary, k=length)}
+
+    async def _steps_by_count(self) -> Counter[int]:
+        steps: Counter[int] = Counter()
+        for count, _, taken in (await self.call("ubatch_steps"))[0]:
+            steps[count] += taken
+        return steps
+
+
+@asynccontextmanager
+async def booted(options: Mapping[str, Any]) -> AsyncIterator[TimedGroup]:
+    """Start a group on this machine from `vllm serve` options."""
+    try:
+        configs = _rank_configs(options)
+    except (ValueError, OSError) as error:
+        raise UserError(str(error)) from None
+    # Each rank's constructor waits for the others.
+    starts = (
+        asyncio.to_thread(AsyncLLM.from_vllm_config, config, disable_log_stats=True)
+        for config in configs
+    )
+    engines = await asyncio.gather(*starts)
+    try:
+        yield TimedGroup(engines)
+    finally:
+        await asyncio.gather(*(asyncio.to_thread(engine.shutdown) for engine in engines))
+
+
+def _rank_configs(options: Mapping[str, Any]) -> list[VllmConfig]:
+    parsed = vllm_options.parse(options)
+    workers = parsed.tensor_parallel_size * parsed.pipeline_parallel_size
+    group = {
+        "data_parallel_address": "127.0.0.1",
+        "data_parallel_rpc_port": get_open_port(),
+        "distributed_executor_backend": "uni" if workers == 1 else "mp",
+    }
+    on_gpus, configs = not current_platform.is_cpu(), []
+    for rank in range(parsed.data_parallel_size):
+        place: dict[str, Any] = {"data_parallel_rank": rank}
+        if on_gpus:
+            place["device_ids"] = list(range(rank * workers, (rank + 1) * workers))
+        args = AsyncEngineArgs.from_cli_args(vllm_options.parse({**options, **group, **place}))
+        if on_gpus:
+            gpu_install.install(args)
+        configs.append(build_config(args))
+        if on_gpus:
+            gpu_checks.check(configs[-1])
+    return configs
+
+
+async def _arrival_times(stream: Any) -> list[float]:
+    times: list[float] = []
+    while True:
+        output = await stream.get()
+        times += [time.monotonic()] * len(output.outputs[0].token_ids)
+        if output.finished:
+            return times
