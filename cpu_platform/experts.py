@@ -1,5 +1,6 @@
 """The experts that one rank holds of one MoE layer."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -7,9 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from cpu_platform.linear import Linear, make_linear
+from cpu_platform.linear import GroupedLinear
 
-ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh")}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 class LocalExperts:
@@ -17,8 +22,7 @@ class LocalExperts:
 
     def __init__(self, gate_up: Tensor, down: Tensor, local_ids: Tensor, activation: str) -> None:
         """`local_ids` maps each of the model's experts to its index in the weights, or to -1."""
-        self._gate_up = [make_linear(weight) for weight in gate_up]
-        self._down = [make_linear(weight) for weight in down]
+        self._gate_up, self._down = GroupedLinear(gate_up), GroupedLinear(down)
         self._local_ids = local_ids.numpy()
         self._activation = ACTIVATIONS[activation]
 
@@ -29,15 +33,10 @@ class LocalExperts:
         choices = np.argsort(local_ids, kind="stable")[np.count_nonzero(local_ids < 0) :]
         if len(choices) == 0:
             return output
-        loads = np.bincount(local_ids[choices], minlength=len(self._down)).tolist()
+        loads = np.bincount(local_ids[choices]).tolist()
         tokens = torch.from_numpy(choices // expert_ids.shape[1])
 
-        gate, up = _grouped(self._gate_up, hidden.index_select(0, tokens), loads).chunk(2, dim=1)
-        results = _grouped(self._down, self._activation(gate).mul_(up), loads).float()
+        gate, up = self._gate_up(hidden.index_select(0, tokens), loads).chunk(2, dim=1)
+        results = self._down(self._activation(gate).mul_(up), loads).float()
         results *= weights.reshape(-1, 1)[torch.from_numpy(choices)]
         return output.index_add_(0, tokens, results)
-
-
-def _grouped(linears: list[Linear], rows: Tensor, loads: list[int]) -> Tensor:
-    groups = zip(linears, rows.split(loads), loads, strict=True)
-    return torch.cat([linear(group, None) for linear, group, load in groups if load])

@@ -14,7 +14,6 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from cpu_platform.experts import ACTIVATIONS, LocalExperts
-from cpu_platform.linear import no_weight
 from cpu_platform.refusals import refusal
 from ubatch.cpu.all_to_all import AllToAll
 from ubatch.cpu.expert_parallel import ExpertParallelLayer
@@ -50,7 +49,6 @@ class TorchMoEMethod(UnquantizedFusedMoEMethod):
         self._experts = LocalExperts(
             layer.w13_weight.data, layer.w2_weight.data, self._local_ids, layer.activation.value
         )
-        layer.w13_weight, layer.w2_weight = no_weight(), no_weight()
 
     def connect(self, all_to_all: AllToAll) -> ExpertParallelLayer:
         """Join this layer to the same layer on the other ranks."""

@@ -11,7 +11,7 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
-from cpu_platform.linear import pack_linear_layers
+from cpu_platform.linear import speed_up_linear_layers
 from cpu_platform.moe import TorchMoEMethod
 from ubatch.config import Microbatching
 from ubatch.cpu.group import ExpertGroup
@@ -25,7 +25,7 @@ class TorchCpuRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        pack_linear_layers(self.model)
+        speed_up_linear_layers(self.model)
         if self.dp_size > 1:
             methods = (getattr(layer, "quant_method", None) for layer in self.model.modules())
             for method in dict.fromkeys(methods):

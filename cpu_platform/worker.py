@@ -27,7 +27,8 @@ class TorchCpuWorker(Worker):
         install_ops()
         # vLLM compiles a few helpers on first use, which needs a C++ compiler and stalls a step.
         torch.compiler.set_stance("force_eager")
-        self._share_cores()
+        self._threads = self._choose_thread_count()
+        torch.set_num_threads(self._threads)
         self.device = torch.device("cpu")
         self.parallel_config.disable_custom_all_reduce = True
         init_worker_distributed_environment(
@@ -46,7 +47,7 @@ class TorchCpuWorker(Worker):
         return wanted
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self._share_cores()  # again: after loading, vLLM cuts a worker to one thread
+        torch.set_num_threads(self._threads)  # again: vLLM and numba change it while loading
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
@@ -73,8 +74,9 @@ class TorchCpuWorker(Worker):
         """The spans since `start_timeline`."""
         return self.model_runner.group.timeline.stop()
 
-    def _share_cores(self) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:
-            share = available_cpu_count() // self.vllm_config.additional_config[RANKS_KEY]
-            useful = self.model_config.get_hidden_size() // HIDDEN_SIZE_PER_THREAD
-            torch.set_num_threads(max(1, min(share, useful)))
+    def _choose_thread_count(self) -> int:
+        if "OMP_NUM_THREADS" in os.environ:
+            return torch.get_num_threads()
+        share = available_cpu_count() // self.vllm_config.additional_config[RANKS_KEY]
+        useful = self.model_config.get_hidden_size() // HIDDEN_SIZE_PER_THREAD
+        return max(1, min(share, useful))

@@ -65,12 +65,12 @@ def compute_positions(
     idx_mapping: Tensor,
     query_start_loc: Tensor,
     num_computed_tokens: Tensor,
-    positions: Tensor,
+    pos: Tensor,
     seq_lens: Tensor,
 ) -> None:
     """Fill each token's position, and each request's length once this step has run."""
-    _, computed = _requests_and_positions(idx_mapping, query_start_loc, num_computed_tokens)
-    positions[: len(computed)] = computed
+    _, positions = _requests_and_positions(idx_mapping, query_start_loc, num_computed_tokens)
+    pos[: len(positions)] = positions
     seq_lens[: len(idx_mapping)] = num_computed_tokens[idx_mapping] + query_start_loc.diff()
     seq_lens[len(idx_mapping) :] = 0
 
