@@ -1,0 +1,56 @@
+"""The quick products, which the tiny models are too small to reach, against float64."""
+
+import pytest
+import torch
+
+from cpu_platform.experts import LocalExperts
+from cpu_platform.linear import MAX_KERNEL_ROWS, GroupedLinear, in_place_linear, packed_linear
+
+
+@pytest.fixture(autouse=True, params=[1, 2])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [in_place_linear, packed_linear])
+@pytest.mark.parametrize("outputs", [260, 261])
+def test_a_linear_layer_multiplies_any_batch(make, outputs):
+    weight, bias = torch.randn(outputs, 301), torch.randn(outputs)
+    linear = make(weight)
+    for batch in [(1,), (2,), (5,), (1, 3), (MAX_KERNEL_ROWS,), (MAX_KERNEL_ROWS + 1,)]:
+        x = torch.randn(*batch, 602)[..., ::2]
+        expected = x.double() @ weight.double().T
+        assert_close(linear(x, weight, None), expected)
+        assert_close(linear(x, weight, bias), expected + bias)
+
+
+def test_each_group_of_rows_meets_its_own_matrix():
+    rows = [3, 0, MAX_KERNEL_ROWS + 5, 1, 2]
+    weights, x = torch.randn(6, 260, 301), torch.randn(sum(rows), 301)
+    own = weights.double()[torch.repeat_interleave(torch.tensor(rows))]
+    assert_close(GroupedLinear(weights)(x, rows), torch.einsum("tk,tnk->tn", x.double(), own))
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 70])
+def test_local_experts_sum_only_the_experts_that_are_here(tokens):
+    gate_up, down = torch.randn(2, 512, 256) / 16, torch.randn(2, 256, 256) / 16
+    local_ids = torch.tensor([-1, 1, -1, 0])
+    x, weights = torch.randn(tokens, 256), torch.rand(tokens, 2)
+    expert_ids = torch.rand(tokens, 4).topk(2).indices
+
+    expected = torch.zeros(tokens, 256, dtype=torch.float64)
+    for token, choice in (local_ids[expert_ids] >= 0).nonzero():
+        expert = local_ids[expert_ids[token, choice]]
+        gate, up = (gate_up[expert].double() @ x[token].double()).chunk(2)
+        expected[token] += weights[token, choice] * (
+            down[expert].double() @ (gate.sigmoid() * gate * up)
+        )
+    assert_close(LocalExperts(gate_up, down, local_ids, "silu")(x, weights, expert_ids), expected)

@@ -1,0 +1,110 @@
+"""Defaults and refusals, as vLLM resolves them before any weight loads."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from vllm import EngineArgs
+from vllm.config import CompilationMode, replace
+
+from tests.support.models import tiny_dense, tiny_moe
+from ubatch.config import Microbatching
+
+GROUP = {"data_parallel_size": 2, "enable_expert_parallel": True}
+GIB = 1 << 30
+
+
+def resolve(model=None, **options):
+    return EngineArgs(model=model or tiny_dense(), **options).create_engine_config()
+
+
+@pytest.fixture
+def variant(tmp_path):
+    """The dense model under a changed config.json."""
+
+    def write(**changes):
+        config = Path(shutil.copytree(tiny_dense(), tmp_path / "model")) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return str(config.parent)
+
+    return write
+
+
+def test_a_half_precision_checkpoint_runs_eagerly_in_float32(variant):
+    config = resolve(variant(dtype="bfloat16"))
+    assert config.model_config.dtype == torch.float32
+    assert config.compilation_config.mode == CompilationMode.NONE
+    assert not config.scheduler_config.async_scheduling
+
+
+def test_what_the_user_sets_is_kept():
+    config = resolve(dtype="bfloat16", block_size=32, kv_cache_memory_bytes=12345678)
+    assert config.model_config.dtype == torch.bfloat16
+    assert config.cache_config.block_size == 32
+    assert config.cache_config.kv_cache_memory_bytes == 12345678
+
+
+def test_a_long_context_is_cut_by_default_and_the_cache_grows_to_one_that_is_asked_for(variant):
+    model = variant(max_position_embeddings=131072, num_hidden_layers=100)
+    default = resolve(model)
+    assert default.model_config.max_model_len == 8192
+    assert default.cache_config.kv_cache_memory_bytes == 2 * GIB
+
+    token_bytes = 100 * 2 * 2 * 16 * 4  # layers, key and value, heads, head size, float32
+    asked = resolve(model, max_model_len=131072)
+    assert asked.model_config.max_model_len == 131072
+    assert 1 <= asked.cache_config.kv_cache_memory_bytes / (131072 * token_bytes) < 1.01
+
+
+def test_ranks_share_the_default_cache(variant):
+    config = resolve(variant(num_hidden_layers=100), data_parallel_size=2)
+    assert config.cache_config.kv_cache_memory_bytes == GIB
+
+
+@pytest.mark.parametrize(("options", "count"), [({"ubatch_size": 5}, 5), ({"enable_dbo": True}, 2)])
+def test_the_microbatch_count_survives_pickling_and_a_second_validation(options, count):
+    mine = {"key": "value"}
+    config = resolve(tiny_moe(), additional_config=mine, **GROUP, **options)
+    again = replace(pickle.loads(pickle.dumps(config)))
+    assert Microbatching.from_vllm_config(again).count == count
+    assert again.additional_config == config.additional_config
+    assert again.cache_config.kv_cache_memory_bytes == config.cache_config.kv_cache_memory_bytes
+    assert mine == {"key": "value"}
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8"),
+        ({"attention_backend": "FLASH_ATTN"}, "attention_backend=FLASH_ATTN"),
+        ({"enable_lora": True}, "enable_lora"),
+        ({"quantization": "fp8", "dtype": "bfloat16"}, "quantization=fp8"),
+        ({"cpu_offload_gb": 1}, "cpu_offload_gb"),
+        ({"runner": "pooling"}, "runner=pooling"),
+        ({"compilation_config": {"mode": 3}}, "compilation_config.mode"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"ubatch_size": 2}, "ubatch_size=2 could never split"),
+    ],
+)
+def test_an_unsupported_setting_is_refused_by_name(options, named):
+    with pytest.raises(ValueError, match=named):
+        resolve(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"all2all_backend": "deepep_low_latency"}, "all2all_backend=deepep_low_latency"),
+        ({"enable_dbo": True, "ubatch_size": 3}, "enable_dbo.*ubatch_size=3"),
+        ({"ubatch_size": 4, "dbo_decode_token_threshold": 2}, "dbo_decode_token_threshold"),
+    ],
+)
+def test_an_unsupported_group_is_refused_by_name(options, named):
+    with pytest.raises(ValueError, match=named):
+        resolve(tiny_moe(), **GROUP, **options)
