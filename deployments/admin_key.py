@@ -1,10 +1,11 @@
 """The key that opens `/admin`: from the environment, or from a file that a local start wrote."""
 
 import os
-import secrets
 from pathlib import Path
 
 import platformdirs
+
+from deployments import secret_file
 
 VARIABLE = "THINKSERVE_ADMIN_KEY"
 
@@ -19,20 +20,8 @@ def from_environment() -> str:
 
 def find() -> str:
     """The key, or an empty string."""
-    if key := from_environment():
-        return key
-    try:
-        return key_file().read_text("utf-8-sig").strip()
-    except FileNotFoundError:
-        return ""
+    return from_environment() or secret_file.read(key_file())
 
 
 def find_or_create() -> str:
-    if key := find():
-        return key
-    key = secrets.token_urlsafe(32)
-    key_file().parent.mkdir(parents=True, exist_ok=True)
-    key_file().touch(mode=0o600)
-    key_file().chmod(0o600)
-    key_file().write_text(key + "\n")
-    return key
+    return from_environment() or secret_file.read_or_create(key_file())

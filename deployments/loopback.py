@@ -5,7 +5,7 @@ import site
 import sys
 from pathlib import Path
 
-import platformdirs
+from deployments import secret_file
 
 _VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this makes the node's IP loopback.
@@ -35,14 +35,15 @@ def stay_on_this_machine() -> None:
 def _move_to_private_home() -> None:
     """Ray's head asks the cloud metadata addresses where it runs, unless HOME holds this file."""
     real_home = Path.home()
-    private_home = platformdirs.user_cache_path("thinkserve") / "ray-home"
+    private_home = real_home / ".cache" / "thinkserve" / "ray-home"
     private_home.mkdir(parents=True, exist_ok=True)
     (private_home / _BOOTSTRAP_FILE).write_text("{}\n")
 
     # Ray's token, the model cache and our admin key stay where users expect them.
-    (real_home / ".ray").mkdir(exist_ok=True)
-    if not (private_home / ".ray").is_symlink():
-        (private_home / ".ray").symlink_to(real_home / ".ray")
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        token_file = real_home / ".ray" / "auth_token"
+        secret_file.read_or_create(token_file)  # Ray makes one only at its default path.
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_file)
     os.environ.setdefault("XDG_CACHE_HOME", str(real_home / ".cache"))
     os.environ.setdefault("XDG_CONFIG_HOME", str(real_home / ".config"))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())

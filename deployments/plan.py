@@ -18,6 +18,8 @@ from deployments.settings import Settings, SettingsError
 from ubatch.config import Microbatching
 from ubatch.gpu.config import check_options as check_gpu_options
 
+PARALLEL_SIZES = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size")
+
 _NOT_OURS_TO_OBEY = {
     "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
         "data_parallel_rank data_parallel_start_rank data_parallel_size_local "
@@ -111,9 +113,10 @@ def _read_shape(args: argparse.Namespace, is_local: bool) -> ModelShape | None:
 
 
 def _check_parallelism(args: argparse.Namespace, is_moe: bool, on_cpu: bool) -> None:
-    for name in ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size"):
-        if getattr(args, name) < 1:
-            raise SettingsError(f"engine.{name}={getattr(args, name)}: must be at least 1.")
+    # vLLM derives other settings from these before it checks them, and then blames those.
+    for name in (*PARALLEL_SIZES, "max_num_seqs"):
+        if (size := getattr(args, name)) is not None and size < 1:
+            raise SettingsError(f"engine.{name}={size}: must be at least 1.")
     if args.enable_expert_parallel and not is_moe:
         raise SettingsError(
             f"engine.enable_expert_parallel needs experts, and {args.model} is a dense model."

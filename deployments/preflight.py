@@ -6,7 +6,7 @@ from vllm.platforms import current_platform
 from cluster import boot
 from deployments import machine
 from deployments.model_shape import ModelShape
-from deployments.plan import Plan
+from deployments.plan import PARALLEL_SIZES, Plan
 from deployments.settings import SettingsError
 
 _GIB = 2**30
@@ -52,6 +52,7 @@ def _check_memory(plan: Plan, shape: ModelShape, config: VllmConfig) -> None:
 
 
 def _size(plan: Plan) -> str:
-    names = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size")
-    sizes = [f"engine.{n}={getattr(plan.args, n)}" for n in names if getattr(plan.args, n) > 1]
+    sizes = [
+        f"engine.{n}={getattr(plan.args, n)}" for n in PARALLEL_SIZES if getattr(plan.args, n) > 1
+    ]
     return ", ".join([f"groups={plan.settings.groups}", *sizes])

@@ -60,7 +60,8 @@ class Server:
 
     @property
     def admin_key(self):
-        return self.admin_key_file.read_text().strip()
+        """A start on a cluster writes none."""
+        return self.admin_key_file.read_text().strip() if self.admin_key_file.exists() else ""
 
     @property
     def admin(self):
@@ -114,7 +115,7 @@ def server_environment(folder, offline=True):
         # Short, as Ray puts sockets in it.
         "RAY_TMPDIR": f"/tmp/thinkserve-{uuid.uuid4().hex[:8]}",
     }
-    for name in ("THINKSERVE_ADMIN_KEY", "VLLM_API_KEY", "OMP_NUM_THREADS"):
+    for name in ("THINKSERVE_ADMIN_KEY", "VLLM_API_KEY", "RAY_AUTH_TOKEN_PATH"):
         environment.pop(name, None)
     if offline:
         environment["PYTHONPATH"] = str(Path(__file__).parent / "offline")

@@ -1,0 +1,84 @@
+"""Stand-in replicas behind real links, and requests that need no vLLM."""
+
+import asyncio
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+from cluster.fleet import Fleet, Member
+from cluster.rpc import Endpoint
+from cluster.stream import Delta, GenerationRequest
+
+
+class CoreRequest(msgspec.Struct):
+    request_id: str
+    prompt_token_ids: list[int]
+    sampling_params: Any
+    data_parallel_rank: int | None = None
+    prompt_embeds: Any = None
+    block_hashes: Any = None
+
+
+def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **fields):
+    unset = dict.fromkeys(
+        "seed structured_outputs frequency_penalty presence_penalty bad_words prompt_logprobs "
+        "thinking_token_budget repetition_detection".split()
+    )
+    values = unset | {"max_tokens": max_tokens, "min_tokens": 0, "temperature": 1} | (params or {})
+    core = CoreRequest(name, list(prompt), SimpleNamespace(**values), rank)
+    return GenerationRequest(core, **fields)
+
+
+@dataclass
+class CountingEngine:
+    """Counts on from the prompt's last token, one token for each `step`."""
+
+    name: str
+    active: set[str] = field(default_factory=set)
+    steps: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(0))
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.steps.release()
+
+    async def generate(self, request, pool):
+        self.active.add(request.id)
+        start, count = request.core.prompt_token_ids[-1], request.core.sampling_params.max_tokens
+        try:
+            for index in range(1, count + 1):
+                await self.steps.acquire()
+                output = SimpleNamespace(new_token_ids=[start + index], finished=index == count)
+                yield Delta(output, self.name, 0)
+        finally:
+            self.active.remove(request.id)
+
+
+class Replicas:
+    """Serves objects as the members of a fleet."""
+
+    def __init__(self):
+        self.endpoints, self.members, self._fleets = {}, {}, []
+
+    async def add(self, name, service, group=None, rank=0, group_size=1):
+        self.endpoints[name] = endpoint = Endpoint(service)
+        await endpoint.start("127.0.0.1")
+        self.members[name] = Member(name, endpoint.address, group or name, rank, group_size)
+        return service
+
+    async def fleet(self):
+        self._fleets.append(fleet := Fleet())
+        fleet.update(self.members.values())
+        await fleet.wait_until(fleet.is_complete)
+        return fleet
+
+    def close(self):
+        for each in (*self._fleets, *self.endpoints.values()):
+            each.close()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)

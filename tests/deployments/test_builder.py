@@ -1,0 +1,113 @@
+"""What the builder refuses, and what it asks Serve for. Nothing here starts Ray."""
+
+import json
+import shutil
+import socket
+import subprocess
+
+import pytest
+from ray.serve._private.build_app import build_app
+
+from deployments import graph, machine
+from deployments.builder import build
+from deployments.plan import make_plan
+from deployments.settings import SettingsError, load
+from tests.support.models import tiny_dense, tiny_moe
+from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, server_environment
+
+EXPERT_PARALLEL = {"engine.data_parallel_size": "2", "engine.enable_expert_parallel": "true"}
+
+
+@pytest.fixture(autouse=True)
+def _local_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+
+
+def deployments_of(args):
+    plan = make_plan(load(args), is_local=False)
+    built = build_app(graph.bind(plan, "key", is_local=False), name="app")
+    return {deployment.name: deployment for deployment in built.deployments}
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "message"),
+    [
+        (tiny_dense, EXPERT_PARALLEL, "enable_expert_parallel needs experts"),
+        (tiny_moe, {"engine.ubatch_size": "2"}, "ubatch_size=2 could never split"),
+        (tiny_moe, {**EXPERT_PARALLEL, "engine.ubatch_size": 3, "engine.enable_dbo": True}, "dbo"),
+        (tiny_moe, {"device": "gpu", **EXPERT_PARALLEL}, "data_parallel_size=2 needs 2 GPUs"),
+        (tiny_dense, {"groups": "900"}, "groups=900 needs at least .* GiB of free memory"),
+        (tiny_dense, {"engine.max_model_len": "99999"}, "max_model_len"),
+        (tiny_dense, {"engine.max_num_seqs": "-4"}, "max_num_seqs"),
+        (tiny_dense, {"engine.max_num_seqs": 8, "scheduler.max_num_seqs": 9}, "ceiling of 8"),
+        (tiny_dense, {"scheduler.policy": "lottery"}, "scheduler.policy='lottery'"),
+        (tiny_dense, {"engine.data_parallel_rank": "1"}, "data_parallel_rank is not supported"),
+        (tiny_dense, {"engine.data_parallel_size": "0"}, "data_parallel_size=0"),
+        (tiny_dense, {"adaptive_compute.method": "no.such:Rule"}, "adaptive_compute.method"),
+        (lambda: "/no/such/folder", {}, "model='/no/such/folder'"),
+        (lambda: "not a name", {}, "model='not a name' does not exist"),
+    ],
+)
+def test_an_impossible_start_is_refused_by_name(model, args, message):
+    if args.get("device") == "gpu" and machine.gpu_count():
+        pytest.skip("This machine has GPUs.")
+    with pytest.raises(SettingsError, match=message):
+        build({"model": model(), "engine.port": free_port(), **args})
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(SettingsError, match=f"port {port}.*in use.*engine.port"):
+            build({"model": tiny_dense(), "engine.port": port})
+
+
+def test_serve_run_prints_a_refusal_without_a_traceback(tmp_path):
+    command = [*SERVE_RUN, "deployments:app", "grups=2"]
+    run = subprocess.run(command, env=server_environment(tmp_path), capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "thinkserve: grups is not a setting" in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_on_a_cluster_each_rank_asks_for_its_gpus_and_each_group_is_a_gang():
+    sizes = {"engine.tensor_parallel_size": 2, "engine.pipeline_parallel_size": 2, "groups": 3}
+    found = deployments_of({"model": tiny_moe(), "device": "gpu", **EXPERT_PARALLEL, **sizes})
+    assert found.keys() == {"Gateway", "AdaptiveCompute", "Controller", "Engine"}
+    engine = found["Engine"]
+    assert (engine.num_replicas, engine.ray_actor_options["num_gpus"]) == (6, 4)
+    assert engine._deployment_config.gang_scheduling_config.gang_size == 2
+
+
+def test_a_dense_model_runs_as_independent_replicas():
+    found = deployments_of({"model": tiny_dense(), "engine.data_parallel_size": 2, "groups": 2})
+    assert found["Engine"].num_replicas == 4
+    assert found["Engine"]._deployment_config.gang_scheduling_config is None
+
+
+def test_each_deployment_scales_within_its_own_bounds():
+    limits = {"cluster.max_groups": 3, "gateway.max_replicas": 5}
+    found = deployments_of({"model": tiny_moe(), **EXPERT_PARALLEL, **limits})
+    bounds = {
+        name: (scaling.min_replicas, scaling.max_replicas)
+        for name, deployment in found.items()
+        if (scaling := deployment._deployment_config.autoscaling_config)
+    }
+    assert bounds == {"Engine": (2, 6), "Gateway": (1, 5), "AdaptiveCompute": (1, 5)}
+
+
+@pytest.mark.parametrize(("enabled", "parser"), [(True, "qwen3"), (False, "")])
+def test_a_thinking_model_gets_its_markers_but_a_parser_only_with_the_loop_on(
+    tmp_path, enabled, parser
+):
+    from cluster.boot import engine_config
+
+    model = shutil.copytree(tiny_dense(), tmp_path / "thinker")
+    (model / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    plan = make_plan(load({"model": str(model), "adaptive_compute.enabled": enabled}), True)
+    config = engine_config(plan.spec, {})
+    added = json.loads((model / "tokenizer.json").read_text())["added_tokens"]
+    end = [token["id"] for token in added if token["content"] == "</think>"]
+    assert config.reasoning_config.natural_reasoning_end_token_ids == end
+    assert config.structured_outputs_config.reasoning_parser == parser

@@ -1,0 +1,35 @@
+"""Find the processes behind a server's replicas, from what Serve logs."""
+
+import re
+
+import psutil
+
+
+def replica_process(server, deployment):
+    """The newest live replica of a deployment."""
+    title = f"ServeReplica:default:{deployment}"
+    found = [each for each in server.processes() if title in " ".join(each.cmdline())]
+    return max(found, key=psutil.Process.create_time)
+
+
+def rank_actor(server, group, rank):
+    (pid,) = set(re.findall(rf"pid=(\d+).*Rank {rank} of group {group} is ready", server.log))
+    return psutil.Process(int(pid))
+
+
+def engine_core(actor):
+    (core,) = (child for child in actor.children() if "EngineCore" in " ".join(child.cmdline()))
+    return core
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def groups_serving(server):
+    """The groups whose two ranks both answer."""
+    up = [labels["group"] for labels, value in server.admin.metric("thinkserve_engine_up") if value]
+    return {group for group in up if up.count(group) == 2}
