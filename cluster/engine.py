@@ -38,7 +38,7 @@ class Engine:
         self._spec = spec
         seat = await gang.take_seat()
         config, client = await self._boot(seat)
-        gang.forget(seat)
+        gang.forget_arrival()
 
         self._core = Core(client, discovery.replica_id())
         self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))

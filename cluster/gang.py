@@ -1,11 +1,13 @@
-"""The ranks of a gang find each other: rank 0 names an address, and Ray's store passes it on."""
+"""The replicas of a gang find each other through Ray's store, and agree on their ranks."""
 
 import asyncio
 import json
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import ray
 from ray import serve
 from ray.experimental import internal_kv
 
@@ -13,6 +15,19 @@ from cluster.discovery import node_ip, replica_id
 
 _NAMESPACE = "thinkserve"
 _POLL_S = 0.1
+
+
+class Arrival(NamedTuple):
+    """What each replica announces. Sorted, these are the ranks.
+
+    Serve's own ranks may alternate between nodes, and DeepEP expects a node's to be consecutive.
+    """
+
+    node: str
+    gpus: list[int]
+    replica: str
+    host: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -29,33 +44,45 @@ async def take_seat() -> Seat:
     gang = serve.get_replica_context().gang_context
     if gang is None:
         return Seat(group=replica_id())
-    if gang.rank == 0:
-        _announce(gang.gang_id)
-    host, port = await _await_announcement(gang.gang_id)
+    node = ray.get_runtime_context().get_node_id()
+    gpus = [int(gpu) for gpu in ray.get_gpu_ids() if str(gpu).isdecimal()]
+    # Held until all have chosen theirs, so that no other replica is given the same port.
+    with _free_port() as reserved:
+        arrival = Arrival(node, gpus, replica_id(), node_ip(), reserved.getsockname()[1])
+        internal_kv._internal_kv_put(_key(gang.rank), json.dumps(arrival), namespace=_NAMESPACE)
+        arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
+    return seat_of(replica_id(), gang.gang_id, arrivals)
+
+
+def seat_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Seat:
+    ranks = sorted(arrivals)
+    rank = [arrival.replica for arrival in ranks].index(replica)
     options = {
-        "data_parallel_rank": gang.rank,
-        "data_parallel_address": host,
-        "data_parallel_rpc_port": port,
+        "data_parallel_rank": rank,
+        "data_parallel_address": ranks[0].host,
+        "data_parallel_rpc_port": ranks[0].port,
     }
-    return Seat(gang.gang_id, gang.rank, options)
+    return Seat(group, rank, options)
 
 
-def forget(seat: Seat) -> None:
-    """Call once the engine has booted: by then every rank has read the address."""
-    internal_kv._internal_kv_del(seat.group, namespace=_NAMESPACE)
+def forget_arrival() -> None:
+    """Call once the engine has booted: by then every rank has read it."""
+    if gang := serve.get_replica_context().gang_context:
+        internal_kv._internal_kv_del(_key(gang.rank), namespace=_NAMESPACE)
 
 
-def _announce(group: str) -> None:
-    host = node_ip()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as probe:
-        port = probe.getsockname()[1]
-    internal_kv._internal_kv_put(group, json.dumps([host, port]), namespace=_NAMESPACE)
+def _key(member: int) -> str:
+    return f"{serve.get_replica_context().gang_context.gang_id}/{member}"
 
 
-async def _await_announcement(group: str) -> list[Any]:
-    # No timeout: if rank 0 fails, Serve stops the whole gang.
+def _free_port() -> socket.socket:
+    family = socket.AF_INET6 if ":" in node_ip() else socket.AF_INET
+    return socket.create_server((node_ip(), 0), family=family)
+
+
+async def _await_arrival(member: int) -> Arrival:
+    # No timeout: if one replica fails, Serve stops the whole gang.
     while True:
-        if announcement := internal_kv._internal_kv_get(group, namespace=_NAMESPACE):
-            return json.loads(announcement)
+        if stored := internal_kv._internal_kv_get(_key(member), namespace=_NAMESPACE):
+            return Arrival(*json.loads(stored))
         await asyncio.sleep(_POLL_S)

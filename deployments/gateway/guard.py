@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.gateway.config import MAX_NESTING
+from deployments.gateway.disconnect import run_until_disconnect
 from deployments.gateway.errors import error_response
 
 _MODEL_ROUTES = re.compile(
@@ -47,13 +48,10 @@ class Guard:
             return await send({"type": "websocket.close"})
 
         app = self._choose_app(scope)
-        if not isinstance(app, Response):
-            body = await self._read_body(scope, receive)
-            if isinstance(body, Response):
-                app = body
-            else:
-                receive = _replaying(body, receive)
-        return await app(scope, receive, _with_retry_after(send))
+        body = app if isinstance(app, Response) else await self._read_body(scope, receive)
+        if isinstance(body, Response):  # A refusal, by either.
+            return await body(scope, receive, send)
+        return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
 
     def _choose_app(self, scope: Scope) -> ASGIApp:
         path = get_route_path(scope)
@@ -109,15 +107,6 @@ def _nests_too_deeply(body: bytes) -> bool:
     brackets = _JSON_STRING.sub(b"", body).translate(None, _NOT_BRACKETS)
     depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
     return any(depth > MAX_NESTING for depth in depths)
-
-
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
 
 
 def _with_retry_after(send: Send) -> Send:

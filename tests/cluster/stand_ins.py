@@ -23,8 +23,16 @@ class CoreRequest(msgspec.Struct):
 
 def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **fields):
     unset = dict.fromkeys(
-        "seed structured_outputs frequency_penalty presence_penalty bad_words prompt_logprobs "
-        "thinking_token_budget repetition_detection".split()
+        [
+            "seed",
+            "structured_outputs",
+            "frequency_penalty",
+            "presence_penalty",
+            "bad_words",
+            "prompt_logprobs",
+            "thinking_token_budget",
+            "repetition_detection",
+        ]
     )
     values = unset | {"max_tokens": max_tokens, "min_tokens": 0, "temperature": 1} | (params or {})
     core = CoreRequest(name, list(prompt), SimpleNamespace(**values), rank)

@@ -78,7 +78,7 @@ async def test_closing_a_stream_aborts_its_request(pool, engines):
 
 
 async def test_a_pool_that_dies_leaves_no_request_running(pool, engines):
-    task, _, engine = await start(pool, engines)
+    task, *_ = await start(pool, engines)
     pool.fleet.close()
     await eventually(lambda: not any(each.active for each in engines.values()))
     with pytest.raises(GenerationFailed):

@@ -10,7 +10,7 @@ stay_on_this_machine()
 from ray.cluster_utils import Cluster  # noqa: E402
 
 cluster = Cluster()
-# With one "rank" for each Engine, the larger node holds the first group and the second must straddle both.
+# Each Engine takes one "rank". The larger node holds the first group; the second straddles both.
 cluster.add_node(num_cpus=1, resources={"rank": 1}, include_dashboard=False)
 cluster.add_node(num_cpus=1, resources={"rank": 3})
 cluster.wait_for_nodes()

@@ -91,7 +91,8 @@ def equal_budget(full_runs: Sequence[Reply], tokens: int, max_tokens: int | None
         )
         return sum(min(length, max_tokens or length) for length in lengths)
 
-    return bisect_left(range(max(run.thinking_tokens for run in full_runs)), tokens, key=spent)
+    budgets = range(max(run.thinking_tokens for run in full_runs))
+    return bisect_left(budgets, float(tokens), key=spent)
 
 
 def _arm(name: str, adaptive_compute: Mapping[str, Any]) -> Arm:
