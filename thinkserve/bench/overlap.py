@@ -145,11 +145,13 @@ def _engine_options(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"--engine-options: {error}") from None
     budget = max(args.prefill_tokens + args.decode_tokens)
+    # With async scheduling, a prompt keeps its slot while the next steps are planned.
+    prompts = min(budget, 3 * math.ceil(budget / PROMPT_TOKENS))
     ours = {
         "enable_expert_parallel": True,
         "enable_prefix_caching": False,
         "max_num_batched_tokens": budget,
-        "max_num_seqs": max(*args.decode_tokens, math.ceil(budget / PROMPT_TOKENS)),
+        "max_num_seqs": max(*args.decode_tokens, prompts),
         # As low as they go, so that every step splits.
         "dbo_prefill_token_threshold": max(args.ubatches),
         "dbo_decode_token_threshold": max(args.ubatches),

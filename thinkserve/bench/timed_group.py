@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config import VllmConfig
+from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.network_utils import get_open_port
@@ -45,6 +46,7 @@ class TimedGroup:
 
     async def step_seconds(self, phase: str, tokens: int, count: int, steps: int) -> list[float]:
         """Time steps that have `tokens` tokens on every rank, and should split in `count`."""
+        await self._limit_steps_to(tokens)
         before = await self._steps_by_count()
         measure = self._time_prefills if phase == "prefill" else self._time_decodes
         seconds = await measure(tokens, steps)
@@ -59,7 +61,6 @@ class TimedGroup:
     async def _time_prefills(self, tokens: int, steps: int) -> list[float]:
         """The budget is one step's prompts, so each step finishes exactly those."""
         parts = even_slices(tokens, math.ceil(tokens / PROMPT_TOKENS))
-        await self._limit(len(parts), tokens)
         lengths = [part.stop - part.start for part in parts] * (1 + steps)
         arrivals = await self._generate(lengths, max_tokens=1)
         ends = [times[-1] for times in arrivals[:: len(parts)]]
@@ -68,12 +69,12 @@ class TimedGroup:
 
     async def _time_decodes(self, tokens: int, steps: int) -> list[float]:
         """Decode steps are short, and outputs may reach us in bunches, so each time is a mean."""
-        await self._limit(tokens, tokens)
         run = _DECODE_STEPS_PER_PREFILL_STEP
         times, *_ = await self._generate([1] * tokens, max_tokens=2 + run * steps)
         return [(end - start) / run for start, end in itertools.pairwise(times[1::run])]
 
-    async def _limit(self, requests: int, tokens: int) -> None:
+    async def _limit_steps_to(self, tokens: int) -> None:
+        requests = min(tokens, self.engines[0].vllm_config.scheduler_config.max_num_seqs)
         change = SchedulerReconfigure(max_num_seqs=requests, max_num_batched_tokens=tokens)
         await asyncio.gather(*(reconfigure_async(engine, change) for engine in self.engines))
 
@@ -98,9 +99,9 @@ class TimedGroup:
         _, *arrivals = await asyncio.gather(resumed, *map(_arrival_times, streams))
         return arrivals[: len(prompt_lengths)]
 
-    def _prompt(self, length: int) -> dict[str, list[int]]:
+    def _prompt(self, length: int) -> Any:
         vocabulary = range(self.engines[0].model_config.get_vocab_size())
-        return {"prompt_token_ids": self._random.choices(vocabulary, k=length)}
+        return tokens_input(self._random.choices(vocabulary, k=length))
 
     async def _steps_by_count(self) -> Counter[int]:
         steps: Counter[int] = Counter()
