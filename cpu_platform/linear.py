@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from cpu_platform.kernel import multiply_groups
+from cpu_platform.kernels.product import multiply_groups
+from cpu_platform.kernels.threads import match_torch_threads
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """vLLM's `cpu_linear`: from the input, the layer's weight and its bias to the output."""
@@ -17,7 +17,7 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 MAX_KERNEL_ROWS = 16
 """With more rows than this, BLAS beats our kernel."""
 MIN_KERNEL_ELEMENTS = 1 << 16
-"""A smaller weight stays in the CPU's cache, and does not repay compiling the kernel."""
+"""A smaller weight stays in the CPU's cache, where BLAS is as quick."""
 MIN_PACKED_ELEMENTS = 1 << 22
 """From this size, a weight that oneDNN has laid out once beats both at all but the fewest rows."""
 
@@ -28,8 +28,6 @@ class GroupedLinear:
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
         self._array = weights.numpy() if _suits_kernel(weights) else None
-        if self._array is not None:
-            self(weights.new_zeros(1, weights.shape[2]), [1])  # compile now, not in a request
 
     def __call__(self, x: Tensor, rows_by_group: Sequence[int]) -> Tensor:
         out = x.new_empty(len(x), self._weights.shape[1])
@@ -41,9 +39,7 @@ class GroupedLinear:
             elif rows:
                 torch.mm(x[start:stop], self._weights[index].T, out=out[start:stop])
         if few_rows:
-            threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-            numba.set_num_threads(threads)  # per thread, and microbatches have their own
-            inputs = x.contiguous().numpy()
+            inputs, threads = x.contiguous().numpy(), match_torch_threads()
             multiply_groups(inputs, self._array, np.array(few_rows), out.numpy(), threads)
         return out
 
@@ -71,22 +67,26 @@ def packed_linear(weight: Tensor) -> Linear:
 
 
 def in_place_linear(weight: Tensor) -> Linear:
-    product = GroupedLinear(weight[None])
+    """A lean `GroupedLinear` of one group: at batch 1, calls cost nearly as much as products."""
+    stack, (outputs, inputs) = weight.numpy()[None], weight.shape
+    one_group = [np.array([(0, 0, rows)]) for rows in range(MAX_KERNEL_ROWS + 1)]
 
     def linear(x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
-        if x.ndim != 2:
-            return linear(x.reshape(-1, x.shape[-1]), _, bias).view(*x.shape[:-1], -1)
-        out = product(x, [len(x)])
-        return out if bias is None else out.add_(bias)
+        if x.numel() > MAX_KERNEL_ROWS * inputs:
+            return torch.nn.functional.linear(x, weight, bias)
+        given = x.contiguous().numpy()
+        rows = given.reshape(-1, inputs)
+        out = np.empty((len(rows), outputs), np.float32)
+        multiply_groups(rows, stack, one_group[len(rows)], out, match_torch_threads())
+        result = torch.from_numpy(out.reshape(*given.shape[:-1], outputs))
+        return result if bias is None else result.add_(bias)
 
     return linear
 
 
 def _suits_kernel(weights: Tensor) -> bool:
-    if weights.ndim != 3 or weights.dtype != torch.float32 or not weights.is_contiguous():
-        return False
-    stacked, outputs, inputs = weights.shape
-    return stacked > 0 and outputs % 4 == 0 and outputs * inputs >= MIN_KERNEL_ELEMENTS
+    large = weights.ndim == 3 and weights.shape[1:].numel() >= MIN_KERNEL_ELEMENTS
+    return large and weights.dtype == torch.float32 and weights.is_contiguous()
 
 
 def _suits_packing(weight: Tensor) -> bool:

@@ -12,6 +12,8 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_platform.defaults import RANKS_KEY
+from cpu_platform.kernels.warm_up import compile_kernels
+from cpu_platform.norm import prefer_our_norm
 from cpu_platform.patches import install_ops
 from cpu_platform.runner import TorchCpuRunner
 from ubatch.cpu.timeline import Span
@@ -25,6 +27,7 @@ class TorchCpuWorker(Worker):
 
     def init_device(self) -> None:
         install_ops()
+        prefer_our_norm()
         # vLLM compiles a few helpers on first use, which needs a C++ compiler and stalls a step.
         torch.compiler.set_stance("force_eager")
         self._threads = self._choose_thread_count()
@@ -47,7 +50,8 @@ class TorchCpuWorker(Worker):
         return wanted
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        torch.set_num_threads(self._threads)  # again: vLLM and numba change it while loading
+        compile_kernels()
+        torch.set_num_threads(self._threads)  # again: vLLM and numba both change it
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

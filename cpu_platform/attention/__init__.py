@@ -1,1 +1,1 @@
-"""Paged attention on torch's fused CPU kernel."""
+"""Paged attention."""

@@ -15,6 +15,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from cpu_platform.attention.tiles import PagedBatch, Tile
+from cpu_platform.kernels.attention import attend_single_queries
+from cpu_platform.kernels.threads import match_torch_threads
 from cpu_platform.ops.batch import rows_and_offsets
 from cpu_platform.refusals import refusal
 
@@ -106,23 +108,21 @@ class TorchAttention(AttentionImpl):
         if self._owns_cache:
             blocks, offsets = attn_metadata.destinations
             kv_cache[blocks, :, offsets] = torch.cat([key, value], dim=-1)
-        pages = kv_cache.view(-1, *kv_cache.shape[2:])
-        for tile in attn_metadata.tiles(self.sliding_window):
-            output.index_copy_(0, tile.tokens, self._attend(query, pages, tile))
+        singles, tiles = attn_metadata.plan(self.sliding_window)
+        if singles is not None:
+            arrays = query.contiguous().numpy(), kv_cache.numpy()
+            match_torch_threads()
+            attend_single_queries(*arrays, *singles, float(self.scale), output.numpy())
+        for tile in tiles:
+            output.index_copy_(0, tile.tokens, self._attend(query, kv_cache, tile))
         return output
 
-    def _attend(self, query: Tensor, pages: Tensor, tile: Tile) -> Tensor:
+    def _attend(self, query: Tensor, kv_cache: Tensor, tile: Tile) -> Tensor:
         rows, _, queries, keys = tile.mask.shape
-        cached = pages.index_select(0, tile.pages).view(rows, self.num_kv_heads, keys, -1)
-        key, value = cached[..., : self.head_size], cached[..., self.head_size :]
-        query = query.index_select(0, tile.tokens)
-        if queries == 1:
-            # Heads that share keys pose as one head's queries, so that the keys are read once.
-            query = query.view(rows, self.num_kv_heads, -1, self.head_size)
-            result = scaled_dot_product_attention(query, key, value, tile.mask, scale=self.scale)
-        else:
-            query = query.view(rows, queries, self.num_heads, -1).transpose(1, 2)
-            result = scaled_dot_product_attention(
-                query, key, value, tile.mask, scale=self.scale, enable_gqa=True
-            ).transpose(1, 2)
-        return result.reshape(rows * queries, self.num_heads, -1)
+        pages = kv_cache.view(-1, *kv_cache.shape[2:]).index_select(0, tile.pages)
+        key, value = pages.view(rows, self.num_kv_heads, keys, -1).chunk(2, dim=-1)
+        query = query.index_select(0, tile.tokens).view(rows, queries, self.num_heads, -1)
+        result = scaled_dot_product_attention(
+            query.transpose(1, 2), key, value, tile.mask, scale=self.scale, enable_gqa=True
+        )
+        return result.transpose(1, 2).reshape(rows * queries, self.num_heads, -1)

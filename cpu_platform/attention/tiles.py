@@ -1,4 +1,4 @@
-"""Plans a step's attention as tiles: dense batches that one kernel call each can handle."""
+"""Plans a step's attention: decodes for our kernel, and the rest as dense tiles for torch's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,6 +27,19 @@ class Tile(NamedTuple):
     """[rows, 1, queries, keys]: 0 where a query sees a key, else -inf."""
 
 
+class Singles(NamedTuple):
+    """Queries that are alone in their run, as `attend_single_queries` takes them."""
+
+    tokens: np.ndarray
+    bounds: np.ndarray
+    seen: np.ndarray
+
+
+class Plan(NamedTuple):
+    singles: Singles | None
+    tiles: list[Tile]
+
+
 class _Run(NamedTuple):
     """Consecutive tokens of one request, and the span of its blocks that they see."""
 
@@ -48,7 +61,7 @@ class PagedBatch:
     block_size: int
     kv_heads: int
     dtype: torch.dtype
-    _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
+    _plans: dict[int | None, Plan] = field(default_factory=dict)
 
     def __getitem__(self, tokens: slice) -> "PagedBatch":
         per_token = self.rows[tokens], self.positions[tokens], self.slots[tokens]
@@ -59,14 +72,30 @@ class PagedBatch:
         """The block, and the place in it, that each token's key and value go to."""
         return self.slots // self.block_size, self.slots % self.block_size
 
-    def tiles(self, window: int | None) -> list[Tile]:
-        """Planned once a step, and shared by all the layers that have the same window."""
-        if window not in self._tiles:
+    def plan(self, window: int | None) -> Plan:
+        """Made once a step, and shared by all the layers that have the same window."""
+        if window not in self._plans:
             reach = window or int(self.positions.max()) + 1
-            self._tiles[window] = [
-                self._tile(runs, reach) for runs in self._group(self._runs(reach))
-            ]
-        return self._tiles[window]
+            singles, tiled = [], []
+            for run in self._runs(reach):
+                if run.queries == 1 and self.dtype == torch.float32:
+                    singles.append(run.first_token)
+                else:
+                    tiled.append(run)
+            self._plans[window] = Plan(
+                self._singles(np.array(singles), reach) if singles else None,
+                [self._tile(runs, reach) for runs in self._group(tiled)],
+            )
+        return self._plans[window]
+
+    def _singles(self, tokens: np.ndarray, reach: int) -> Singles:
+        stops = self.positions[tokens] + 1
+        lengths = np.minimum(stops, reach)
+        bounds = np.concatenate([[0], lengths.cumsum()])
+        positions = np.arange(bounds[-1]) + np.repeat(stops - bounds[1:], lengths)
+        columns, offsets = np.divmod(positions, self.block_size)
+        blocks = self.block_table[np.repeat(self.rows[tokens], lengths), columns].astype(np.int64)
+        return Singles(tokens, bounds, blocks * self.kv_heads * self.block_size + offsets)
 
     def _runs(self, reach: int) -> Iterator[_Run]:
         starts = np.flatnonzero(np.diff(self.rows, prepend=-1)).tolist()
@@ -78,7 +107,7 @@ class PagedBatch:
                 last_block = positions[first + queries - 1] // self.block_size
                 yield _Run(queries, last_block - first_block + 1, first_block, first)
 
-    def _group(self, runs: Iterator[_Run]) -> Iterator[list[_Run]]:
+    def _group(self, runs: list[_Run]) -> Iterator[list[_Run]]:
         """Put runs of like shape together, so that little of a tile is padding."""
         group: list[_Run] = []
         for run in sorted(runs):
@@ -87,7 +116,8 @@ class PagedBatch:
                 yield group
                 group = []
             group.append(run)
-        yield group
+        if group:
+            yield group
 
     def _tile(self, runs: list[_Run], reach: int) -> Tile:
         queries, blocks, first_block, first_token = np.array(runs).T[:, :, None]

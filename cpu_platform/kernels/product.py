@@ -1,4 +1,4 @@
-"""A matrix product for few rows, compiled by numba.
+"""A matrix product for few rows.
 
 A decode step multiplies a handful of rows by every weight, so its cost is reading the weights.
 BLAS first copies them into panels; this reads them once, where they lie.
@@ -19,8 +19,13 @@ def _add_scaled(sums: Four, x: np.float32, w: Four) -> Four:
 def _four_columns(x: np.ndarray, weight: np.ndarray, strip: int, out: np.ndarray) -> None:
     """Two rows at a time: eight running sums and their operands fit in AVX2's registers."""
     # A quarter of the weight apart, so that strip after strip reads four unbroken streams.
-    quarter = len(weight) // 4
-    columns = strip, strip + quarter, strip + 2 * quarter, strip + 3 * quarter
+    quarter, last = (len(weight) + 3) // 4, len(weight) - 1
+    columns = (
+        strip,
+        min(strip + quarter, last),
+        min(strip + 2 * quarter, last),
+        min(strip + 3 * quarter, last),
+    )
     w0, w1, w2, w3 = weight[columns[0]], weight[columns[1]], weight[columns[2]], weight[columns[3]]
     zero = np.float32(0)
     for i in range(0, len(x), 2):
@@ -40,9 +45,9 @@ def multiply_groups(
 ) -> None:
     """For each (index, start, stop) in `groups`: out[start:stop] = x[start:stop] @ weights[index].T
 
-    All arrays are contiguous, and `out` has a multiple of four columns.
+    Contiguous arrays get the vectorised loop.
     """
-    strips = out.shape[1] // 4
+    strips = (out.shape[1] + 3) // 4
     for thread in numba.prange(threads):
         for group in range(len(groups)):
             index, start, stop = groups[group, 0], groups[group, 1], groups[group, 2]
