@@ -20,6 +20,8 @@ MIN_KERNEL_ELEMENTS = 1 << 16
 """A smaller weight stays in the CPU's cache, where BLAS is as quick."""
 MIN_PACKED_ELEMENTS = 1 << 22
 """From this size, a weight that oneDNN has laid out once beats both at all but the fewest rows."""
+MAX_DOUBLED_BYTES = 1 << 30
+"""A model this small keeps its weights in both layouts, and uses the better one in each step."""
 
 
 class GroupedLinear:
@@ -45,18 +47,23 @@ class GroupedLinear:
 
 
 def speed_up_linear_layers(model: torch.nn.Module) -> None:
-    """One layer at a time, so that memory never holds two copies of the model."""
+    """One layer at a time, so that memory never holds two copies of a large model."""
+    is_small = sum(weight.nbytes for weight in model.parameters()) <= MAX_DOUBLED_BYTES
     for layer in model.modules():
         # The flag is vLLM's mark on a layer whose weight the model reads directly.
         read_directly = getattr(layer, "_cpu_skip_gemm_dispatch", False)
         if not isinstance(layer, LinearBase | ParallelLMHead) or read_directly:
             continue
         weight = layer.weight.data
-        # An output head may double as the embedding, so it keeps its layout.
-        if isinstance(layer, LinearBase) and _suits_packing(weight):
+        if not _suits_kernel(weight[None]):
+            continue
+        if is_small:
+            layer.cpu_linear = in_place_linear(weight, for_many_rows=packed_linear(weight))
+        # An output head may double as the embedding, so it cannot give up its layout.
+        elif isinstance(layer, LinearBase) and weight.numel() >= MIN_PACKED_ELEMENTS:
             layer.cpu_linear = packed_linear(weight)
             layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
-        elif _suits_kernel(weight[None]):
+        else:
             layer.cpu_linear = in_place_linear(weight)
 
 
@@ -66,14 +73,14 @@ def packed_linear(weight: Tensor) -> Linear:
     return lambda x, _, bias: product(x, packed, bias, "none", [], "")
 
 
-def in_place_linear(weight: Tensor) -> Linear:
+def in_place_linear(weight: Tensor, for_many_rows: Linear = torch.nn.functional.linear) -> Linear:
     """A lean `GroupedLinear` of one group: at batch 1, calls cost nearly as much as products."""
     stack, (outputs, inputs) = weight.numpy()[None], weight.shape
     one_group = [np.array([(0, 0, rows)]) for rows in range(MAX_KERNEL_ROWS + 1)]
 
     def linear(x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
         if x.numel() > MAX_KERNEL_ROWS * inputs:
-            return torch.nn.functional.linear(x, weight, bias)
+            return for_many_rows(x, weight, bias)
         given = x.contiguous().numpy()
         rows = given.reshape(-1, inputs)
         out = np.empty((len(rows), outputs), np.float32)
@@ -87,8 +94,3 @@ def in_place_linear(weight: Tensor) -> Linear:
 def _suits_kernel(weights: Tensor) -> bool:
     large = weights.ndim == 3 and weights.shape[1:].numel() >= MIN_KERNEL_ELEMENTS
     return large and weights.dtype == torch.float32 and weights.is_contiguous()
-
-
-def _suits_packing(weight: Tensor) -> bool:
-    large = weight.ndim == 2 and weight.numel() >= MIN_PACKED_ELEMENTS
-    return large and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
