@@ -1,0 +1,56 @@
+"""What a newcomer with no GPU gets from `make serve`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+
+from deployments.defaults import CPU_MODEL
+from tests.support.server import SERVE_RUN, free_port, running, server_environment, wait_until
+
+pytestmark = pytest.mark.slow
+
+CAPITALS = {
+    "France": "Paris",
+    "Japan": "Tokyo",
+    "Italy": "Rome",
+    "Spain": "Madrid",
+    "Egypt": "Cairo",
+    "Peru": "Lima",
+    "Norway": "Oslo",
+    "Kenya": "Nairobi",
+    "Greece": "Athens",
+    "Cuba": "Havana",
+}
+
+
+def test_granite_answers_the_openai_client_in_split_steps_and_ctrl_c_ends_it_all(tmp_path):
+    snapshot_download(CPU_MODEL)
+    port = free_port()
+    command = [*SERVE_RUN, "deployments:app", f"engine.port={port}"]
+    # The server may ask the Hub about the model, so the network is not guarded here.
+    environment = server_environment(tmp_path, offline=False) | {"CUDA_VISIBLE_DEVICES": ""}
+    with running(command, port, tmp_path, environment=environment) as server:
+        chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
+
+        def ask(country, **options):
+            messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+            return chat.create(
+                model=CPU_MODEL, messages=messages, max_tokens=12, temperature=0, **options
+            )
+
+        streamed = "".join(c.choices[0].delta.content or "" for c in ask("France", stream=True))
+        with ThreadPoolExecutor(len(CAPITALS)) as pool:
+            answers = [reply.choices[0].message.content for reply in pool.map(ask, CAPITALS)]
+
+        assert streamed == answers[0]
+        for capital, answer in zip(CAPITALS.values(), answers, strict=True):
+            assert capital in answer
+        for rank in "01":
+            assert server.metric("thinkserve_ubatch_steps_total", ubatches="2", rank=rank) > 0
+        assert "is loading" in server.log
+        wait_until(lambda: f"is ready at {server.url}" in server.log)
+
+        server.interrupt()
+        wait_until(lambda: not server.processes())

@@ -1,0 +1,148 @@
+"""The shared deployment, as a client and an operator see it."""
+
+import ipaddress
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import wait_until
+from tests.support.shared_server import MAX_BODY_BYTES, MAX_MODEL_LEN, MAX_REQUESTS
+from tests.support.streams import GREEDY, Stream, complete
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def running(server):
+    return sum(row["running"] + row["waiting"] for row in server.admin.get_scheduler()["replicas"])
+
+
+def test_the_openai_client_gets_the_same_chat_streamed_and_plain(server):
+    chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
+    ask = {"model": "tiny", "messages": HELLO, "max_tokens": 16, "temperature": 0}
+    plain = chat.create(**ask)
+    pieces = [chunk.choices[0].delta.model_extra for chunk in chat.create(**ask, stream=True)]
+    assert plain.usage.completion_tokens == 16
+    assert "".join(p.get("reasoning") or "" for p in pieces) == plain.choices[0].message.reasoning
+
+
+def test_load_spreads_over_both_ranks_and_splits_without_changing_a_token(server):
+    prompts = [f"prompt number {index}" for index in range(12)]
+    alone = [complete(server, prompt, 24)["token_ids"] for prompt in prompts[:3]]
+    split = server.metric("thinkserve_ubatch_steps_total", ubatches="3")
+    served = [server.metric("vllm:request_success_total", rank=rank) for rank in "01"]
+
+    body = GREEDY | {"prompt": prompts, "max_tokens": 24, "return_token_ids": True}
+    together = server.http.post("/v1/completions", json=body).json()["choices"]
+
+    assert [choice["token_ids"] for choice in together[:3]] == alone
+    assert server.metric("thinkserve_ubatch_steps_total", ubatches="3") > split
+    now = [server.metric("vllm:request_success_total", rank=rank) for rank in "01"]
+    assert [after - before for before, after in zip(served, now, strict=True)] == [6, 6]
+
+
+def test_a_header_pins_the_rank(server):
+    before = server.metric("vllm:request_success_total", rank="1")
+    for _ in range(3):
+        Stream(server, "pinned", 2, headers={"X-data-parallel-rank": "1"}).result()
+    assert server.metric("vllm:request_success_total", rank="1") == before + 3
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("adaptive", [False, {"method": "prompting", "window": 64}])
+def test_a_client_that_disconnects_frees_its_slots(server, streamed, adaptive):
+    finished = server.metric("vllm:request_success_total")
+    body = GREEDY | {"prompt": "<think>", "max_tokens": 1000, "n": 2, "temperature": 1}
+    payload = json.dumps(body | {"stream": streamed, "adaptive_compute": adaptive})
+    request = (
+        "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {len(payload)}\r\n\r\n{payload}"
+    )
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
+        client.sendall(request.encode())
+        wait_until(lambda: running(server) >= 2)
+    wait_until(lambda: running(server) == 0)
+    assert server.metric("vllm:request_success_total") == finished
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(server):
+    body = GREEDY | {"prompt": "a", "max_tokens": 1000, "stream": True, "logprobs": 20}
+    with server.http.stream("POST", "/v1/completions", json=body):
+        wait_until(lambda: running(server) == 1)
+        assert len(complete(server, "b", 16)["token_ids"]) == 16
+    wait_until(lambda: running(server) == 0)
+
+
+def test_load_over_the_queue_limit_gets_503_with_retry_after(server):
+    body = GREEDY | {"prompt": "a", "max_tokens": 1000, "temperature": 1, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body | {"n": MAX_REQUESTS}):
+        wait_until(lambda: running(server) == MAX_REQUESTS)
+        with ThreadPoolExecutor(4) as pool:
+            refusals = list(
+                pool.map(
+                    lambda streamed: server.http.post(
+                        "/v1/completions", json=body | {"stream": streamed}
+                    ),
+                    [True, False] * 4,
+                )
+            )
+        assert server.is_healthy()
+    assert {(r.status_code, r.headers.get("Retry-After")) for r in refusals} == {(503, "1")}
+    wait_until(lambda: running(server) == 0)
+
+
+def chat_with(part):
+    return json.dumps({"messages": [{"role": "user", "content": [part]}]})
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (" " * (MAX_BODY_BYTES + 1), 413, "gateway.max_body_bytes"),
+        ("[" * 100_000, 400, "nested"),
+        ('{"messages": [', 400, "JSON"),
+        (chat_with({"type": "text", "text": "7" * MAX_MODEL_LEN}), 400, "maximum context length"),
+        (chat_with({"type": "image_url", "image_url": {"url": "data:,"}}), 400, "multimodal"),
+        (
+            chat_with({"type": "input_audio", "input_audio": {"data": "AA==", "format": "wav"}}),
+            400,
+            "multimodal",
+        ),
+        (json.dumps({"messages": HELLO, "deadline_ms": "soon"}), 400, "deadline_ms"),
+    ],
+    ids=["size", "nesting", "json", "context", "image", "audio", "deadline"],
+)
+def test_a_bad_request_is_told_the_cause(server, body, status, cause):
+    headers = {"Content-Type": "application/json"}
+    response = server.http.post("/v1/chat/completions", content=body, headers=headers)
+    assert response.status_code == status
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/invocations", "/docs", "/version", "/v1/messages"])
+def test_vllms_other_routes_are_not_exposed(server, path):
+    assert server.http.post(path, json={"prompt": "a"}).status_code == 404
+
+
+def test_the_admin_key_is_private_and_never_logged(server):
+    assert server.admin_key_file.stat().st_mode & 0o777 == 0o600
+    assert server.admin_key not in server.log
+
+
+def test_a_local_start_connects_to_nothing_off_the_machine(server):
+    attempts = server.folder / "off-machine.log"
+    assert not attempts.exists(), attempts.read_text()
+
+    # The audit hook sees Python's sockets only. These include gRPC's, gloo's and ZeroMQ's.
+    peers = set()
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            peers |= {each.raddr.ip for each in process.net_connections() if each.raddr}
+    addresses = [ipaddress.ip_address(peer.removeprefix("::ffff:")) for peer in peers]
+    assert addresses
+    assert [address for address in addresses if not address.is_loopback] == []
