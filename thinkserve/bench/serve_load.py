@@ -3,6 +3,7 @@
 import argparse
 import copy
 import io
+import logging
 import shlex
 import time
 import uuid
@@ -55,6 +56,8 @@ class ServeLoad:
         except ValueError as error:
             raise UserError(f"--load-options: {error}") from None
         self._main = serve.main
+        # Its remarks on the random prompts would repeat for every point.
+        logging.getLogger("vllm.benchmarks").setLevel(logging.ERROR)
 
     @property
     def summary(self) -> dict[str, Any]:
