@@ -86,8 +86,8 @@ class Experiment:
         await group.call("start_timeline")
         await self._run_largest(group, count)
         ranks = await group.call("stop_timeline")
-        last = max(span["step"] for span in ranks[0])
-        return [[span for span in spans if span["step"] == last] for spans in ranks]
+        # The ranks may have started counting at different idle steps.
+        return [[span for span in spans if span["step"] == spans[-1]["step"]] for spans in ranks]
 
     async def _run_largest(self, group: TimedGroup, count: int, steps: int = 1) -> list[float]:
         tokens = max(tokens for phase, tokens in self.sizes if phase == "prefill")
