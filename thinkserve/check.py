@@ -21,7 +21,8 @@ from rich.text import Text
 from thinkserve import agreement, findings, flag_types
 from thinkserve.admin import AdminClient, add_url_argument
 from thinkserve.agreement import Answer, Differences
-from thinkserve.completions import Completions, add_api_key_argument
+from thinkserve.api_key import add_api_key_argument
+from thinkserve.completions import Completions
 from thinkserve.errors import UserError
 from thinkserve.findings import Finding, Status, Steps
 from thinkserve.live_settings import apply_everywhere, describe, harmless_change, restoring

@@ -21,7 +21,6 @@ _BENCHMARKS = {
     "online": "Request rate against answers that are on time and right.",
     "sweep": "Try a grid of scheduler settings on a running server.",
     "overlap": "Step time against the microbatch count.",
-    "overhead": "The serving layer's cost over bare vLLM.",
 }
 _INTERRUPTED = 130
 

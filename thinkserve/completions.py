@@ -1,36 +1,24 @@
 """A small blocking client for `/v1/completions`, which threads may share."""
 
-import argparse
-import os
 from typing import Any, Self
 
 import httpx
 
 from thinkserve.admin import server_root
+from thinkserve.api_key import authorization
 from thinkserve.errors import UserError
 
 _TIMEOUT = httpx.Timeout(1800, connect=5)
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 
 
-def add_api_key_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY"),
-        help="The server's API key. Default: $OPENAI_API_KEY or $VLLM_API_KEY.",
-    )
-
-
 class Completions:
     """Talks to the server's first model. Every failure is a `UserError` that names the cause."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise UserError("The API key holds a character that HTTP forbids.")
         self.url = server_root(url)
         self.api_key = api_key.strip() if api_key else None
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, limits=_LIMITS)
+        self._http = httpx.Client(headers=authorization(api_key), timeout=_TIMEOUT, limits=_LIMITS)
         try:
             card = self._send("GET", "models").json()["data"][0]
             self.model: str = card["id"]

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 import httpx
 
 from thinkserve.admin import add_url_argument, server_root
+from thinkserve.api_key import add_api_key_argument, authorization
 from thinkserve.errors import UserError
 
 Listener = Callable[[str, str], None]
@@ -67,21 +67,14 @@ class Reply:
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     add_url_argument(parser)
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY"),
-        help="default: $OPENAI_API_KEY, or $VLLM_API_KEY",
-    )
+    add_api_key_argument(parser)
     parser.add_argument("--model", help="default: the first that the server lists")
 
 
 @asynccontextmanager
 async def connect(args: argparse.Namespace) -> AsyncIterator["Client"]:
     """A client for the server that `add_server_arguments` describes."""
-    root, key = server_root(args.url), (args.api_key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError("the API key holds a character that HTTP forbids")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    root, headers = server_root(args.url), authorization(args.api_key)
     async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT, limits=_LIMITS) as http:
         yield Client(http, root, await _find_model(http, root, args.model))
 

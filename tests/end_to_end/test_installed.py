@@ -91,7 +91,7 @@ def test_a_git_url_serves_on_two_nodes_and_adds_a_whole_group_under_a_queue(tmp_
         assert len(groups_serving(server)) == 1
 
         queue = [Stream(server, "queue", 4000) for _ in range(8)]
-        wait_until(lambda: len(re.findall(r"Adding 2 replicas to .*'Engine'", server.log)) == 2)
+        wait_until(lambda: re.search(r"Upscaling .*'Engine'.* from 2 to 4", server.log))
         for stream in queue:
             stream.hang_up()
         wait_until(lambda: len(groups_serving(server)) == 2, START_TIMEOUT_S)

@@ -1,8 +1,13 @@
 """Read a server's event streams."""
 
 import json
+import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from tests.support.server import wait_until
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -36,13 +41,14 @@ class Stream(threading.Thread):
         self.token_ids, self.error, self.finish_reason = [], None, None
         self._server, self._headers = server, headers
         self._body = GREEDY | {"prompt": prompt, "max_tokens": max_tokens} | body
-        self._hang_up = threading.Event()
+        self._socket = None
         self.start()
 
     def run(self):
         body = self._body | {"stream": True, "return_token_ids": True}
         post = self._server.http.stream("POST", "/v1/completions", json=body, headers=self._headers)
-        with post as response:
+        with post as response, suppress(httpx.TransportError):
+            self._socket = response.extensions["network_stream"].get_extra_info("socket")
             if response.is_error:
                 self.error = json.loads(response.read())["error"]
                 return
@@ -51,8 +57,6 @@ class Stream(threading.Thread):
                 for choice in event.get("choices", ()):
                     self.token_ids += choice["token_ids"] or []
                     self.finish_reason = choice["finish_reason"]
-                if self._hang_up.is_set():
-                    return
 
     def result(self):
         self.join()
@@ -60,7 +64,10 @@ class Stream(threading.Thread):
         return self.token_ids
 
     def hang_up(self):
-        self._hang_up.set()
+        wait_until(lambda: self._socket)
+        if self.is_alive():
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
         self.join()
 
 

@@ -19,7 +19,8 @@ from rich.console import Console
 
 from thinkserve import flag_types
 from thinkserve.admin import AdminClient, add_url_argument
-from thinkserve.completions import Completions, add_api_key_argument
+from thinkserve.api_key import add_api_key_argument
+from thinkserve.completions import Completions
 from thinkserve.errors import UserError
 from thinkserve.live_settings import apply_everywhere, harmless_change, restoring
 from thinkserve.reporting import (

@@ -1,16 +1,11 @@
-"""Handing over a live benchmark's result: a JSON file, a plot, and a table or JSON on stdout."""
+"""Results that carry confidence intervals: their tables, error bars and single plot."""
 
 import argparse
-import json
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thinkserve.errors import UserError
-
-VERSION = 1
-
-Result = dict[str, Any]
+from thinkserve import reporting
+from thinkserve.reporting import Result
 
 
 def publish(
@@ -20,22 +15,15 @@ def publish(
     draw: Callable[[Any, Result], None],
 ) -> None:
     """`draw` is given matplotlib axes to draw on."""
-    result = {"version": VERSION, "benchmark": args.benchmark, "source": "live", **figures}
-    print(json.dumps(result) if args.json else as_text(result), flush=True)
 
-    from matplotlib.figure import Figure  # Slow to import, and only needed here.
+    def plot(result: Result, figure: Any) -> None:
+        figure.set_figwidth(7)
+        axes = figure.subplots()
+        draw(axes, result)
+        axes.title.set_wrap(True)  # A model's name can be long.
 
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    draw(axes, result)
-    axes.title.set_wrap(True)  # A model's name can be long.
-    stem = args.output / args.benchmark
-    try:
-        stem.with_suffix(".json").write_text(json.dumps(result, indent=2) + "\n")
-        figure.savefig(stem.with_suffix(".png"), dpi=130)
-    except OSError as error:
-        raise UserError(f"cannot write to {args.output}: {error.strerror}") from None
-    print(f"Wrote {stem}.json and {stem}.png", file=sys.stderr)
+    result = {"benchmark": args.benchmark, "source": "live", **figures}
+    reporting.publish(args.benchmark, result, args, lambda shown, _: print(as_text(shown)), plot)
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:

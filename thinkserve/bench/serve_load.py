@@ -12,8 +12,9 @@ from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 from thinkserve import flag_types
+from thinkserve.api_key import add_api_key_argument
 from thinkserve.bench.grid import LATENCIES, PERCENTILES, THROUGHPUT
-from thinkserve.completions import Completions, add_api_key_argument
+from thinkserve.completions import Completions
 from thinkserve.errors import UserError
 
 
