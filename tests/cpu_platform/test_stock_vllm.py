@@ -1,13 +1,14 @@
 """vLLM's own front doors work through the plugin, with no flag or variable of ours."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 from vllm import LLM
 
 from tests.support.models import tiny_moe
 from tests.support.ranks import greedy, new_prompt
 from tests.support.reference import (
     assert_greedy_matches,
-    assert_logprobs_match,
     logits_of_completion,
     reference_logits,
 )
@@ -30,12 +31,22 @@ def test_a_real_dense_model_matches_transformers():
     assert_greedy_matches(model, generate_offline(model, prompts, greedy(12), max_model_len=512))
 
 
-def test_bfloat16_stays_near_float32():
-    prompts = [{"prompt_token_ids": list(range(start, start + 20))} for start in (0, 40)]
-    for output in generate_offline(tiny_moe(), prompts, greedy(3), dtype="bfloat16"):
-        expected = logits_of_completion(tiny_moe(), output).log_softmax(dim=-1)
-        # Eight bits of precision, through three layers, on logits of up to 10.
-        assert_logprobs_match(output.outputs[0].logprobs, expected, tolerance=0.5)
+def test_bfloat16_strays_from_float32_about_as_far_as_it_does_in_transformers():
+    """In the mean: rounding flips a close choice of expert now and then, in either."""
+    model, prompts = tiny_moe(), [list(range(start, start + 8)) for start in range(0, 240, 8)]
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    rounded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    ours = theirs = 0.0
+    for output in generate_offline(model, inputs, greedy(8), dtype="bfloat16"):
+        completion = output.outputs[0]
+        exact = logits_of_completion(model, output).log_softmax(dim=-1)
+        tokens = torch.tensor([[*output.prompt_token_ids, *completion.token_ids[:-1]]])
+        rough = rounded(tokens).logits[0, -len(exact) :].float().log_softmax(dim=-1)
+        for step, candidates in enumerate(completion.logprobs):
+            for token, entry in candidates.items():
+                ours += abs(entry.logprob - exact[step, token].item())
+                theirs += abs(rough[step, token] - exact[step, token]).item()
+    assert 0 < ours < 2 * theirs
 
 
 def test_vllm_serve_splits_steps_and_answers_a_refusal_with_400(tmp_path):

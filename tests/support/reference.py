@@ -2,8 +2,6 @@
 
 from functools import lru_cache
 
-import pytest
-
 TOLERANCE = 1e-3
 
 
@@ -35,12 +33,14 @@ def assert_greedy_matches(model: str, outputs) -> None:
     for output in outputs:
         completion = output.outputs[0]
         expected = logits_of_completion(model, output).log_softmax(dim=-1)
-        assert list(completion.token_ids) == expected.argmax(dim=-1).tolist()
+        picked, best = list(completion.token_ids), expected.argmax(dim=-1).tolist()
+        assert picked == best, f"picked {picked}, where transformers picks {best}"
         assert_logprobs_match(completion.logprobs, expected)
 
 
-def assert_logprobs_match(reported, expected, tolerance: float = TOLERANCE) -> None:
+def assert_logprobs_match(reported, expected) -> None:
     for candidates, row in zip(reported, expected, strict=True):
         assert candidates
         for token, entry in candidates.items():
-            assert entry.logprob == pytest.approx(row[token].item(), abs=tolerance)
+            error = abs(entry.logprob - row[token].item())
+            assert error <= TOLERANCE, f"token {token}'s logprob is off by {error}"
