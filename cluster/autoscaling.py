@@ -6,9 +6,18 @@ from typing import Any
 POLICY = "cluster.autoscaling:replicas_for_demand"
 
 
-def demand(requests: int, capacity: int) -> dict[str, float]:
-    """A replica's report: how many replicas its requests would fill."""
-    return {"demand": requests / capacity}
+def report(demand: float) -> dict[str, float]:
+    """What a replica tells Serve. `demand` is how many replicas its work would fill."""
+    return {"demand": demand}
+
+
+def rank_demand(
+    running: int, waiting: int, *, max_num_seqs: int, kv_cache_usage: float, queue_depth: int
+) -> float:
+    """Above 1 when more than `queue_depth` requests wait."""
+    # A rank with a queue runs all that it can, which its KV cache may hold far below the limit.
+    capacity = running if waiting else max_num_seqs
+    return max((running + waiting) / (capacity + queue_depth), kv_cache_usage)
 
 
 def replicas_for_demand(context: Any) -> tuple[int, dict[str, Any]]:

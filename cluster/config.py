@@ -1,5 +1,7 @@
 """How engines are run, watched and scaled."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,7 +36,7 @@ class ClusterSettings(BaseModel):
     cpu_threads: int = Field(default=0, ge=0)
     """Threads for each rank on a CPU. With 0, a node's cores are shared out among its ranks."""
 
-    stall_timeout_s: float = Field(default=180, ge=1)
+    stall_timeout_s: float = Field(default=300, ge=1)
     """Restart a group when one engine step lasts longer than this."""
 
     drain_timeout_s: float = Field(default=300, ge=1)
@@ -58,6 +60,12 @@ class EngineSpec:
     scheduler: SchedulerReconfigure
     """The live values to start with."""
     settings: ClusterSettings
+
+    @property
+    def edition(self) -> str:
+        """Differs between engines that a redeploy has given other options."""
+        options = json.dumps(self.options, sort_keys=True, default=str)
+        return hashlib.sha256(options.encode()).hexdigest()
 
     @property
     def ranks(self) -> int:

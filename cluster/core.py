@@ -8,7 +8,7 @@ from copy import copy
 from typing import Any
 
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from cluster.stream import Delta, GenerationRequest
@@ -20,6 +20,9 @@ class Core:
         self.client = client
         self._engine_id = engine_id
         self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
+        if isinstance(client, DPAsyncMPClient):
+            # Built off the event loop, it would not follow its group until its own first request.
+            client._ensure_stats_update_task()
 
     @property
     def is_idle(self) -> bool:

@@ -14,8 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
 
-from cluster import boot, discovery, gang
-from cluster.autoscaling import demand
+from cluster import autoscaling, boot, discovery, gang
 from cluster.config import EngineSpec
 from cluster.core import Core
 from cluster.fleet import Member
@@ -32,7 +31,6 @@ _SHUTDOWN_TIMEOUT_S = 5
 
 class Engine:
     _core: Core | None = None
-    _failure: BaseException | None = None
 
     async def __init__(self, spec: EngineSpec, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         self._spec = spec
@@ -45,13 +43,18 @@ class Engine:
         self._endpoint = Endpoint(self._rank)
         await self._endpoint.start(discovery.node_ip())
         self._member = Member(
-            discovery.replica_id(), self._endpoint.address, seat.group, seat.rank, spec.group_size
+            discovery.replica_id(),
+            self._endpoint.address,
+            seat.group,
+            seat.rank,
+            spec.group_size,
+            spec.edition,
         )
         self._supervisor = asyncio.create_task(self._supervise(self._core))
 
         # Serve sends no traffic until this returns, so none meets outdated settings.
-        status = await controller.join.remote(self._member, await self._rank.read_status())
-        await self._rank.reconfigure(status.config, status.version)
+        desired = await controller.join.remote(self._member, await self._rank.read_status())
+        await self._rank.reconfigure(desired.config, desired.version)
         logger.info("Rank %d of group %s is ready.", seat.rank, seat.group)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
@@ -59,17 +62,19 @@ class Engine:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         status = self._rank.status
-        capacity = status.config.max_num_seqs + self._spec.settings.queue_depth
-        return demand(status.running + status.waiting, capacity)
-
-    async def check_health(self) -> None:
-        if self._failure is not None:
-            raise RuntimeError(f"The engine core failed: {self._failure}")
+        demand = autoscaling.rank_demand(
+            status.running,
+            status.waiting,
+            max_num_seqs=status.config.max_num_seqs,
+            kv_cache_usage=self._rank.kv_cache_usage,
+            queue_depth=self._spec.settings.queue_depth,
+        )
+        return autoscaling.report(demand)
 
     async def __del__(self) -> None:
         """Serve sees no requests on a link, so the drain is ours."""
         if self._core is not None:
-            while self._failure is None and not self._core.is_idle:  # noqa: ASYNC110
+            while not self._core.is_idle:  # noqa: ASYNC110
                 await asyncio.sleep(_LOAD_PERIOD_S)
             self._supervisor.cancel()
             self._endpoint.close()
@@ -110,11 +115,12 @@ class Engine:
                 tasks.create_task(self._rank.log_throughput())
                 tasks.create_task(self._publish_load())
         except ExceptionGroup as failures:
-            self._failure = failures.exceptions[0]
-            logger.error("Rank %d failed; its group restarts. %s", self._member.rank, self._failure)
-            # Pools fail over when the link closes, well before Serve acts on the health check.
-            self._endpoint.close()
+            cause = failures.exceptions[0]
+            logger.error("Rank %d failed; its group restarts. %s", self._member.rank, cause)
+            # Pools fail over as the links close, and Serve replaces the gang of a dead actor at
+            # once. A failing health check would take three rounds, each with a traceback.
             _kill_children()
+            os._exit(1)
 
     async def _publish_load(self) -> None:
         published: dict[str, int] = {}

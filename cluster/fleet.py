@@ -22,6 +22,7 @@ class Member:
     group: str = ""
     rank: int = 0
     group_size: int = 1
+    edition: str = ""
 
 
 class Fleet:

@@ -19,8 +19,11 @@ NO_ENGINE = "No engine group is running. Retry the request shortly."
 
 
 class EnginePool:
-    def __init__(self, fleet: Fleet) -> None:
+    """Generates only on engines of `edition`: during a redeploy, others may run another model."""
+
+    def __init__(self, fleet: Fleet, edition: str = "") -> None:
         self.fleet = fleet
+        self._edition = edition
         self._id = uuid.uuid4().hex
         self._sent = Load()
         self._turns = itertools.count()
@@ -94,4 +97,4 @@ class EnginePool:
 
     def _refresh(self) -> None:
         running = (m for m in self.fleet.listed.values() if m.id in self.fleet.linked)
-        self._routable = in_whole_groups(running)
+        self._routable = in_whole_groups(m for m in running if m.edition == self._edition)

@@ -30,6 +30,7 @@ class Rank:
 
     def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
         self.load = Load()
+        self.kv_cache_usage = 0.0
         self._core = core
         self._config = config
         (self._index,) = core.client.engine_ranks_managed
@@ -97,6 +98,7 @@ class Rank:
                 self._vllm_stats.record_admission_rejection(entry)
 
     def record_step(self, scheduler_stats: Any) -> None:
+        self.kv_cache_usage = scheduler_stats.kv_cache_usage
         self._vllm_stats.record(scheduler_stats, None, engine_idx=self._index)
 
     async def log_throughput(self) -> None:

@@ -52,15 +52,18 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
     adaptive = serve.deployment(
         AdaptiveCompute,
         name=ADAPTIVE_COMPUTE,
+        max_surge_percent=100,
         ray_actor_options={"num_cpus": _TOKEN_CPUS},
         health_check_period_s=2,
         **_scaling(front.replicas, front.max_replicas, spec.settings, **_BY_DEMAND),
         **shared,
-    ).bind(settings.adaptive_compute, front.streams_per_replica, engines)
+    ).bind(settings.adaptive_compute, spec.edition, front.streams_per_replica, engines)
 
     return serve.deployment(
         serve.ingress()(Gateway),
         name="Gateway",
+        # A new one is ready only once a new group is. Until then the old one must answer.
+        max_surge_percent=100,
         ray_actor_options={
             "num_cpus": _TOKEN_CPUS,
             # A second event loop would cost a thread switch for every token.

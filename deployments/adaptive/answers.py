@@ -13,6 +13,10 @@ _BRACE = re.compile(r"\\.|[{}]")
 _NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:[./]\d+)?")
 _CLAUSE_END = re.compile(r"[,.;:!?]")
 
+_NOT_READY = re.compile(
+    r"\b(?:not|cannot|yet|unsure|almost|maybe|still|need|let)\b|n['\u2019]t\b", re.IGNORECASE
+)
+
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)\b|\\[,;! ]|[\s$]")
 _FONT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
 _FRACTION = re.compile(r"\\frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
@@ -43,6 +47,8 @@ def read_answer(prompt: str, reply: str) -> str:
         return boxed if is_value(boxed) else ""
     # A reply in free text: "Yes, it is 42." gives "42", and "Yes, I can." gives "Yes".
     line = reply.strip().partition("\n")[0]
+    if _NOT_READY.search(line):
+        return ""
     numbers = _NUMBER.findall(line)
     return numbers[-1] if numbers else _CLAUSE_END.split(line)[0].strip()
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from cluster import discovery
-from cluster.autoscaling import demand
+from cluster.autoscaling import report
 from cluster.config import ENGINE
 from cluster.fleet import Member
 from cluster.pool import EnginePool
@@ -23,9 +23,12 @@ _DRAIN_POLL_S = 0.1
 class AdaptiveCompute:
     _streams = 0
 
-    async def __init__(self, settings: AdaptiveSettings, capacity: int, _engines: object) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: AdaptiveSettings, edition: str, capacity: int, _engines: object
+    ) -> None:
+        self._edition = edition
         self._capacity = capacity
-        pool = EnginePool(discovery.follow(ENGINE))
+        pool = EnginePool(discovery.follow(ENGINE), edition)
         self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
         self._endpoint = Endpoint(self)
         await self._endpoint.start(discovery.node_ip())
@@ -40,10 +43,11 @@ class AdaptiveCompute:
             self._streams -= 1
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return discovery.metadata_of(Member(discovery.replica_id(), self._endpoint.address))
+        member = Member(discovery.replica_id(), self._endpoint.address, edition=self._edition)
+        return discovery.metadata_of(member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return demand(self._streams, self._capacity)
+        return report(self._streams / self._capacity)
 
     async def __del__(self) -> None:
         """Serve sees no requests on a link, so the drain is ours."""

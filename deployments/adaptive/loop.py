@@ -80,7 +80,9 @@ class AdaptiveLoop:
             cached_tokenizer_from_config(model), vllm_config.reasoning_config
         )
         backend = Backend(source, vocabulary, model.max_model_len, settings.probe_timeout_s)
-        constrains_thinking = vllm_config.structured_outputs_config.enable_in_reasoning
+        grammar = vllm_config.structured_outputs_config
+        # Only a parser tells vLLM to hold a grammar back until the thinking ends.
+        constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser
         return cls(backend, constrains_thinking, is_usable=conflict is None)
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:

@@ -44,8 +44,9 @@ class Schedule:
 
         # One miss is forgiven. Each further one in a row doubles the wait.
         back_off = min(2 ** max(0, self._misses - 1), _MAX_BACK_OFF)
-        # After a miss, save up for a whole probe: the answer may just have been long.
-        needed = max(MIN_PROBE_TOKENS, probe.cost) if probe.answer else MAX_PROBE_TOKENS
+        # After a miss, save up for a longer probe: the answer may just not have fitted.
+        wanted = probe.cost if probe.answer else 2 * probe.cost
+        needed = min(MAX_PROBE_TOKENS, max(MIN_PROBE_TOKENS, wanted))
         self.due_at = max(probe.position + back_off * self._interval, self._affordable_at(needed))
 
     def _affordable_at(self, tokens: int) -> int:

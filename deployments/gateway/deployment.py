@@ -32,19 +32,26 @@ class Gateway:
         *_reached_over_links: object,
     ) -> None:
         args = vllm_options.parse(spec.options)
-        pool = EnginePool(discovery.follow(ENGINE))
+        pool = EnginePool(discovery.follow(ENGINE), spec.edition)
         adaptive = discovery.follow(ADAPTIVE_COMPUTE)
+        dispatcher = Dispatcher(pool, adaptive, spec.edition)
         usage = UsageReporter(pool)
+        openai_app = await build_openai_app(args, settings, dispatcher, pool, usage)
+        self._front_end = openai_app.state.engine_client
         self._app = Guard(
-            await build_openai_app(args, settings, Dispatcher(pool, adaptive), pool, usage),
+            openai_app,
             build_operator_app(pool, usage, controller, spec.settings.ack_timeout_s),
             api_keys=[key for key in args.api_key or [envs.VLLM_API_KEY] if key],
             admin_key=admin_key.from_environment() or builder_admin_key.get_secret_value(),
             max_body_bytes=settings.gateway.max_body_bytes,
         )
         # Or the first requests would go without the loop.
-        await adaptive.wait_until(lambda: adaptive.linked)
+        await adaptive.wait_until(dispatcher.loop_replicas)
         logger.info("thinkserve is ready to serve %s.", args.model)
+
+    async def check_health(self) -> None:
+        """Where `vllm serve` would exit, Serve replaces the replica."""
+        await self._front_end.check_health()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app

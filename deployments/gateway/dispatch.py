@@ -13,9 +13,10 @@ from cluster.stream import Delta, GenerationRequest, TokenSource
 class Dispatcher:
     """The loop only saves tokens, so without a replica to run it a request goes on without it."""
 
-    def __init__(self, engines: TokenSource, adaptive: Fleet) -> None:
+    def __init__(self, engines: TokenSource, adaptive: Fleet, edition: str = "") -> None:
         self._engines = engines
         self._adaptive = adaptive
+        self._edition = edition
         self._sent = Load()
         self._turns = itertools.count()
 
@@ -24,9 +25,12 @@ class Dispatcher:
             return self._engines.generate(request)
         return with_failover(request, self._through_the_loop, self._engines.generate)
 
+    def loop_replicas(self) -> list[str]:
+        running = (m for m in self._adaptive.listed.values() if m.id in self._adaptive.linked)
+        return [member.id for member in running if member.edition == self._edition]
+
     async def _through_the_loop(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        replicas = [name for name in self._adaptive.listed if name in self._adaptive.linked]
-        if not replicas:
+        if not (replicas := self.loop_replicas()):
             return
         replica = least_loaded(replicas, self._sent.tokens.__getitem__, next(self._turns))
         _, peer = self._adaptive.linked[replica]

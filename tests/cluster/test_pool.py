@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -161,3 +162,12 @@ async def test_a_request_goes_on_without_the_loop_when_its_replica_dies(pool, en
     run_all(engines)
     await task
     assert tokens == [1, 2, 3, 4]
+
+
+async def test_during_a_redeploy_a_pool_uses_only_the_engines_with_its_own_options(
+    replicas, engines
+):
+    for name in ("b0", "b1"):
+        replicas.members[name] = replace(replicas.members[name], edition="new")
+    pool = EnginePool(await replicas.fleet(), "new")
+    assert {pool.route(request()) for _ in range(8)} == {"b0", "b1"}

@@ -1,11 +1,13 @@
 """The loop through HTTP, on real probes."""
 
 import json
+import math
+from statistics import fmean
 
 import pytest
 
 from tests.support.server import EXIT_AT_FIRST_PROBE, wait_until
-from tests.support.streams import stream, traffic
+from tests.support.streams import Stream, complete, stream, traffic
 
 CHAT = {"messages": [{"role": "user", "content": "Add 2 and 3."}], "temperature": 0}
 EXITS = CHAT | {"max_tokens": 80, "adaptive_compute": EXIT_AT_FIRST_PROBE}
@@ -17,6 +19,10 @@ def chat(server, body):
     response = server.http.post("/v1/chat/completions", json=body | {"return_token_ids": True})
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def tokens_of(server, text):
+    return server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
 
 
 def test_an_exit_keeps_the_chain_up_to_the_probe_and_the_model_writes_the_answer(server):
@@ -125,20 +131,40 @@ def test_probes_and_exits_do_not_inflate_the_request_figures(server):
 
 
 def test_a_request_exits_and_answers_ahead_of_a_backlog(server):
-    on_rank_0 = {"X-data-parallel-rank": "0"}
+    on_rank_0 = {"headers": {"X-data-parallel-rank": "0"}}
+    late_exit = EXIT_AT_FIRST_PROBE | {"token_interval": 200}
     server.admin.set_scheduler({"max_num_seqs": 1})
     try:
-        body = EXITS | {"stream": True}
-        with server.http.stream("POST", "/v1/chat/completions", json=body, headers=on_rank_0) as r:
-            lines = r.iter_lines()
-            next(lines)
-            with traffic(server, 2, 1000, headers=on_rank_0) as backlog:
-                wait_until(lambda: server.admin.get_scheduler()["replicas"][0]["waiting"])
-                assert '"exit":"early"' in "".join(lines)
-                assert [each.finish_reason for each in backlog] == [None, None]
-                server.admin.reset_scheduler()
+        thinker = Stream(server, "<think>", 300, adaptive_compute=late_exit, **on_rank_0)
+        wait_until(lambda: thinker.token_ids)
+        with traffic(server, 2, 1000, **on_rank_0) as backlog:
+            wait_until(lambda: server.admin.get_scheduler()["replicas"][0]["waiting"] == 2)
+            assert len(thinker.token_ids) < 200
+            wait_until(lambda: len(thinker.token_ids) > 250)
+            assert [each.token_ids for each in backlog] == [[], []]
+            thinker.result()
+        assert thinker.report["exit"] == "early"
     finally:
         server.admin.reset_scheduler()
+
+
+def test_the_default_methods_confidence_is_that_of_the_same_tokens_asked_for_directly(server):
+    prompt, suffix = "<think>", " Sum?"
+    options = {"prompt": suffix, "token_interval": 1, "threshold": 0}
+    # Paragraph ends are its probe points, so this chain is made of them.
+    (paragraph_end,) = tokens_of(server, "\n\n")
+    body = {"allowed_token_ids": [paragraph_end], "adaptive_compute": options}
+    choice = complete(server, prompt, 60, **body)
+    report, cut = (
+        choice["adaptive_compute"],
+        choice["token_ids"].index(tokens_of(server, "</think>")[0]),
+    )
+
+    asked = tokens_of(server, prompt) + [paragraph_end] * cut + tokens_of(server, suffix)
+    length = min(20, 3 * cut)
+    logprobs = complete(server, asked, length, logprobs=0)["logprobs"]["token_logprobs"]
+    assert (report["exit"], report["probes"], report["probe_tokens"]) == ("early", 1, length)
+    assert report["confidence"] == pytest.approx(math.exp(fmean(logprobs)), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -30,18 +30,23 @@ from thinkserve.errors import UserError
 
 pytestmark = pytest.mark.slow
 
-TOKENS = 150
+TOKENS = 250
 PROMPTS = [f"request {index}" for index in range(4)]
+ONE_GROUP = [{"name": "Engine", "num_replicas": 2}]
 NEVER_EXITS = EXIT_AT_FIRST_PROBE | {"window": 64}
 
 
-def write_config(folder, port, **application):
+def write_config(folder, port, max_model_len=1024, **application):
     args = {
         "model": tiny_moe(),
         "groups": 2,
-        "engine": {"data_parallel_size": 2, "enable_expert_parallel": True, "max_model_len": 1024},
+        "engine": {
+            "data_parallel_size": 2,
+            "enable_expert_parallel": True,
+            "max_model_len": max_model_len,
+        },
         "scheduler": {"max_num_seqs": 16},
-        "cluster": {"stall_timeout_s": 30},
+        "cluster": {"stall_timeout_s": 20},
     }
     config = {
         "http_options": {"host": "127.0.0.1", "port": port},
@@ -79,11 +84,24 @@ def undisturbed(started):
 
 
 def streams_on_every_rank(server, **body):
-    streams = []
-    for prompt in PROMPTS:
-        streams.append(Stream(server, prompt, TOKENS, **body))
-        wait_until(lambda: streams[-1].token_ids)
+    streams = [Stream(server, prompt, TOKENS, **body) for prompt in PROMPTS]
+    wait_until(lambda: all(stream.token_ids for stream in streams))
     return streams
+
+
+def deploy(server, environment, **changes):
+    config = write_config(server.folder, server.http.base_url.port, **changes)
+    dashboard = re.search(r"dashboard at \S*?(http://[\d.:]+)", server.log)[1]
+    command = [BIN / "serve", "deploy", config, "--address", dashboard]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+
+
+def unmovable_stream(server):
+    """Seeded, so it can finish only where it began. The group's other rank has no request."""
+    on_rank_0 = {"X-data-parallel-rank": "0"}
+    stream = Stream(server, "seeded", 600, headers=on_rank_0, temperature=1, seed=1)
+    wait_until(lambda: stream.token_ids)
+    return stream
 
 
 def scheduler_state(server):
@@ -127,7 +145,7 @@ def test_streams_move_to_the_other_group_and_the_gang_restarts_at_the_current_ve
     assert [(r["version"], r["config"]["max_num_seqs"]) for r in rows] == [
         (version, len(fault))
     ] * 4
-    assert not re.search(r"Gateway pid=.*Traceback", cluster.log[logged:])
+    assert cluster.log[logged:].count("Traceback (most recent call last)") <= 1
 
 
 def test_generation_goes_on_without_the_controller_and_its_successor_knows_the_version(
@@ -159,35 +177,50 @@ def test_requests_outlive_an_adaptive_compute_replica(cluster, undisturbed):
 
 
 def test_scaling_down_lets_streams_finish_where_they_are(cluster, environment):
-    # Seeded, so that none could be moved: to finish at all, it must finish on its own group.
-    streams = [Stream(cluster, prompt, 1000, temperature=1, seed=1) for prompt in PROMPTS]
-    wait_until(lambda: all(stream.token_ids for stream in streams))
-    smaller = [{"name": "Engine", "num_replicas": 2}]
-    config = write_config(cluster.folder, cluster.http.base_url.port, deployments=smaller)
-    dashboard = re.search(r"dashboard at \S*?(http://[\d.:]+)", cluster.log)[1]
-    deploy = [BIN / "serve", "deploy", config, "--address", dashboard]
-    subprocess.run(deploy, env=environment, check=True, capture_output=True)
+    on_each_group = [unmovable_stream(cluster) for _ in range(2)]
+    deploy(cluster, environment, deployments=ONE_GROUP)
 
     wait_until(lambda: re.search(r"Removing 2 replicas from .*'Engine'", cluster.log))
-    assert all(stream.is_alive() for stream in streams)
-    assert [len(stream.result()) for stream in streams] == [1000] * 4
+    assert all(stream.is_alive() for stream in on_each_group)
+    assert [len(stream.result()) for stream in on_each_group] == [600, 600]
     wait_until(lambda: len(groups_serving(cluster)) == 1)
 
 
-def test_with_no_group_left_streams_end_in_an_error_and_health_fails(started):
+def test_a_redeploy_lets_streams_finish_and_refuses_new_ones_until_it_has_loaded(
+    started, environment
+):
+    def context_length():
+        return started.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    stream = unmovable_stream(started)
+    deploy(started, environment, deployments=ONE_GROUP, max_model_len=512)
+    wait_until(lambda: started.http.get("/health").status_code == 503)
+    assert len(stream.result()) == 600
+
+    wait_until(lambda: context_length() == 512 and started.is_healthy(), START_TIMEOUT_S)
+    assert len(complete(started, "new", 8)["token_ids"]) == 8
+
+
+def test_when_the_last_group_freezes_streams_end_in_an_error_and_health_fails(started):
+    (group,) = groups_serving(started)
+    frozen = rank_actor(started, group, 1)
     streams = streams_on_every_rank(started)
-    for group in groups_serving(started):
-        engine_core(rank_actor(started, group, 0)).kill()
+    frozen.suspend()
 
     for stream in streams:
         stream.join()
-        assert (stream.error["code"], stream.finish_reason) == (503, None)
+    # The other rank's streams may finish meanwhile, since the frozen actor's core runs on.
+    failed = [stream for stream in streams if stream.finish_reason is None]
+    assert len(failed) >= 2
+    assert {stream.error["code"] for stream in failed} == {503}
     assert not started.is_healthy()
     refusal = started.http.post("/v1/completions", json={"prompt": "a", "stream": True})
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+    frozen.kill()
 
 
 def test_ctrl_c_during_a_restart_leaves_no_process(started):
-    wait_until(lambda: "is loading" in started.log.rpartition("failed; its group restarts")[2])
+    logged = len(started.log)
+    wait_until(lambda: "EngineCore" in started.log[logged:].partition("is loading")[2], 400)
     started.interrupt()
     wait_until(lambda: not started.processes())

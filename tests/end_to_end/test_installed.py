@@ -48,7 +48,7 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
     python = install(*tmp_path.glob("*.whl"), tmp_path)
     port, key = free_port(), "a-key-for-clients"
     command = [python.parent / "thinkserve", "serve", tiny_dense(), "-dp", "2", "--port", port]
-    command += ["--api-key", key, "--scheduler-max-num-seqs", "3", "--enable-adaptive-compute"]
+    command += ["--api-key", key, "--scheduler-max-num-seqs", "3", "--gateway-replicas", "2"]
 
     with running(command, port, tmp_path, cwd=tmp_path) as server:
         assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 401
@@ -60,6 +60,14 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
         rows = server.admin.get_scheduler()["replicas"]
         assert [(row["rank"], row["config"]["max_num_seqs"]) for row in rows] == [(0, 3)] * 2
         assert key not in server.log
+
+        wait_until(lambda: server.log.count("thinkserve is ready") == 2)
+        wait_until(lambda: "is ready at" in server.log)
+        for _ in range(9):
+            complete(server, "Hello", 1)
+        # Whichever Gateway served a request, and whichever answers the scrape.
+        wait_until(lambda: server.metric("vllm:request_success_total") == 10)
+        assert {server.metric("vllm:request_success_total") for _ in range(8)} == {10}
 
         server.interrupt()
         wait_until(lambda: not server.processes())

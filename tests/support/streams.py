@@ -38,7 +38,7 @@ class Stream(threading.Thread):
 
     def __init__(self, server, prompt, max_tokens, headers=None, **body):
         super().__init__(daemon=True)
-        self.token_ids, self.error, self.finish_reason = [], None, None
+        self.token_ids, self.error, self.finish_reason, self.report = [], None, None, None
         self._server, self._headers = server, headers
         self._body = GREEDY | {"prompt": prompt, "max_tokens": max_tokens} | body
         self._socket = None
@@ -57,6 +57,7 @@ class Stream(threading.Thread):
                 for choice in event.get("choices", ()):
                     self.token_ids += choice["token_ids"] or []
                     self.finish_reason = choice["finish_reason"]
+                    self.report = choice.get("adaptive_compute")
 
     def result(self):
         self.join()

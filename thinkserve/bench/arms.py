@@ -80,6 +80,11 @@ async def try_out(client: Client, arms: Sequence[Arm], request: Mapping[str, Any
 
 def equal_budget(full_runs: Sequence[Reply], tokens: int, max_tokens: int | None) -> int:
     """The smallest thinking budget under which `full_runs` would spend at least `tokens`."""
+    if not any(run.thinking_tokens for run in full_runs):
+        raise UserError(
+            "A budget cannot be matched, as the server reported no thinking tokens. Start it with "
+            "--enable-adaptive-compute or --reasoning-parser, or leave `budget` out of --arms."
+        )
     answers = [run.tokens - run.thinking_tokens for run in full_runs]
     # A run that was cut off while thinking shows no answer, but would write one under a budget.
     usual_answer = fmean([length for length in answers if length] or [0])

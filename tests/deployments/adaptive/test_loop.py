@@ -285,10 +285,11 @@ class TestProbes:
         assert probe_positions(source, request.adaptive.prompt) == list(range(32, cut + 1, 32))
         assert received.text == decode(encode(FULL_RUN)[:cut]) + "\n</think>" + ANSWER
 
-    async def test_a_free_text_prompt_works(self):
+    @pytest.mark.parametrize("not_ready", [" No.", " Not yet, I need 2 steps.", " Let me think."])
+    async def test_a_free_text_prompt_works(self, not_ready):
         def reply(context):
             assert context.endswith("the answer now?")
-            return (" Yes, it is 42." if "So it is 42" in context else " No, not yet.") + EOS, 0.5
+            return (" Yes, it is 42." if "So it is 42" in context else not_ready) + EOS, 0.5
 
         prompt = "Do you think you can provide the answer now?"
         request = make_request({"method": "prompting", "prompt": prompt, "window": 2})
