@@ -1,9 +1,11 @@
 """From an `EngineSpec` to the vLLM config of one rank."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
+import ray
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -74,3 +76,19 @@ def device_ids(reserved: list[str]) -> list[int | str]:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return [visible.split(",").index(gpu) for gpu in reserved]
     return [int(gpu) for gpu in reserved]
+
+
+def choose_cpu_threads(spec: EngineSpec) -> None:
+    """Ray sets OMP_NUM_THREADS to the actor's CPU reservation, which is only a token."""
+    if spec.settings.cpu_threads or spec.groups > 1:
+        threads = spec.settings.cpu_threads or _share_of_cores(spec.ranks)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    else:  # The platform shares the cores within one group, and knows what suits the model.
+        os.environ.pop("OMP_NUM_THREADS", None)
+
+
+def _share_of_cores(ranks: int) -> int:
+    nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    here = ray.get_runtime_context().get_node_id()
+    cores = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(cores) // math.ceil(ranks / nodes))

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import time
 from contextlib import suppress
@@ -88,9 +87,7 @@ class Engine:
         if self._spec.device == "gpu":
             placement["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
         else:
-            # Ray has set this to the actor's CPU reservation, which is only a token.
-            threads = self._spec.settings.cpu_threads or _share_of_cores(self._spec.ranks)
-            os.environ["OMP_NUM_THREADS"] = str(threads)
+            boot.choose_cpu_threads(self._spec)
 
         def start() -> tuple[Any, Any]:
             config = boot.engine_config(self._spec, placement)
@@ -129,13 +126,6 @@ class Engine:
             if self._rank.load.tokens != published:
                 published = dict(self._rank.load.tokens)
                 self._endpoint.publish(published)
-
-
-def _share_of_cores(ranks: int) -> int:
-    nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-    here = ray.get_runtime_context().get_node_id()
-    cores = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-    return max(1, int(cores) // math.ceil(ranks / nodes))
 
 
 def _kill_children() -> None:

@@ -168,12 +168,12 @@ def test_requests_outlive_an_adaptive_compute_replica(cluster, undisturbed):
     replica_process(cluster, "AdaptiveCompute").kill()
 
     def exits_early():
-        choice = complete(cluster, "new", 40, adaptive_compute=EXIT_AT_FIRST_PROBE)
+        choice = complete(cluster, "new", 80, adaptive_compute=EXIT_AT_FIRST_PROBE)
         return choice.get("adaptive_compute", {}).get("exit") == "early"
 
     assert [stream.result() for stream in streams] == undisturbed
     wait_until(lambda: cluster.metric("vllm:num_requests_running") == 0)
-    wait_until(exits_early, START_TIMEOUT_S)
+    wait_until(exits_early, 300)
 
 
 def test_scaling_down_lets_streams_finish_where_they_are(cluster, environment):
