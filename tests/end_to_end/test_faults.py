@@ -96,11 +96,11 @@ def deploy(server, environment, **changes):
     subprocess.run(command, env=environment, check=True, capture_output=True)
 
 
-def unmovable_stream(server):
+def unmovable_stream(server, tokens):
     """Seeded, so it can finish only where it began. The group's other rank has no request."""
     on_rank_0 = {"X-data-parallel-rank": "0"}
-    stream = Stream(server, "seeded", 600, headers=on_rank_0, temperature=1, seed=1)
-    wait_until(lambda: stream.token_ids)
+    stream = Stream(server, "seeded", tokens, headers=on_rank_0, temperature=1, seed=1)
+    wait_until(lambda: stream.token_ids or stream.error)
     return stream
 
 
@@ -177,12 +177,12 @@ def test_requests_outlive_an_adaptive_compute_replica(cluster, undisturbed):
 
 
 def test_scaling_down_lets_streams_finish_where_they_are(cluster, environment):
-    on_each_group = [unmovable_stream(cluster) for _ in range(2)]
+    on_each_group = [unmovable_stream(cluster, 1000) for _ in range(2)]
     deploy(cluster, environment, deployments=ONE_GROUP)
 
     wait_until(lambda: re.search(r"Removing 2 replicas from .*'Engine'", cluster.log))
     assert all(stream.is_alive() for stream in on_each_group)
-    assert [len(stream.result()) for stream in on_each_group] == [600, 600]
+    assert [len(stream.result()) for stream in on_each_group] == [1000, 1000]
     wait_until(lambda: len(groups_serving(cluster)) == 1)
 
 
@@ -192,10 +192,16 @@ def test_a_redeploy_lets_streams_finish_and_refuses_new_ones_until_it_has_loaded
     def context_length():
         return started.http.get("/v1/models").json()["data"][0]["max_model_len"]
 
-    stream = unmovable_stream(started)
+    def is_draining():
+        if len(streams[-1].token_ids) > 200:  # Keep one under way until the old group goes.
+            streams.append(unmovable_stream(started, 600))
+        return started.http.get("/health").status_code == 503
+
+    streams = [unmovable_stream(started, 600)]
     deploy(started, environment, deployments=ONE_GROUP, max_model_len=512)
-    wait_until(lambda: started.http.get("/health").status_code == 503)
-    assert len(stream.result()) == 600
+    wait_until(is_draining, START_TIMEOUT_S)
+    draining = [stream for stream in streams if stream.token_ids and stream.is_alive()]
+    assert {len(stream.result()) for stream in draining} == {600}
 
     wait_until(lambda: context_length() == 512 and started.is_healthy(), START_TIMEOUT_S)
     assert len(complete(started, "new", 8)["token_ids"]) == 8
