@@ -34,7 +34,9 @@ def _check_settings(vllm_config: VllmConfig) -> None:
     budget = vllm_config.scheduler_config.max_num_batched_tokens
     threshold = Microbatching.from_vllm_config(vllm_config).dbo_prefill_token_threshold
     # vLLM's own choice for low latency is not a mistake to refuse: decode steps still split.
-    is_default = parallel.use_batched_dp_moe and budget == LOW_LATENCY_BUDGET
+    # It grows to hold every slot where some are added for probes.
+    default = max(LOW_LATENCY_BUDGET, vllm_config.scheduler_config.max_num_seqs)
+    is_default = parallel.use_batched_dp_moe and budget == default
     check_options(
         {
             **vars(parallel),

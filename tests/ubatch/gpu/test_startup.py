@@ -76,6 +76,13 @@ def test_low_latencys_default_budget_starts_with_a_warning(boot):
     assert "--dbo-prefill-token-threshold to 256" in warning
 
 
+def test_the_default_budget_still_starts_once_probe_slots_have_enlarged_it(boot):
+    enlarged = {"max_num_seqs": 260, "max_num_batched_tokens": 260}
+    options = {"ubatch_size": 3, "worker_cls": WORKER} | VLLM_DEFAULTS | enlarged
+    [warning] = boot(options, ours=False).warnings
+    assert "--dbo-prefill-token-threshold to 260" in warning
+
+
 @pytest.mark.parametrize(
     ("options", "host_has", "message"),
     [
