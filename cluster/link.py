@@ -11,6 +11,7 @@ import pickle
 import secrets
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,9 +104,11 @@ async def listen(
     client_secret, server_secret = (secrets.token_bytes(_SECRET_BYTES) for _ in range(2))
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if await _hears(reader, client_secret):
-            writer.write(server_secret)
-            await serve(Link(reader, writer))
+        # Python 3.11 logs a traceback for each handler that is cancelled as the loop ends.
+        with suppress(asyncio.CancelledError):
+            if await _hears(reader, client_secret):
+                writer.write(server_secret)
+                await serve(Link(reader, writer))
         writer.close()
 
     server = await asyncio.start_server(accept, host, 0)

@@ -21,6 +21,10 @@ _BENCHMARKS = {
     "online": "Request rate against answers that are on time and right.",
     "sweep": "Try a grid of scheduler settings on a running server.",
     "overlap": "Step time against the microbatch count.",
+    "overhead": "The serving layer's cost, against bare vLLM and Ray Serve LLM.",
+    "startup": "Time to start against `vllm serve`, and CPU use while idle.",
+    "cpu": "Tokens a second on a CPU, against transformers.",
+    "replicas": "A reconfiguration and a routing choice over many simulated replicas.",
 }
 _INTERRUPTED = 130
 

@@ -12,6 +12,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> list[int]:
+    return sorted({count(word) for word in text.split(",")})
+
+
 def non_negative(text: str) -> float:
     try:
         number = float(text)

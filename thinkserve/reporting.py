@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from thinkserve import flag_types
 from thinkserve.errors import UserError
 
 Result = dict[str, Any]
@@ -28,6 +29,11 @@ def add_output_arguments(parser: argparse.ArgumentParser, default: str | None = 
         help="Write the result and its plot there." + (f" Default: {default}." if default else ""),
     )
     parser.add_argument("--json", action="store_true", help="Print only the result, as JSON.")
+
+
+def add_repeats_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = "Times each figure is measured; the median is shown. Default: 5."
+    parser.add_argument("--repeats", type=flag_types.count, default=5, help=meaning)
 
 
 def make_folder(folder: Path | None) -> None:

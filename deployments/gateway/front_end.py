@@ -3,6 +3,7 @@
 Input checks, detokenising, stop strings, `n>1` and logprobs all stay vLLM's own.
 """
 
+from functools import partial
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import async_llm
 
 from cluster.pool import NO_ENGINE, EnginePool
+from deployments.gateway.pacing import ChunkBudget, PacedCollector
 from deployments.gateway.remote_core import RemoteCore
 from deployments.gateway.usage import UsageReporter
 
@@ -47,6 +49,11 @@ class FrontEnd(async_llm.AsyncLLM):
             if isinstance(reply, Exception) and not isinstance(reply, ConnectionError):
                 raise reply
         return True
+
+
+def pace_streams(chunks_per_s: float) -> None:
+    """For the whole process: `AsyncLLM` makes each request's collector itself."""
+    async_llm.RequestOutputCollector = partial(PacedCollector, ChunkBudget(chunks_per_s))
 
 
 def _patch_collaborators(core: RemoteCore, usage: UsageReporter) -> Any:

@@ -15,7 +15,7 @@ from cluster.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.config import resolve
 from deployments.gateway.extensions import Extensions
-from deployments.gateway.front_end import FrontEnd
+from deployments.gateway.front_end import FrontEnd, pace_streams
 from deployments.gateway.remote_core import RemoteCore
 from deployments.gateway.usage import UsageReporter
 from deployments.settings import Settings
@@ -34,6 +34,7 @@ async def build_openai_app(
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, settings)
 
+    pace_streams(settings.gateway.chunks_per_s)
     front_end = FrontEnd(config, RemoteCore(source), pool, usage, args.enable_log_requests)
     app = build_app(args, _TASKS, config.model_config)
     # Its series would describe one Gateway only, and Serve already counts HTTP requests.

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.server import wait_until
 from tests.support.shared_server import MAX_BODY_BYTES, MAX_MODEL_LEN, MAX_REQUESTS
-from tests.support.streams import GREEDY, Stream, complete
+from tests.support.streams import GREEDY, Stream, complete, stream
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -43,6 +43,20 @@ def test_load_spreads_over_both_ranks_and_splits_without_changing_a_token(server
     assert server.metric("thinkserve_ubatch_steps_total", ubatches="3") > split
     now = [server.metric("vllm:request_success_total", rank=rank) for rank in "01"]
     assert [after - before for before, after in zip(served, now, strict=True)] == [6, 6]
+
+
+def test_beyond_the_chunk_budget_tokens_are_merged_and_none_is_lost(server):
+    body = GREEDY | {"prompt": "a", "max_tokens": 48, "logprobs": 1, "return_token_ids": True}
+    plain = complete(server, "a", 48, logprobs=1)
+    with ThreadPoolExecutor(24) as pool:
+        streams = list(pool.map(lambda _: stream(server, "/v1/completions", body), range(24)))
+
+    assert sum(map(len, streams)) < 24 * 48
+    for chunks in streams:
+        choices = [chunk["choices"][0] for chunk in chunks]
+        assert "".join(choice["text"] for choice in choices) == plain["text"]
+        assert [t for choice in choices for t in choice["token_ids"]] == plain["token_ids"]
+        assert [t for c in choices for t in c["logprobs"]["tokens"]] == plain["logprobs"]["tokens"]
 
 
 def test_a_header_pins_the_rank(server):

@@ -9,6 +9,7 @@ from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, runnin
 
 MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, MAX_MODEL_LEN = 32, 256, 1024
 MAX_BODY_BYTES, MAX_REQUESTS = 2**20, 128
+CHUNKS_PER_S = 50  # Low, so that every test with several streams also tests their merging.
 
 
 def engine_options(folder):
@@ -42,6 +43,7 @@ def command(folder, port):
         f"model={tiny_moe()}",
         f"gateway.max_body_bytes={MAX_BODY_BYTES}",
         f"gateway.max_requests={MAX_REQUESTS}",
+        f"gateway.chunks_per_s={CHUNKS_PER_S}",
         *(f"engine.{name}={value}" for name, value in options.items()),
     ]
 

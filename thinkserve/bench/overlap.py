@@ -45,7 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--prefill-tokens", "128,512,1024,2048", "Tokens a rank in a step of prefills."),
         ("--decode-tokens", "8,32,128", "Requests a rank in a step of decodes."),
     ):
-        add(flag, type=_numbers, default=default, metavar="N,N", help=f"{meaning} ({default})")
+        add(
+            flag,
+            type=flag_types.counts,
+            default=default,
+            metavar="N,N",
+            help=f"{meaning} ({default})",
+        )
     add(
         "--rounds",
         type=flag_types.count,
@@ -175,7 +181,3 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(stdout, 1)
         os.close(stdout)
-
-
-def _numbers(text: str) -> list[int]:
-    return sorted({flag_types.count(word) for word in text.split(",")})

@@ -105,9 +105,8 @@ def _server(args: argparse.Namespace, settings: Settings, key: str) -> AbstractC
 
 
 def _restart(args: argparse.Namespace, settings: Settings, key: str, load: ServeLoad) -> Point:
-    began = time.monotonic()
-    with _server(args, settings, key):
-        start_s = time.monotonic() - began
+    with _server(args, settings, key) as process:
+        start_s = process.start_s
         with Completions(args.url, args.api_key) as server:
             figures = load.run(server)
         loaded = time.monotonic()

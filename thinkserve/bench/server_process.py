@@ -4,8 +4,9 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -17,14 +18,41 @@ _POLL_PERIOD_S = 0.1
 _STOP_TIMEOUT_S = 60
 
 
+@dataclass(frozen=True)
+class Started:
+    session: int
+    start_s: float
+    """From the command to a healthy server."""
+
+    def memory_bytes(self) -> int:
+        """Of all its processes, with shared pages counted once."""
+        return int(self._total(lambda process: process.memory_full_info().pss))
+
+    def cpu_seconds(self) -> float:
+        return self._total(lambda process: sum(process.cpu_times()[:4]))
+
+    def _total(self, measure: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
+        for pid in _members_of(self.session):
+            with suppress(psutil.NoSuchProcess):
+                total += measure(psutil.Process(pid))
+        return total
+
+
 @contextmanager
 def started(
-    command: Sequence[str], url: str, environment: Mapping[str, str], log: Path, timeout_s: float
-) -> Iterator[None]:
+    command: Sequence[str],
+    url: str,
+    environment: Mapping[str, str],
+    log: Path,
+    timeout_s: float,
+    health_route: str = "/health",
+) -> Iterator[Started]:
     """The block runs once `url` is healthy, and nothing of the server outlives it."""
     with httpx.Client(base_url=url, timeout=5) as http, log.open("a") as output:
-        if _health(http) is not None:
+        if _status(http, health_route) is not None:
             raise UserError(f"Something already answers at {url}. Stop it, or use another port.")
+        began = time.monotonic()
         try:
             process = subprocess.Popen(
                 command,
@@ -39,21 +67,20 @@ def started(
         except OSError as error:
             raise UserError(f"Cannot run {command[0]}: {error.strerror}.") from None
         try:
-            deadline = time.monotonic() + timeout_s
-            while _health(http) != httpx.codes.OK:
+            while _status(http, health_route) != httpx.codes.OK:
                 if process.poll() is not None:
                     raise UserError(f"The server exited with {process.returncode}. See {log}.")
-                if time.monotonic() > deadline:
+                if time.monotonic() > began + timeout_s:
                     raise UserError(f"{url} is not healthy after {timeout_s} s. See {log}.")
                 time.sleep(_POLL_PERIOD_S)
-            yield
+            yield Started(process.pid, time.monotonic() - began)
         finally:
             _stop(process)
 
 
-def _health(http: httpx.Client) -> int | None:
+def _status(http: httpx.Client, route: str) -> int | None:
     with suppress(httpx.TransportError):
-        return http.get("/health").status_code
+        return http.get(route).status_code
     return None
 
 
@@ -61,9 +88,17 @@ def _stop(process: subprocess.Popen) -> None:
     with suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGINT)
         process.wait(_STOP_TIMEOUT_S)
-    # Ray's workers leave the process group, but stay in the session that we made.
+    for pid in _members_of(process.pid):
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+    process.wait()
+
+
+def _members_of(session: int) -> list[int]:
+    """Ray's workers leave the process group, but stay in the session that we made."""
+    members = []
     for pid in psutil.pids():
         with suppress(ProcessLookupError, PermissionError):
-            if os.getsid(pid) == process.pid:
-                os.kill(pid, signal.SIGKILL)
-    process.wait()
+            if os.getsid(pid) == session:
+                members.append(pid)
+    return members

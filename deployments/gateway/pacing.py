@@ -1,0 +1,62 @@
+"""Merge tokens into fewer chunks once a Gateway has more than Serve's proxy should carry.
+
+Each chunk is a Ray message, which costs many times what a token does. Without a limit, a busy
+Gateway spends its core on them and its streams fall behind the engines.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+MAX_HOLD_S = 0.5
+"""No token waits longer than this to be merged, whatever the load."""
+
+_BURST_S = 0.25
+
+
+class ChunkBudget:
+    """Turns to send, shared by all streams. Within the rate, every turn has already come."""
+
+    def __init__(self, chunks_per_s: float) -> None:
+        self._spacing_s = 1 / chunks_per_s
+        self._last_turn = -float("inf")
+
+    def next_turn(self, now: float) -> float:
+        """Count a chunk sent at `now`, and return when its stream may send another."""
+        turn = max(self._last_turn, now - _BURST_S) + self._spacing_s
+        self._last_turn = min(turn, now + MAX_HOLD_S)
+        return self._last_turn
+
+
+class PacedCollector(RequestOutputCollector):
+    """vLLM merges what a reader has not yet taken, so holding a stream back is all it takes.
+
+    The first token, the last and an error are never held.
+    """
+
+    def __init__(self, budget: ChunkBudget, kind: RequestOutputKind, request_id: str) -> None:
+        super().__init__(kind, request_id)
+        self._budget = budget
+        self._turn = -float("inf")
+        self._ended = asyncio.Event()
+
+    def put(self, output: Any) -> None:
+        super().put(output)
+        if isinstance(output, Exception) or output.finished:
+            self._ended.set()
+
+    def get_nowait(self) -> None:
+        """Sends vLLM on to `get`."""
+
+    async def get(self) -> Any:
+        if (wait_s := self._turn - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._ended.wait()
+        output = await super().get()
+        self._turn = self._budget.next_turn(time.monotonic())
+        return output

@@ -1,0 +1,104 @@
+"""Keep a number of streamed completions open, with a client that costs as little as it can.
+
+The client shares its cores with the server, so it parses only each stream's last chunks.
+"""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import aiohttp
+
+from thinkserve.errors import UserError
+
+PROMPT_TOKENS = 16
+
+_PROMPT_IDS = range(100, 1000)
+_SILENCE_LIMIT_S = 600
+
+
+def prompts(count: int, seed: int) -> list[list[int]]:
+    """Random token ids, so that no prefix cache helps."""
+    rng = random.Random(seed)
+    return [rng.choices(_PROMPT_IDS, k=PROMPT_TOKENS) for _ in range(count)]
+
+
+@dataclass(frozen=True)
+class Figures:
+    tokens_per_s: float
+    first_token_ms: float
+    """The median over the requests."""
+    tokens_per_chunk: float
+
+
+@dataclass
+class StreamLoad:
+    url: str
+    model: str
+    _runs: int = field(default=0, init=False)
+
+    def run(
+        self, streams: int, requests: int, tokens: int, fields: Mapping[str, Any] | None = None
+    ) -> Figures:
+        """Raises `UserError` unless every request gets exactly `tokens` tokens."""
+        self._runs += 1
+        common = {
+            "model": self.model,
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **(fields or {}),
+        }
+        bodies = [common | {"prompt": prompt} for prompt in prompts(requests, self._runs)]
+        try:
+            seconds, replies = asyncio.run(self._send_all(bodies, streams))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UserError(f"A request to {self.url} failed: {error!r}") from None
+        first_token_s, chunks = zip(*replies, strict=True)
+        total = requests * tokens
+        return Figures(total / seconds, 1000 * median(first_token_s), total / sum(chunks))
+
+    async def _send_all(
+        self, bodies: Sequence[dict[str, Any]], streams: int
+    ) -> tuple[float, list[tuple[float, int]]]:
+        async def one_after_another(queue: Iterator[dict[str, Any]]) -> list[tuple[float, int]]:
+            return [await _stream(http, body) for body in queue]
+
+        connector = aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(sock_read=_SILENCE_LIMIT_S)
+        async with aiohttp.ClientSession(self.url, connector=connector, timeout=timeout) as http:
+            queue, began = iter(bodies), time.perf_counter()
+            lanes = await asyncio.gather(*(one_after_another(queue) for _ in range(streams)))
+            return time.perf_counter() - began, [reply for lane in lanes for reply in lane]
+
+
+async def _stream(http: aiohttp.ClientSession, body: dict[str, Any]) -> tuple[float, int]:
+    """Seconds to the first chunk, and how many chunks held text."""
+    began = time.perf_counter()
+    async with http.post("/v1/completions", json=body) as response:
+        text = await response.content.readany()
+        first_token_s = time.perf_counter() - began
+        text += await response.content.read()
+    if (delivered := _completion_tokens(text)) != body["max_tokens"]:
+        raise UserError(
+            f"A stream gave {delivered} of {body['max_tokens']} tokens, with status "
+            f"{response.status}. It ended: {text[-300:].decode(errors='replace')!r}"
+        )
+    return first_token_s, text.count(b'"text":')
+
+
+def _completion_tokens(text: bytes) -> int:
+    events = text.removesuffix(b"data: [DONE]\n\n").rstrip()
+    try:
+        return json.loads(events.rpartition(b"\n")[2][len("data: ") :])["usage"][
+            "completion_tokens"
+        ]
+    except (ValueError, KeyError, TypeError):
+        return 0
