@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve import Application
 
-from deployments import admin_key, loopback
+from deployments import admin_key, economies, loopback
 from deployments.settings import SettingsError, load
 
 logger = logging.getLogger("ray.serve")
@@ -40,6 +40,7 @@ def build(args: Mapping[str, Any]) -> Application:
     starts_ray = is_local and not ray.is_initialized()
     if starts_ray:
         loopback.stay_on_this_machine()
+        economies.apply()
     try:
         plan = make_plan(settings, is_local)
         host, port = plan.args.host or DEFAULT_HOST, plan.args.port

@@ -21,7 +21,7 @@ class GatewaySettings(BaseModel):
     max_requests: int = Field(default=4096, ge=1)
     """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""
 
-    chunks_per_s: int = Field(default=500, ge=1)
+    chunks_per_s: int = Field(default=250, ge=1)
     """Stream chunks a second, from one Gateway, beyond which each carries several tokens."""
 
     max_body_bytes: int = Field(default=32 * 2**20, ge=1024)

@@ -39,6 +39,7 @@ async def build_openai_app(
     app = build_app(args, _TASKS, config.model_config)
     # Its series would describe one Gateway only, and Serve already counts HTTP requests.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
+    app.middleware_stack = None  # Built already. Starlette builds it again on first use.
     app.state.server = SimpleNamespace(should_exit=False)
     await init_app_state(front_end, app.state, args, _TASKS)
 

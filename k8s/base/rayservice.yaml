@@ -45,6 +45,8 @@ spec:
                   name: VLLM_API_KEY
                   valueFrom:
                     secretKeyRef: {name: thinkserve, key: api-key}
+                # A second event loop in Serve's proxy costs a thread switch for every chunk.
+                - &one-loop {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - &hf-token
                   name: HF_TOKEN
                   valueFrom:
@@ -106,6 +108,7 @@ spec:
                   - *api-key
                   - *hf-token
                   - *drain
+                  - *one-loop
                   - {name: HF_HOME, value: /models}
                   # vLLM's own 600 s does not cover a first download.
                   - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "7200"}

@@ -1,0 +1,18 @@
+"""Ray's defaults suit a cluster. On one small machine they take time from the engines."""
+
+import os
+
+_VARIABLES = {
+    # A second event loop in the proxy costs a thread switch for every chunk.
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Each of these otherwise runs ten times a second, busy or not.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
+
+
+def apply() -> None:
+    """For the Ray that this process is about to start. The user's own values hold."""
+    for name, value in _VARIABLES.items():
+        os.environ.setdefault(name, value)
