@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 
 from cluster.metrics import AdaptiveOutcome
@@ -39,7 +40,8 @@ class Extensions:
     def _wrap(self, handler: Handler, annotate: Callable[[Any, Ticket], Any]) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             ticket = self._issue_ticket(request.model_extra or {})
-            if ticket.options is None and ticket.deadline is None:
+            ticket.keeps_chunks = _needs_single_tokens(request)
+            if ticket.options is None and ticket.deadline is None and not ticket.keeps_chunks:
                 return await handler(request, raw_request)
             request.vllm_xargs = {**(request.vllm_xargs or {}), TICKET_KEY: ticket}
             result = await handler(request, raw_request)
@@ -110,6 +112,15 @@ async def _annotated(
     async with aclosing(stream):
         async for piece in stream:
             yield annotate(piece, ticket)
+
+
+def _needs_single_tokens(request: Any) -> bool:
+    """Given several tokens at once, some of vLLM's tool parsers lose a call, and its responses
+    route gives the thinking's logprobs to the answer."""
+    if not request.stream:
+        return False
+    has_logprobs = isinstance(request, ResponsesRequest) and request.is_include_output_logprobs()
+    return has_logprobs or bool(getattr(request, "tools", None))
 
 
 def _deadline(milliseconds: Any) -> float | None:

@@ -3,7 +3,6 @@
 Input checks, detokenising, stop strings, `n>1` and logprobs all stay vLLM's own.
 """
 
-from functools import partial
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +14,7 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import async_llm
 
 from cluster.pool import NO_ENGINE, EnginePool
-from deployments.gateway.pacing import ChunkBudget, PacedCollector
+from deployments.gateway.pacing import ChunkBudget, PacedCollector, may_merge
 from deployments.gateway.remote_core import RemoteCore
 from deployments.gateway.usage import UsageReporter
 
@@ -31,9 +30,13 @@ class FrontEnd(async_llm.AsyncLLM):
         core: RemoteCore,
         pool: EnginePool,
         usage: UsageReporter,
+        chunks: ChunkBudget,
         log_requests: bool,
     ) -> None:
         self._pool = pool
+        self._chunks = chunks
+        # For good, since `AsyncLLM` makes a collector for each request.
+        async_llm.RequestOutputCollector = PacedCollector
         with _patch_collaborators(core, usage):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=log_requests)
 
@@ -42,6 +45,14 @@ class FrontEnd(async_llm.AsyncLLM):
             raise GracefulHTTPError(NO_ENGINE, HTTPStatus.SERVICE_UNAVAILABLE)
         super().check_admission(n, request_id)
 
+    async def add_request(
+        self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> PacedCollector:
+        collector = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        if may_merge(params):
+            collector.budget = self._chunks
+        return collector
+
     async def add_lora(self, lora_request: Any) -> bool:
         """Load it now to find a bad adapter at start-up. Later engines load it on first use."""
         replies = await self._pool.call_all("add_lora", lora_request, timeout_s=_LORA_TIMEOUT_S)
@@ -49,11 +60,6 @@ class FrontEnd(async_llm.AsyncLLM):
             if isinstance(reply, Exception) and not isinstance(reply, ConnectionError):
                 raise reply
         return True
-
-
-def pace_streams(chunks_per_s: float) -> None:
-    """For the whole process: `AsyncLLM` makes each request's collector itself."""
-    async_llm.RequestOutputCollector = partial(PacedCollector, ChunkBudget(chunks_per_s))
 
 
 def _patch_collaborators(core: RemoteCore, usage: UsageReporter) -> Any:

@@ -15,7 +15,8 @@ from cluster.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.config import resolve
 from deployments.gateway.extensions import Extensions
-from deployments.gateway.front_end import FrontEnd, pace_streams
+from deployments.gateway.front_end import FrontEnd
+from deployments.gateway.pacing import ChunkBudget
 from deployments.gateway.remote_core import RemoteCore
 from deployments.gateway.usage import UsageReporter
 from deployments.settings import Settings
@@ -34,8 +35,8 @@ async def build_openai_app(
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, settings)
 
-    pace_streams(settings.gateway.chunks_per_s)
-    front_end = FrontEnd(config, RemoteCore(source), pool, usage, args.enable_log_requests)
+    chunks = ChunkBudget(settings.gateway.chunks_per_s)
+    front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
     app = build_app(args, _TASKS, config.model_config)
     # Its series would describe one Gateway only, and Serve already counts HTTP requests.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]

@@ -9,8 +9,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from deployments.gateway.ticket import TICKET_KEY, Ticket
 
 MAX_HOLD_S = 0.5
 """No token waits longer than this to be merged, whatever the load."""
@@ -32,21 +34,37 @@ class ChunkBudget:
         return self._last_turn
 
 
+def may_merge(params: SamplingParams) -> bool:
+    """With `n>1`, one choice's first token would wait for another's turn."""
+    ticket = (params.extra_args or {}).get(TICKET_KEY)
+    return (
+        params.output_kind is RequestOutputKind.DELTA
+        and params.n == 1
+        and params.stream_interval is None
+        and not (isinstance(ticket, Ticket) and ticket.keeps_chunks)
+    )
+
+
 class PacedCollector(RequestOutputCollector):
     """vLLM merges what a reader has not yet taken, so holding a stream back is all it takes.
 
-    The first token, the last and an error are never held.
+    The first token, the last and an error are never held. Nor is anything without a `budget`.
     """
 
-    def __init__(self, budget: ChunkBudget, kind: RequestOutputKind, request_id: str) -> None:
-        super().__init__(kind, request_id)
-        self._budget = budget
+    def __init__(self, output_kind: RequestOutputKind, request_id: str) -> None:
+        super().__init__(output_kind, request_id)
+        self.budget: ChunkBudget | None = None
         self._turn = -float("inf")
         self._ended = asyncio.Event()
+        self._error: Exception | None = None
 
     def put(self, output: Any) -> None:
-        super().put(output)
-        if isinstance(output, Exception) or output.finished:
+        failed = isinstance(output, Exception)
+        if failed and self.output is not None:
+            self._error = output  # vLLM would put it in the place of the held tokens.
+        else:
+            super().put(output)
+        if failed or output.finished:
             self._ended.set()
 
     def get_nowait(self) -> None:
@@ -58,5 +76,8 @@ class PacedCollector(RequestOutputCollector):
                 async with asyncio.timeout(wait_s):
                     await self._ended.wait()
         output = await super().get()
-        self._turn = self._budget.next_turn(time.monotonic())
+        if self._error is not None:
+            super().put(self._error)
+        if self.budget is not None:
+            self._turn = self.budget.next_turn(time.monotonic())
         return output

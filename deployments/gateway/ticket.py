@@ -23,6 +23,8 @@ class Ticket:
 
     options: Options | None
     deadline: float | None
+    keeps_chunks: bool = False
+    """Whether the stream's tokens must not be merged under load."""
     choices: list[Choice] = field(default_factory=list, repr=False)
     """vLLM submits prompts, and each prompt's samples, in order: this is the response's order."""
 

@@ -65,7 +65,7 @@ def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(tmp_pat
     options = "--servers=thinkserve", "--repeats=1", "--memory-requests=20", f"--output={tmp_path}"
     result = run_json(capsys, "bench", "overhead", *options)
     ours = result["servers"]["thinkserve"]
-    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 4
+    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 5
     assert [sample["requests"] for sample in ours["memory"]] == list(range(0, 21, 2))
     assert ours["memory"][0]["mb"] > 1000  # Several processes hold torch.
     assert (tmp_path / "overhead.png").exists()

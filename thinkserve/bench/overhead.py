@@ -1,6 +1,7 @@
 """Start bare vLLM, Ray Serve LLM and thinkserve in turn, and time streamed completions.
 
 The model has one layer and random weights, so that the serving layer is what differs.
+The -direct servers run Ray's HAProxy, which listens on every interface while they last.
 """
 
 import argparse
@@ -41,6 +42,7 @@ _CASES = {"1 stream": Case(1, 20, 4), "32 streams": Case(32, 64, 128)}
 _OUR_CASES = {
     "320 streams": Case(320, 320, 128),
     "32 streams, loop on": Case(32, 64, 128, {"adaptive_compute": {"token_interval": 10**6}}),
+    "32 streams, unmerged": Case(32, 64, 128, {"stream_interval": 1}),
 }
 _MEMORY_SAMPLES = 10
 _DEFAULT_SERVERS = "vllm,ray-llm,ray-llm-direct,thinkserve"
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     has_ray_llm = all(map(importlib.util.find_spec, ("pandas", "pyarrow")))
     if not has_ray_llm and any(CONTENDERS[name].is_ray_llm for name in args.servers):
         raise UserError(
-            "Ray Serve LLM needs more packages: `uv pip install pandas pyarrow`. "
+            "Ray Serve LLM needs the `ray-llm` extra: `pip install '.[ray-llm]'`. "
             "Or leave it out with --servers vllm,thinkserve."
         )
     make_folder(args.output)

@@ -12,6 +12,7 @@ _FIGURE_OF = {
     "32 streams": "tokens_per_s",
     "320 streams": "tokens_per_s",
     "32 streams, loop on": "tokens_per_s",
+    "32 streams, unmerged": "tokens_per_s",
 }
 
 

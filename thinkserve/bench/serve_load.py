@@ -102,7 +102,9 @@ class ServeLoad:
         options.metric_percentiles = ",".join(map(str, PERCENTILES))
         options.disable_tqdm = options.save_detailed = True
         # A rank with other traffic refuses to reset its cache. The salt keeps points apart anyway.
-        options.extra_body = {"cache_salt": uuid.uuid4().hex} | (options.extra_body or {})
+        # An explicit interval stops the Gateway merging tokens, whose gaps are being timed.
+        ours = {"cache_salt": uuid.uuid4().hex, "stream_interval": 1}
+        options.extra_body = ours | (options.extra_body or {})
         if server.api_key:
             options.header = [f"Authorization=Bearer {server.api_key}", *(options.header or ())]
         return options

@@ -3,9 +3,10 @@ from itertools import pairwise
 
 import pytest
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from deployments.gateway.pacing import MAX_HOLD_S, ChunkBudget, PacedCollector
+from deployments.gateway.pacing import MAX_HOLD_S, ChunkBudget, PacedCollector, may_merge
+from deployments.gateway.ticket import TICKET_KEY, Ticket
 
 
 def chunk_times(streams, tokens_per_s, budget, seconds=10):
@@ -48,7 +49,8 @@ def token(token_id, finished=False):
 @pytest.fixture
 async def held():
     """A stream's collector and its reader, after a first token that did not wait."""
-    collector = PacedCollector(NoTurns(), RequestOutputKind.DELTA, "r")
+    collector = PacedCollector(RequestOutputKind.DELTA, "r")
+    collector.budget = NoTurns()
     collector.put(token(1))
     assert (await collector.get()).outputs[0].token_ids == [1]
     collector.put(token(2))
@@ -65,8 +67,24 @@ async def test_the_last_token_goes_at_once_with_all_that_were_held(held):
     assert (output.outputs[0].text, output.finished) == ("2 3 ", True)
 
 
-async def test_an_error_goes_at_once(held):
+async def test_an_error_goes_at_once_behind_the_tokens_that_were_held(held):
     collector, reader = held
     collector.put(ValueError("lost"))
+    assert (await asyncio.wait_for(reader, 60)).outputs[0].text == "2 "
     with pytest.raises(ValueError, match="lost"):
-        await asyncio.wait_for(reader, 60)
+        await asyncio.wait_for(collector.get(), 60)
+
+
+@pytest.mark.parametrize(
+    ("fields", "merges"),
+    [
+        ({}, True),
+        ({"n": 2}, False),
+        ({"stream_interval": 1}, False),
+        ({"output_kind": RequestOutputKind.FINAL_ONLY}, False),
+        ({"extra_args": {TICKET_KEY: Ticket(None, None, keeps_chunks=True)}}, False),
+        ({"extra_args": {TICKET_KEY: "a client's own value"}}, True),
+    ],
+)
+def test_which_streams_may_merge(fields, merges):
+    assert may_merge(SamplingParams(**{"output_kind": RequestOutputKind.DELTA} | fields)) is merges
