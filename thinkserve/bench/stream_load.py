@@ -18,7 +18,7 @@ from thinkserve.errors import UserError
 
 PROMPT_TOKENS = 16
 
-_PROMPT_IDS = range(100, 1000)
+_PROMPT_IDS = range(100, 256)  # Even a vocabulary of bytes has these.
 _SILENCE_LIMIT_S = 600
 
 
