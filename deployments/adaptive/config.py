@@ -63,6 +63,7 @@ class Options:
     threshold: float
     window: int
     must_close_thinking: bool
+    ignores_closing_brace: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +133,7 @@ def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True
         threshold=threshold,
         window=settings.window or WINDOWS[settings.effort],
         must_close_thinking=preset.must_close_thinking and has_markers,
+        ignores_closing_brace=preset.ignores_closing_brace,
     )
 
 

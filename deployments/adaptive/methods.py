@@ -74,6 +74,8 @@ class Logprob(Method):
         probe = probes[-1]
         # After a bare `\boxed` the first token is the brace, whose spelling is anyone's guess.
         logprobs = probe.logprobs[1:] if self.options.prompt.endswith(BOX) else probe.logprobs
+        if self.options.ignores_closing_brace and asks_for_box(self.options.prompt):
+            logprobs = logprobs[:-1]  # The probe ended there.
         if not probe.answer or not logprobs:
             return 0.0
         if self.options.must_close_thinking and not probe.closed_thinking:

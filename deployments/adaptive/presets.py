@@ -23,6 +23,8 @@ class Preset:
     agreement_thresholds: ByEffort = field(default_factory=lambda: AGREEMENT_THRESHOLDS)
     must_close_thinking: bool = False
     """Whether a probe counts only if the model goes on to close its thinking."""
+    ignores_closing_brace: bool = False
+    """Whether the token that closes the box is left out of a probe's confidence."""
 
     def threshold(self, method: str, effort: Effort) -> float:
         return (self.agreement_thresholds if method == "agreement" else self.thresholds)[effort]
@@ -37,6 +39,8 @@ PRESETS = (
         agreement_thresholds={"light": 0.9995, "medium": 0.998, "heavy": 0.996},
         must_close_thinking=True,
     ),
+    # However sure of its answer, SmolLM3 wavers between one newline and two after the brace.
+    Preset(r"smollm3", ignores_closing_brace=True),
     Preset(r""),
 )
 

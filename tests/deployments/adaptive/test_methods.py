@@ -19,6 +19,21 @@ def probe(answer, *probabilities, text=""):
     return Probe(100, 4, text, answer, tuple(map(math.log, probabilities)))
 
 
+@pytest.mark.parametrize("name", ["logprob", "agreement"])
+def test_doubt_about_the_closing_brace_does_not_hold_smollm3_back(name):
+    smol = method(name, "HuggingFaceTB/SmolLM3-3B")
+    sure_of_the_answer = [probe("540", 1, 0.9999, 0.93)]
+    assert smol.is_settled(sure_of_the_answer)
+    assert not method(name).is_settled(sure_of_the_answer)
+    assert not smol.is_settled([probe("540", 1, 0.93, 0.9999)])
+    assert not smol.is_settled([probe("5", 1, 1)]), "nothing is left to judge it by"
+
+
+def test_a_free_text_probe_has_no_brace_to_leave_out():
+    smol = method("logprob", "HuggingFaceTB/SmolLM3-3B", prompt="Ready?")
+    assert smol.confidence([probe("7", 1, 0.25)]) == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize(
     ("prompt", "reply", "answer"),
     [
