@@ -59,12 +59,14 @@ def test_no_probe_that_kills_a_pod_waits_for_the_model(overlay):
     assert overlay.head.container["readinessProbe"]["httpGet"] == ray_itself
 
 
-def test_the_timeouts_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
+def test_the_variables_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
     from ray._private import ray_constants
+    from ray.serve._private import constants as serve_constants
     from vllm.envs import environment_variables
 
     names = [name for pods in overlay.pods for name in pods.environment]
-    assert all(hasattr(ray_constants, name) for name in names if name.startswith("RAY_"))
+    read_by_ray = vars(ray_constants) | vars(serve_constants)
+    assert all(name in read_by_ray for name in names if name.startswith("RAY_"))
     assert all(name in environment_variables for name in names if name.startswith("VLLM_"))
     assert int(overlay.workers.environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 3600
 
