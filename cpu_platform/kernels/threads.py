@@ -1,5 +1,6 @@
-"""Keeps numba's thread count in step with torch's."""
+"""Lets numba and torch share OpenMP's threads."""
 
+import functools
 import threading
 
 import numba
@@ -12,6 +13,19 @@ def match_torch_threads() -> int:
     """Call before a parallel kernel: each microbatch's thread has a count of its own."""
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if threads != getattr(_last, "threads", None):  # setting it costs as much as a small product
+        _start_numba()
         numba.set_num_threads(threads)
         _last.threads = threads
     return threads
+
+
+@functools.cache
+def _start_numba() -> None:
+    """On a thread of its own, since numba turns on nested OpenMP for the thread that starts it.
+
+    With nesting, BLAS makes new threads for every small product inside torch's attention, which
+    then takes hundreds of times as long.
+    """
+    starter = threading.Thread(target=numba.get_num_threads)
+    starter.start()
+    starter.join()
