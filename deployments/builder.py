@@ -1,7 +1,9 @@
 """From settings to a running start: check everything that can be checked, then bind the graph."""
 
 import logging
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,19 +23,22 @@ def build_or_exit(args: Mapping[str, Any]) -> Application:
     """`build`, but a refusal is one line on a terminal and not a traceback."""
     in_a_task = ray.is_initialized()
     try:
-        return build(args)
+        return build(args, owns_serve=_is_plain_serve_run())
     except SettingsError as error:
         if in_a_task:
             raise
         raise SystemExit(f"thinkserve: {error}") from None
 
 
-def build(args: Mapping[str, Any]) -> Application:
-    """Raises `SettingsError` before any weights load."""
+def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
+    """Raises `SettingsError` before any weights load.
+
+    `owns_serve` says that the caller has no wishes of its own for Ray or Serve, if we start them.
+    """
     settings = load(args)
     logger.info("Checking the settings.")
     # Only now, so that a mistyped setting is refused without waiting for vLLM to import.
-    from deployments import graph, machine, preflight
+    from deployments import direct, graph, machine, preflight
     from deployments.plan import make_plan
 
     is_local = machine.is_local_start()
@@ -64,11 +69,19 @@ def build(args: Mapping[str, Any]) -> Application:
         "Starting %s on %s: %d group(s) of %d rank(s).",
         *(plan.args.model, spec.device.upper(), spec.groups, spec.group_size),
     )
-    if starts_ray and (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
+    if starts_ray and owns_serve and settings.gateway.ingress == "auto":
+        direct.start_serve(host, port)
+    elif starts_ray and (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
         # `serve run` has no flags for these, but it uses a Serve that is already running.
         ray.init(namespace="serve")
         serve.start(http_options={"host": host, "port": port})
     return graph.bind(plan, key, is_local)
+
+
+def _is_plain_serve_run() -> bool:
+    """Its flags, such as a route prefix or a runtime environment, need Serve's usual start."""
+    command = [Path(word).name for word in sys.argv[:2]]
+    return command == ["serve", "run"] and not any(word.startswith("-") for word in sys.argv)
 
 
 def _first_problem(error: ValidationError) -> str:

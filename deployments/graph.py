@@ -45,7 +45,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         health_check_period_s=2,
         health_check_timeout_s=20,
         **_engine_placement(spec),
-        **_scaling(spec.ranks, spec.max_ranks, spec.settings, **_BY_DEMAND),
+        **_scaling(spec.ranks, spec.max_ranks, spec.settings),
         **shared,
     ).bind(spec, controller)
 
@@ -55,7 +55,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         max_surge_percent=100,
         ray_actor_options={"num_cpus": _TOKEN_CPUS},
         health_check_period_s=2,
-        **_scaling(front.replicas, front.max_replicas, spec.settings, **_BY_DEMAND),
+        **_scaling(front.replicas, front.max_replicas, spec.settings),
         **shared,
     ).bind(settings.adaptive_compute, spec.edition, front.streams_per_replica, engines)
 
@@ -72,17 +72,9 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         # Above the Gateway's own limit, which answers with an OpenAI error and spares /health.
         max_ongoing_requests=2 * front.max_requests + _ADMIN_CALLS,
         max_queued_requests=front.max_requests,
-        **_scaling(
-            front.replicas,
-            front.max_replicas,
-            spec.settings,
-            target_ongoing_requests=front.streams_per_replica,
-        ),
+        **_scaling(front.replicas, front.max_replicas, spec.settings),
         **shared,
     ).bind(spec, settings, SecretStr(admin_key), controller, adaptive, engines)
-
-
-_BY_DEMAND = {"policy": {"policy_function": autoscaling.POLICY}}
 
 
 def _engine_placement(spec: EngineSpec) -> dict[str, Any]:
@@ -97,7 +89,7 @@ def _engine_placement(spec: EngineSpec) -> dict[str, Any]:
     return {"ray_actor_options": actor, "gang_scheduling_config": gang}
 
 
-def _scaling(least: int, most: int, settings: ClusterSettings, **signal: Any) -> dict[str, Any]:
+def _scaling(least: int, most: int, settings: ClusterSettings) -> dict[str, Any]:
     if most <= least:
         return {"num_replicas": least}
     return {
@@ -106,6 +98,6 @@ def _scaling(least: int, most: int, settings: ClusterSettings, **signal: Any) ->
             "max_replicas": most,
             "upscale_delay_s": settings.upscale_delay_s,
             "downscale_delay_s": settings.downscale_delay_s,
-            **signal,
+            "policy": {"policy_function": autoscaling.POLICY},
         }
     }

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from deployments.builder import build
 
     try:
-        application = build(settings_from(args))
+        application = build(settings_from(args), owns_serve=True)
     except SettingsError as error:
         raise UserError(str(error)) from None
     try:

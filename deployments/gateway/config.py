@@ -1,5 +1,7 @@
 """The front door's size and limits."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_NESTING = 64
@@ -20,6 +22,9 @@ class GatewaySettings(BaseModel):
 
     max_requests: int = Field(default=4096, ge=1)
     """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""
+
+    ingress: Literal["auto", "proxy"] = "auto"
+    """With auto, a Ray that thinkserve starts has no Serve proxy: the Gateways listen."""
 
     chunks_per_s: int = Field(default=250, ge=1)
     """Stream chunks a second, from one Gateway, beyond which each carries several tokens."""

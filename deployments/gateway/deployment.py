@@ -7,13 +7,14 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 from vllm import envs
 
-from cluster import discovery, vllm_options
+from cluster import autoscaling, discovery, vllm_options
 from cluster.config import ENGINE, EngineSpec
 from cluster.pool import EnginePool
-from deployments import admin_key
+from deployments import admin_key, direct
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.guard import Guard
+from deployments.gateway.listener import Listener
 from deployments.gateway.openai_app import build_openai_app
 from deployments.gateway.operator_app import build_operator_app
 from deployments.gateway.usage import UsageReporter
@@ -38,6 +39,7 @@ class Gateway:
         usage = UsageReporter(pool)
         openai_app = await build_openai_app(args, settings, dispatcher, pool, usage)
         self._front_end = openai_app.state.engine_client
+        self._capacity = settings.gateway.streams_per_replica
         self._app = Guard(
             openai_app,
             build_operator_app(pool, usage, controller, spec.settings.ack_timeout_s),
@@ -53,5 +55,10 @@ class Gateway:
         """Where `vllm serve` would exit, Serve replaces the replica."""
         await self._front_end.check_health()
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve counts only the requests that come through its proxy."""
+        return autoscaling.report(self._front_end.get_num_unfinished_requests() / self._capacity)
+
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._app
+        bound = direct.gateway_socket()
+        return self._app if bound is None else Listener(self._app, bound)

@@ -1,0 +1,44 @@
+"""Start Serve with no proxy, and have the Gateways share its port.
+
+The proxy turns each request and each chunk into Ray messages. On a cluster that buys a way in
+from every node. On one machine it buys nothing, and costs more than the rest of the Gateway.
+"""
+
+import os
+import socket
+
+import ray
+from ray import serve
+
+_ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
+"""Every actor of the Ray that we start inherits it, so it holds for a redeploy too."""
+
+_reservations: list[socket.socket] = []
+
+
+def start_serve(host: str, port: int) -> None:
+    reservation = _bind(host, port)
+    # Now only a Gateway's bind succeeds, so a second start is refused even while this one loads.
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    _reservations.append(reservation)
+
+    os.environ[_ADDRESS_VARIABLE] = f"{host} {port}"
+    ray.init(namespace="serve")
+    serve.start(proxy_location="Disabled", http_options={"host": host, "port": port})
+
+
+def gateway_socket() -> socket.socket | None:
+    """None where requests come through Serve's proxy."""
+    if _ADDRESS_VARIABLE not in os.environ:
+        return None
+    host, port = os.environ[_ADDRESS_VARIABLE].split()
+    return _bind(host, int(port))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """The kernel spreads connections over all the sockets that listen on the port."""
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    bound.bind((host, port))
+    return bound
