@@ -1,4 +1,4 @@
-"""The platform's one patch: vLLM has no hook for the compiled ops that its CPU runner calls."""
+"""A patch: vLLM has no hook for the compiled ops that its CPU runner calls."""
 
 from importlib.metadata import version
 

@@ -13,18 +13,19 @@ from ray import serve
 _ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
 """Every actor of the Ray that we start inherits it, so it holds for a redeploy too."""
 
-_reservations: list[socket.socket] = []
-
 
 def start_serve(host: str, port: int) -> None:
-    reservation = _bind(host, port)
-    # Now only a Gateway's bind succeeds, so a second start is refused even while this one loads.
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
-    _reservations.append(reservation)
-
-    os.environ[_ADDRESS_VARIABLE] = f"{host} {port}"
+    reserve(host, port).detach()  # Kept until this process ends.
     ray.init(namespace="serve")
     serve.start(proxy_location="Disabled", http_options={"host": host, "port": port})
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Keep the port for Gateways, so that a second start is refused even while this one loads."""
+    reservation = _bind(host, port)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    os.environ[_ADDRESS_VARIABLE] = f"{host} {port}"
+    return reservation
 
 
 def gateway_socket() -> socket.socket | None:

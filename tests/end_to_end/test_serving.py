@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.actors import replica_process
 from tests.support.server import wait_until
 from tests.support.shared_server import MAX_BODY_BYTES, MAX_MODEL_LEN, MAX_REQUESTS
 from tests.support.streams import GREEDY, Stream, complete, stream
@@ -141,6 +142,11 @@ def test_a_bad_request_is_told_the_cause(server, body, status, cause):
 @pytest.mark.parametrize("path", ["/invocations", "/docs", "/version", "/v1/messages"])
 def test_vllms_other_routes_are_not_exposed(server, path):
     assert server.http.post(path, json={"prompt": "a"}).status_code == 404
+
+
+def test_a_plain_start_has_no_proxy(server):
+    assert replica_process(server, "Gateway")
+    assert not any("ProxyActor" in " ".join(each.cmdline()) for each in server.processes())
 
 
 def test_the_admin_key_is_private_and_never_logged(server):

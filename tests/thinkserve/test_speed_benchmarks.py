@@ -67,5 +67,7 @@ def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(tmp_pat
     ours = result["servers"]["thinkserve"]
     assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 5
     assert [sample["requests"] for sample in ours["memory"]] == list(range(0, 21, 2))
+    busy = ours["cases"]["32 streams"]
+    assert busy["gateway_us_per_token"] > busy["proxy_us_per_token"] == 0
     assert ours["memory"][0]["mb"] > 1000  # Several processes hold torch.
     assert (tmp_path / "overhead.png").exists()

@@ -1,7 +1,7 @@
 """Start bare vLLM, Ray Serve LLM and thinkserve in turn, and time streamed completions.
 
 The model has one layer and random weights, so that the serving layer is what differs.
-The -direct servers run Ray's HAProxy, which listens on every interface while they last.
+ray-llm-direct and thinkserve-haproxy run Ray's HAProxy, which listens on every interface.
 """
 
 import argparse
@@ -44,8 +44,9 @@ _OUR_CASES = {
     "32 streams, loop on": Case(32, 64, 128, {"adaptive_compute": {"token_interval": 10**6}}),
     "32 streams, unmerged": Case(32, 64, 128, {"stream_interval": 1}),
 }
+_WATCHED = {"gateway": "ServeReplica:default:Gateway", "proxy": "ProxyActor"}
 _MEMORY_SAMPLES = 10
-_DEFAULT_SERVERS = "vllm,ray-llm,ray-llm-direct,thinkserve"
+_DEFAULT_SERVERS = "vllm,thinkserve,thinkserve-proxy,ray-llm,ray-llm-direct"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +100,7 @@ def _measure(
         # The cases take turns, so that a slow spell of the machine falls on all alike.
         for _ in range(1 + args.repeats):
             for label, case in cases.items():
-                runs[label].append(asdict(load.run(*case)))
+                runs[label].append(_run_case(load, case, process))
                 bar.advance(task)
         memory = _follow_memory(load, process, args.memory_requests) if name == "thinkserve" else []
     warm = {label: figures[1:] for label, figures in runs.items()}
@@ -107,6 +108,15 @@ def _measure(
         "cases": {label: _medians(figures) for label, figures in warm.items()},
         "memory": memory,
     }
+
+
+def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
+    before = {part: process.cpu_seconds(title) for part, title in _WATCHED.items()}
+    figures = asdict(load.run(*case))
+    for part, title in _WATCHED.items():
+        spent_s = process.cpu_seconds(title) - before[part]
+        figures[f"{part}_us_per_token"] = 1e6 * spent_s / (case.requests * case.tokens)
+    return figures
 
 
 def _follow_memory(load: StreamLoad, process: Started, requests: int) -> list[dict[str, float]]:

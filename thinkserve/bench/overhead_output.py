@@ -46,6 +46,7 @@ def show(result: Result, console: Console) -> None:
                 "" if ratio is None else f"{ratio:.2f}",
             )
     console.print(rows)
+    _show_costs(result["servers"], console)
     console.print(
         f"Medians of {result['repeats']} on {result['cores']} cores. Ratios are to {_BASELINE} "
         "at 1 and 32 streams, and otherwise to the server's own 32 streams."
@@ -56,6 +57,17 @@ def show(result: Result, console: Console) -> None:
                 f"{name} held {memory[0]['mb']:,.0f} MB, and {memory[-1]['mb']:,.0f} MB after "
                 f"{memory[-1]['requests']:,} more requests."
             )
+
+
+def _show_costs(servers: dict[str, Any], console: Console) -> None:
+    rows = table("server", "case", "Gateway µs/token", "Serve's proxy µs/token", title="CPU time")
+    for name, server in servers.items():
+        for label, case in server["cases"].items():
+            costs = case["gateway_us_per_token"], case["proxy_us_per_token"]
+            if costs[0] and _FIGURE_OF[label] == "tokens_per_s":
+                rows.add_row(name, label, *(f"{cost:,.0f}" if cost else "" for cost in costs))
+    if rows.row_count:
+        console.print(rows)
 
 
 def plot(result: Result, figure: Any) -> None:

@@ -28,8 +28,11 @@ class Started:
         """Of all its processes, with shared pages counted once."""
         return int(self._total(lambda process: process.memory_full_info().pss))
 
-    def cpu_seconds(self) -> float:
-        return self._total(lambda process: sum(process.cpu_times()[:4]))
+    def cpu_seconds(self, title: str = "") -> float:
+        """Of the processes whose command line holds `title`."""
+        return self._total(
+            lambda process: sum(process.cpu_times()[:4]) * (title in " ".join(process.cmdline()))
+        )
 
     def _total(self, measure: Callable[[psutil.Process], float]) -> float:
         total = 0.0
