@@ -10,6 +10,7 @@ import ray
 from pydantic import ValidationError
 from ray import serve
 from ray.serve import Application
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 
 from deployments import admin_key, economies, loopback
 from deployments.settings import SettingsError, load
@@ -69,7 +70,8 @@ def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
         "Starting %s on %s: %d group(s) of %d rank(s).",
         *(plan.args.model, spec.device.upper(), spec.groups, spec.group_size),
     )
-    if starts_ray and owns_serve and settings.gateway.ingress == "auto":
+    wants_proxy = settings.gateway.ingress == "proxy" or RAY_SERVE_ENABLE_HA_PROXY
+    if starts_ray and owns_serve and not wants_proxy:
         direct.start_serve(host, port)
     elif starts_ray and (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
         # `serve run` has no flags for these, but it uses a Serve that is already running.

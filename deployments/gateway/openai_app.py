@@ -38,7 +38,7 @@ async def build_openai_app(
     chunks = ChunkBudget(settings.gateway.chunks_per_s)
     front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
     app = build_app(args, _TASKS, config.model_config)
-    # Its series would describe one Gateway only, and Serve already counts HTTP requests.
+    # Its series would describe one Gateway only. Serve's proxy counts HTTP requests.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
     app.state.server = SimpleNamespace(should_exit=False)

@@ -1,7 +1,7 @@
-"""Merge tokens into fewer chunks once a Gateway has more than Serve's proxy should carry.
+"""Merge tokens into fewer chunks once a Gateway has many to send.
 
-Each chunk is a Ray message, which costs many times what a token does. Without a limit, a busy
-Gateway spends its core on them and its streams fall behind the engines.
+A chunk costs many times what a token does, above all as a Ray message to Serve's proxy. Without
+a limit, a busy Gateway spends its core on them and its streams fall behind the engines.
 """
 
 import asyncio

@@ -4,11 +4,12 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
 from ray.serve._private.build_app import build_app
 
-from deployments import graph, machine
+from deployments import builder, graph, machine
 from deployments.builder import build
 from deployments.plan import make_plan
 from deployments.settings import SettingsError, load
@@ -61,6 +62,21 @@ def test_a_port_in_use_is_refused():
         port = taken.getsockname()[1]
         with pytest.raises(SettingsError, match=f"port {port}.*in use.*engine.port"):
             build({"model": tiny_dense(), "engine.port": port})
+
+
+@pytest.mark.parametrize(
+    ("command", "owns_serve"),
+    [
+        ("/venv/bin/serve run deployments:app groups=2", True),
+        ("/venv/bin/serve run --route-prefix /llm deployments:app", False),
+        ("/venv/bin/serve build deployments:app", False),
+        ("my_program.py", False),
+    ],
+)
+def test_only_a_plain_serve_run_may_go_without_the_proxy(monkeypatch, command, owns_serve):
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.setattr(builder, "build", lambda _, owns_serve: owns_serve)
+    assert builder.build_or_exit({}) is owns_serve
 
 
 def test_serve_run_prints_a_refusal_without_a_traceback(tmp_path):

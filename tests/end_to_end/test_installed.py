@@ -49,6 +49,7 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
     port, key = free_port(), "a-key-for-clients"
     command = [python.parent / "thinkserve", "serve", tiny_dense(), "-dp", "2", "--port", port]
     command += ["--api-key", key, "--scheduler-max-num-seqs", "3", "--gateway-replicas", "2"]
+    command += ["--gateway-ingress", "proxy"]
 
     with running(command, port, tmp_path, cwd=tmp_path) as server:
         assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 401

@@ -13,7 +13,6 @@ from thinkserve.bench.server_process import Started, started
 
 _START_TIMEOUT_S = 1800
 _THROUGH_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
-_WITH_A_PROXY = {"gateway_ingress": "proxy"}
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,8 @@ CONTENDERS = {
         {"stream_batching_interval_ms": 0},
     ),
     "thinkserve": Contender(_OURS),
-    "thinkserve-proxy": Contender(_OURS, extra_options=_WITH_A_PROXY),
-    "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY, _WITH_A_PROXY),
+    "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
+    "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
 }
 
 

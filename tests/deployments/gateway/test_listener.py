@@ -49,10 +49,8 @@ async def names(port, connections):
 async def test_a_replaced_gateway_finishes_its_streams_and_leaves_new_ones_to_its_successor(port):
     may_finish = asyncio.Event()
     old = await start_gateway("old", may_finish)
-    async with (
-        httpx.AsyncClient() as http,
-        http.stream("GET", f"http://127.0.0.1:{port}/stream") as r,
-    ):
+    url = f"http://127.0.0.1:{port}/stream"
+    async with httpx.AsyncClient() as http, http.stream("GET", url) as stream:
         new = await start_gateway("new")
         assert await names(port, 40) == {"old", "new"}
 
@@ -62,7 +60,7 @@ async def test_a_replaced_gateway_finishes_its_streams_and_leaves_new_ones_to_it
         assert not stopping.done()
 
         may_finish.set()
-        assert await r.aread() == b"begunfinished"
+        assert await stream.aread() == b"begunfinished"
         await stopping
     await new.shutdown()
 
