@@ -8,18 +8,22 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from cpu_platform.kernels.panels import lay_out, multiply_panels
 from cpu_platform.kernels.product import multiply_groups
 from cpu_platform.kernels.threads import match_torch_threads
+from cpu_platform.kernels.vectors import LANES
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """vLLM's `cpu_linear`: from the input, the layer's weight and its bias to the output."""
 
 MAX_KERNEL_ROWS = 16
-"""With more rows than this, BLAS beats our kernel."""
+"""With more rows than this, BLAS beats the kernel that reads a weight in place."""
+MAX_ROWS_BESIDE_PANELS = 2
+"""With more rows than this, panels beat it."""
 MIN_KERNEL_ELEMENTS = 1 << 16
 """A smaller weight stays in the CPU's cache, where BLAS is as quick."""
-MIN_PACKED_ELEMENTS = 1 << 22
-"""From this size, a weight that oneDNN has laid out once beats both at all but the fewest rows."""
+MIN_PACKED_ELEMENTS = 1 << 20
+"""From this size, a large model's weight gives up its own layout for panels."""
 MAX_DOUBLED_BYTES = 1 << 30
 """A model this small keeps its weights in both layouts, and uses the better one in each step."""
 
@@ -57,8 +61,12 @@ def speed_up_linear_layers(model: torch.nn.Module) -> None:
         weight = layer.weight.data
         if not _suits_kernel(weight[None]):
             continue
-        if is_small:
-            layer.cpu_linear = in_place_linear(weight, for_many_rows=packed_linear(weight))
+        if len(weight) % LANES:
+            layer.cpu_linear = in_place_linear(weight)
+        elif is_small:
+            layer.cpu_linear = in_place_linear(
+                weight, MAX_ROWS_BESIDE_PANELS, packed_linear(weight)
+            )
         # An output head may double as the embedding, so it cannot give up its layout.
         elif isinstance(layer, LinearBase) and weight.numel() >= MIN_PACKED_ELEMENTS:
             layer.cpu_linear = packed_linear(weight)
@@ -68,18 +76,29 @@ def speed_up_linear_layers(model: torch.nn.Module) -> None:
 
 
 def packed_linear(weight: Tensor) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, MAX_KERNEL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x, _, bias: product(x, packed, bias, "none", [], "")
-
-
-def in_place_linear(weight: Tensor, for_many_rows: Linear = torch.nn.functional.linear) -> Linear:
-    """A lean `GroupedLinear` of one group: at batch 1, calls cost nearly as much as products."""
-    stack, (outputs, inputs) = weight.numpy()[None], weight.shape
-    one_group = [np.array([(0, 0, rows)]) for rows in range(MAX_KERNEL_ROWS + 1)]
+    panels, (outputs, inputs) = lay_out(weight.numpy()), weight.shape
 
     def linear(x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
-        if x.numel() > MAX_KERNEL_ROWS * inputs:
+        out = x.new_empty(*x.shape[:-1], outputs)
+        match_torch_threads()
+        rows = x.contiguous().numpy().reshape(-1, inputs)
+        multiply_panels(rows, panels, out.numpy().reshape(-1, outputs))
+        return out if bias is None else out.add_(bias)
+
+    return linear
+
+
+def in_place_linear(
+    weight: Tensor,
+    max_rows: int = MAX_KERNEL_ROWS,
+    for_many_rows: Linear = torch.nn.functional.linear,
+) -> Linear:
+    """A lean `GroupedLinear` of one group: at batch 1, calls cost nearly as much as products."""
+    stack, (outputs, inputs) = weight.numpy()[None], weight.shape
+    one_group = [np.array([(0, 0, rows)]) for rows in range(max_rows + 1)]
+
+    def linear(x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
+        if x.numel() > max_rows * inputs:
             return for_many_rows(x, weight, bias)
         given = x.contiguous().numpy()
         rows = given.reshape(-1, inputs)

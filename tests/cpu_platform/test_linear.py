@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from cpu_platform import linear
 from cpu_platform.experts import LocalExperts
 from cpu_platform.linear import MAX_KERNEL_ROWS, GroupedLinear, in_place_linear, packed_linear
 
@@ -20,16 +21,32 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.double(), expected, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("make", [in_place_linear, packed_linear])
-@pytest.mark.parametrize("outputs", [260, 261])
+@pytest.mark.parametrize(
+    ("make", "outputs"), [(in_place_linear, 260), (in_place_linear, 261), (packed_linear, 272)]
+)
 def test_a_linear_layer_multiplies_any_batch(make, outputs):
     weight, bias = torch.randn(outputs, 301), torch.randn(outputs)
-    linear = make(weight)
-    for batch in [(1,), (2,), (5,), (1, 3), (MAX_KERNEL_ROWS,), (MAX_KERNEL_ROWS + 1,)]:
+    multiply = make(weight)
+    for batch in [(1, 3), (200,), *((rows,) for rows in range(MAX_KERNEL_ROWS + 2))]:
         x = torch.randn(*batch, 602)[..., ::2]
         expected = x.double() @ weight.double().T
-        assert_close(linear(x, weight, None), expected)
-        assert_close(linear(x, weight, bias), expected + bias)
+        assert_close(multiply(x, weight, None), expected)
+        assert_close(multiply(x, weight, bias), expected + bias)
+
+
+@pytest.mark.parametrize("doubled_bytes", [0, 1 << 30])
+@pytest.mark.parametrize("outputs", [64, 1024, 1030])
+def test_a_layer_of_any_size_gives_the_same_product_once_sped_up(
+    monkeypatch, doubled_bytes, outputs
+):
+    monkeypatch.setattr(linear, "MAX_DOUBLED_BYTES", doubled_bytes)
+    monkeypatch.setattr(linear, "LinearBase", torch.nn.Linear)
+    layer = torch.nn.Linear(1024, outputs, bias=False).requires_grad_(False)
+    weight = layer.weight.double()
+    linear.speed_up_linear_layers(layer)
+    for rows in (1, 3, 40):
+        x = torch.randn(rows, 1024)
+        assert_close(layer.cpu_linear(x, layer.weight, None), x.double() @ weight.T)
 
 
 def test_each_group_of_rows_meets_its_own_matrix():
