@@ -82,8 +82,9 @@ def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
 
 def _is_plain_serve_run() -> bool:
     """Its flags, such as a route prefix or a runtime environment, need Serve's usual start."""
-    command = [Path(word).name for word in sys.argv[:2]]
-    return command == ["serve", "run"] and not any(word.startswith("-") for word in sys.argv)
+    command = [Path(word).name for word in sys.argv[:3]]
+    has_flags = any(word.startswith("-") for word in sys.argv)
+    return command == ["serve", "run", "deployments:app"] and not has_flags
 
 
 def _first_problem(error: ValidationError) -> str:

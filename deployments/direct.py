@@ -10,36 +10,47 @@ import socket
 import ray
 from ray import serve
 
+from deployments.settings import SettingsError
+
 _ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
 """Every actor of the Ray that we start inherits it, so it holds for a redeploy too."""
+_APPLICATION = "default"
 
 
 def start_serve(host: str, port: int) -> None:
-    reserve(host, port).detach()  # Kept until this process ends.
+    try:
+        reserve(host, port).detach()  # Kept until this process ends.
+    except OSError as error:
+        raise SettingsError(f"Cannot listen on {host}, port {port}: {error}.") from None
+    # Or a frozen Gateway would go on taking its share of connections for a whole drain timeout.
+    os.environ.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")
     ray.init(namespace="serve")
     serve.start(proxy_location="Disabled", http_options={"host": host, "port": port})
 
 
 def reserve(host: str, port: int) -> socket.socket:
     """Keep the port for Gateways, so that a second start is refused even while this one loads."""
-    reservation = _bind(host, port)
+    reservation = _bind(host, port, shared=False)
+    reservation.listen()  # Where a bind may succeed, this fails if another start holds the port.
+    reservation.shutdown(socket.SHUT_RD)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
     os.environ[_ADDRESS_VARIABLE] = f"{host} {port}"
     return reservation
 
 
-def gateway_socket() -> socket.socket | None:
-    """None where requests come through Serve's proxy."""
-    if _ADDRESS_VARIABLE not in os.environ:
+def gateway_socket(application: str) -> socket.socket | None:
+    """None where requests come through Serve's proxy, or the port is another application's."""
+    if _ADDRESS_VARIABLE not in os.environ or application != _APPLICATION:
         return None
     host, port = os.environ[_ADDRESS_VARIABLE].split()
-    return _bind(host, int(port))
+    return _bind(host, int(port), shared=True)
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, shared: bool) -> socket.socket:
     """The kernel spreads connections over all the sockets that listen on the port."""
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
     bound.bind((host, port))
     return bound

@@ -11,7 +11,7 @@ _VARIABLES = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     # The dashboard otherwise walks every process's memory map each five seconds, and twice over.
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
-    "METRICS_RECORD_INTERVAL_S": "60",
+    "METRICS_RECORD_INTERVAL_S": "30",
 }
 
 

@@ -24,7 +24,7 @@ class GatewaySettings(BaseModel):
     """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""
 
     ingress: Literal["auto", "proxy"] = "auto"
-    """With auto, a Ray that thinkserve starts has no Serve proxy: the Gateways listen."""
+    """With auto, a plain start on one machine runs no Serve proxy: the Gateways listen."""
 
     chunks_per_s: int = Field(default=250, ge=1)
     """Stream chunks a second, from one Gateway, beyond which each carries several tokens."""

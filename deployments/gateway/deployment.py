@@ -3,6 +3,7 @@
 import logging
 
 from pydantic import SecretStr
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 from vllm import envs
@@ -60,5 +61,5 @@ class Gateway:
         return autoscaling.report(self._front_end.get_num_unfinished_requests() / self._capacity)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        bound = direct.gateway_socket()
+        bound = direct.gateway_socket(serve.get_replica_context().app_name)
         return self._app if bound is None else Listener(self._app, bound)

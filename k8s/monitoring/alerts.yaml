@@ -45,7 +45,7 @@ spec:
             summary: Rank {{ $labels.rank }} of group {{ $labels.group }} is still on scheduler version {{ $value }}.
             description: Ranks catch up unaided, so this one is stuck or the Controller is down.
 
-        # Sooner than cluster.stall_timeout_s (180), when the restart takes the series away.
+        # Sooner than cluster.stall_timeout_s (300), when the restart takes the series away.
         - alert: ThinkserveGroupStalled
           expr: |
             max by (namespace, instance, group) (thinkserve_engine_silence_seconds{job="thinkserve"}) > 60

@@ -70,6 +70,7 @@ def test_a_port_in_use_is_refused():
         ("/venv/bin/serve run deployments:app groups=2", True),
         ("/venv/bin/serve run --route-prefix /llm deployments:app", False),
         ("/venv/bin/serve build deployments:app", False),
+        ("/venv/bin/serve run my_module:app", False),
         ("my_program.py", False),
     ],
 )

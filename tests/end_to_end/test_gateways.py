@@ -5,7 +5,7 @@ from threading import Event
 
 import pytest
 
-from tests.support.actors import is_gone, replica_process
+from tests.support.actors import is_gone, processes_titled, replica_process
 from tests.support.models import tiny_dense
 from tests.support.server import SERVE_RUN, START_TIMEOUT_S, free_port, running, wait_until
 from tests.support.streams import complete
@@ -39,7 +39,7 @@ def test_a_killed_gateway_comes_back_on_the_same_port(started):
 
 def test_load_adds_a_gateway_and_its_end_removes_it(started):
     def gateways():
-        return sum("default:Gateway" in " ".join(each.cmdline()) for each in started.processes())
+        return len(processes_titled(started, "default:Gateway"))
 
     def keep_busy():
         while not done.is_set():

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.actors import replica_process
+from tests.support.actors import processes_titled
 from tests.support.server import wait_until
 from tests.support.shared_server import MAX_BODY_BYTES, MAX_MODEL_LEN, MAX_REQUESTS
 from tests.support.streams import GREEDY, Stream, complete, stream
@@ -145,8 +145,8 @@ def test_vllms_other_routes_are_not_exposed(server, path):
 
 
 def test_a_plain_start_has_no_proxy(server):
-    assert replica_process(server, "Gateway")
-    assert not any("ProxyActor" in " ".join(each.cmdline()) for each in server.processes())
+    assert processes_titled(server, "default:Gateway")
+    assert not processes_titled(server, "ProxyActor")
 
 
 def test_the_admin_key_is_private_and_never_logged(server):

@@ -1,14 +1,23 @@
 """Find the processes behind a server's replicas, from what Serve logs."""
 
 import re
+from contextlib import suppress
 
 import psutil
 
 
+def processes_titled(server, title):
+    found = []
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            if title in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
 def replica_process(server, deployment):
     """The newest live replica of a deployment."""
-    title = f"ServeReplica:default:{deployment}"
-    found = [each for each in server.processes() if title in " ".join(each.cmdline())]
+    found = processes_titled(server, f"ServeReplica:default:{deployment}")
     return max(found, key=psutil.Process.create_time)
 
 

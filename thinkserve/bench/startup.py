@@ -25,6 +25,7 @@ from thinkserve.reporting import (
 )
 
 _SERVERS = ("vllm", "thinkserve")
+_SETTLE_S = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--idle-s",
         type=flag_types.positive,
-        default=10,
-        help="Let a server settle for half this long, then watch it for this long. Default: 10.",
+        default=30,
+        help="Watch each idle server for this long. Default: 30, Ray's slowest timer.",
     )
     add_repeats_argument(parser)
     add_output_arguments(parser)
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _start(name: str, options: dict[str, Any], args: argparse.Namespace) -> dict[str, float]:
     with serving(name, options, args.output / "startup.log") as (_, process):
-        time.sleep(args.idle_s / 2)
+        time.sleep(_SETTLE_S)
         before, began = process.cpu_seconds(), time.monotonic()
         time.sleep(args.idle_s)
         idle_cores = (process.cpu_seconds() - before) / (time.monotonic() - began)

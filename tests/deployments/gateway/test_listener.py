@@ -13,6 +13,7 @@ from uvicorn.lifespan.on import LifespanOn
 
 from deployments import direct, machine
 from deployments.gateway.listener import Listener
+from deployments.settings import SettingsError
 from tests.support.server import free_port
 
 
@@ -34,7 +35,7 @@ async def start_gateway(name, may_finish=None):
         Route("/name", lambda _: PlainTextResponse(name)),
         Route("/stream", lambda _: StreamingResponse(chunks())),
     ]
-    listener = Listener(Starlette(routes=routes), direct.gateway_socket())
+    listener = Listener(Starlette(routes=routes), direct.gateway_socket("default"))
     lifespan = LifespanOn(Config(listener, interface="asgi3", log_config=None))
     await lifespan.startup()
     return lifespan
@@ -67,6 +68,8 @@ async def test_a_replaced_gateway_finishes_its_streams_and_leaves_new_ones_to_it
 
 async def test_the_port_is_kept_from_other_starts_before_and_between_gateways(port):
     assert "in use" in machine.why_cannot_listen("127.0.0.1", port)
+    with pytest.raises(SettingsError, match="in use"):
+        direct.start_serve("127.0.0.1", port)
     for name in ("first", "restarted"):
         gateway = await start_gateway(name)
         assert await names(port, 1) == {name}
@@ -76,6 +79,10 @@ async def test_the_port_is_kept_from_other_starts_before_and_between_gateways(po
             socket.create_connection(("127.0.0.1", port))
 
 
+def test_another_application_on_the_same_ray_does_not_take_the_port(port):
+    assert direct.gateway_socket("second") is None
+
+
 def test_on_another_ray_a_gateway_opens_no_port(monkeypatch):
     monkeypatch.delenv("THINKSERVE_DIRECT_ADDRESS", raising=False)
-    assert direct.gateway_socket() is None
+    assert direct.gateway_socket("default") is None
