@@ -32,7 +32,7 @@ def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 
 def show(result: Result, console: Console) -> None:
-    rows = table("server", "case", "first token ms", "tokens/s", "tokens/chunk", "ratio")
+    rows = table("server", "case", "first ms", "tokens/s", "a chunk", "ratio")
     for name, server in result["servers"].items():
         for label, case in server["cases"].items():
             ratio = result["ratios"][name].get(label)
@@ -60,7 +60,7 @@ def show(result: Result, console: Console) -> None:
 
 
 def _show_costs(servers: dict[str, Any], console: Console) -> None:
-    rows = table("server", "case", "Gateway µs/token", "Serve's proxy µs/token", title="CPU time")
+    rows = table("server", "case", "Gateway", "Serve's proxy", title="CPU time, µs a token")
     for name, server in servers.items():
         for label, case in server["cases"].items():
             costs = case["gateway_us_per_token"], case["proxy_us_per_token"]
@@ -80,7 +80,7 @@ def plot(result: Result, figure: Any) -> None:
         values = [server["cases"][label][_FIGURE_OF[label]] for server in servers.values()]
         axes.bar_label(axes.bar(list(servers), values), fmt="{:,.0f}")
         axes.set(title=title)
-        axes.tick_params(axis="x", labelrotation=30)
+        axes.set_xticks(range(len(servers)), list(servers), rotation=30, ha="right")
     samples = [sample for server in servers.values() for sample in server["memory"]]
     memory.plot([s["requests"] for s in samples], [s["mb"] for s in samples], "o-")
     most = max((sample["mb"] for sample in samples), default=1)
