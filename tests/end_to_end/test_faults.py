@@ -1,7 +1,6 @@
 """Faults against real processes, under load: two groups of two ranks, from a Serve config."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from tests.support.actors import (
 )
 from tests.support.models import tiny_moe
 from tests.support.server import (
-    BIN,
     EXIT_AT_FIRST_PROBE,
     SERVE_RUN,
     START_TIMEOUT_S,
@@ -91,9 +89,7 @@ def streams_on_every_rank(server, **body):
 
 def deploy(server, environment, **changes):
     config = write_config(server.folder, server.http.base_url.port, **changes)
-    dashboard = re.search(r"dashboard at \S*?(http://[\d.:]+)", server.log)[1]
-    command = [BIN / "serve", "deploy", config, "--address", dashboard]
-    subprocess.run(command, env=environment, check=True, capture_output=True)
+    server.deploy(config, environment)
 
 
 def unmovable_stream(server, tokens):

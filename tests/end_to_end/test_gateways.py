@@ -4,10 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
+import yaml
 
 from tests.support.actors import is_gone, processes_titled, replica_process
 from tests.support.models import tiny_dense
-from tests.support.server import SERVE_RUN, START_TIMEOUT_S, free_port, running, wait_until
+from tests.support.server import (
+    SERVE_RUN,
+    START_TIMEOUT_S,
+    free_port,
+    running,
+    server_environment,
+    wait_until,
+)
 from tests.support.streams import complete
 
 pytestmark = pytest.mark.slow
@@ -58,3 +66,17 @@ def test_load_adds_a_gateway_and_its_end_removes_it(started):
 
     wait_until(lambda: gateways() == 1, START_TIMEOUT_S)
     assert len(complete(started, "quiet", 8)["token_ids"]) == 8
+
+
+def test_a_redeploy_hands_the_port_to_the_new_gateway(started):
+    old = replica_process(started, "Gateway")
+    args = {"model": tiny_dense(), "engine": {"max_model_len": 256}}
+    config = started.folder / "config.yaml"
+    applications = [{"import_path": "deployments:app", "args": args}]
+    config.write_text(yaml.safe_dump({"applications": applications}))
+
+    started.deploy(config, server_environment(started.folder))
+    wait_until(lambda: is_gone(old), START_TIMEOUT_S)
+    wait_until(started.is_healthy)
+    assert started.http.get("/v1/models").json()["data"][0]["max_model_len"] == 256
+    assert len(complete(started, "new", 8)["token_ids"]) == 8

@@ -1,6 +1,7 @@
 """Real servers in processes of their own, started the way users start them."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -96,6 +97,11 @@ class Server:
                 if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def deploy(self, config, environment):
+        dashboard = re.search(r"dashboard at \S*?(http://[\d.:]+)", self.log)[1]
+        command = [BIN / "serve", "deploy", config, "--address", dashboard]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
 
     def interrupt(self):
         """Ctrl-C, as a terminal sends it: to the whole foreground process group."""
