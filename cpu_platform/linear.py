@@ -61,14 +61,14 @@ def speed_up_linear_layers(model: torch.nn.Module) -> None:
         weight = layer.weight.data
         if not _suits_kernel(weight[None]):
             continue
-        if len(weight) % LANES:
-            layer.cpu_linear = in_place_linear(weight)
-        elif is_small:
+        fits_panels = len(weight) % LANES == 0
+        # An output head may double as the embedding, so it cannot give up its layout.
+        may_repack = isinstance(layer, LinearBase) and weight.numel() >= MIN_PACKED_ELEMENTS
+        if fits_panels and is_small:
             layer.cpu_linear = in_place_linear(
                 weight, MAX_ROWS_BESIDE_PANELS, packed_linear(weight)
             )
-        # An output head may double as the embedding, so it cannot give up its layout.
-        elif isinstance(layer, LinearBase) and weight.numel() >= MIN_PACKED_ELEMENTS:
+        elif fits_panels and may_repack:
             layer.cpu_linear = packed_linear(weight)
             layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
         else:

@@ -30,15 +30,15 @@ class Started:
 
     def cpu_seconds(self, title: str = "") -> float:
         """Of the processes whose command line holds `title`."""
-        return self._total(
-            lambda process: sum(process.cpu_times()[:4]) * (title in " ".join(process.cmdline()))
-        )
+        return self._total(lambda process: sum(process.cpu_times()[:4]), title)
 
-    def _total(self, measure: Callable[[psutil.Process], float]) -> float:
+    def _total(self, measure: Callable[[psutil.Process], float], title: str = "") -> float:
         total = 0.0
         for pid in _members_of(self.session):
             with suppress(psutil.NoSuchProcess):
-                total += measure(psutil.Process(pid))
+                process = psutil.Process(pid)
+                if title in " ".join(process.cmdline()):
+                    total += measure(process)
         return total
 
 
