@@ -20,6 +20,7 @@ class Chain:
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary
         self._tail = ""
+        self._tail_size = _TAIL_CHARACTERS
         self._endings = [_TOOL_CALL, _CODE_FENCE]
         self.token_ids: list[int] = []
         self.start: int | None = 0
@@ -28,6 +29,7 @@ class Chain:
         """Whether it is too late to cut: the thinking ended, never began, or turned to code."""
         if markers := vocabulary.markers:
             self._endings.append(markers.end)
+            self._tail_size += max(len(markers.start), len(markers.end))
             turn = vocabulary.last_turn(prompt)
             opened, closed = turn.rfind(markers.start), turn.rfind(markers.end)
             self.start = 0 if opened > closed else None
@@ -58,14 +60,14 @@ class Chain:
         text = "\n" + markers.forced_end if markers else _ANSWER_CUE
         if self.text_before(position).endswith("\n"):
             text = text.lstrip("\n")
-        return self._vocabulary.encode(text)
+        return self._vocabulary.encode_closing(text)
 
     def _tokens_before(self, position: int) -> list[int]:
         """The last few: enough to hold any one character."""
         return self.token_ids[max(0, position - 4) : position]
 
     def _read(self, token_id: int) -> None:
-        tail = self._tail = self._tail[-_TAIL_CHARACTERS:] + self._vocabulary.piece(token_id)
+        tail = self._tail = self._tail[-self._tail_size :] + self._vocabulary.piece(token_id)
         if token_id in self._vocabulary.boundaries or any(map(tail.__contains__, self._endings)):
             self.is_over = True
         elif self.start is None and (markers := self._vocabulary.markers):

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from cluster.stream import Delta, GenerationRequest, TokenSource
+from deployments.adaptive import obstacles
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
-from deployments.adaptive.splice import continuation, join
+from deployments.adaptive.splice import can_restart_after_thinking, continuation, join
 from deployments.adaptive.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+logger = logging.getLogger("ray.serve")
 
 # A probe is ignored if the thinking ends before it returns. So that this is no race, it is also
 # ignored if the thinking ends within its own length plus this many tokens.
@@ -67,47 +71,70 @@ class AdaptiveLoop:
         self._backend = backend
         self._constrains_thinking = constrains_thinking
         self._is_usable = is_usable
+        self._reasons_logged: set[str] = set()
 
     @classmethod
     def from_vllm_config(
         cls, source: TokenSource, vllm_config: VllmConfig, settings: AdaptiveSettings
-    ) -> Self:
+    ) -> TokenSource:
+        """The loop over `source`. If it cannot run on this server, the log says why."""
         model = vllm_config.model_config
-        conflict = _conflicting_option(vllm_config)
-        if conflict and settings.enabled:
-            raise ValueError(f"adaptive_compute.enabled cannot be combined with {conflict}")
-        vocabulary = Vocabulary.of(
-            cached_tokenizer_from_config(model), vllm_config.reasoning_config
+        conflict = obstacles.conflicting_option(
+            model.logprobs_mode, model.return_sampling_mask, vllm_config.aux_output_config.enabled
         )
+        if conflict and settings.enabled:
+            raise ValueError(conflict)
+        level = logging.WARNING if settings.enabled else logging.INFO
+        if (tokenizer := cached_tokenizer_from_config(model)) is None:
+            logger.log(level, obstacles.NO_TOKENIZER)
+            return source
+
+        vocabulary = Vocabulary.of(tokenizer, vllm_config.reasoning_config)
+        if why_off := conflict or obstacles.unusable_markers(vocabulary):
+            logger.log(level, why_off)
+        elif vocabulary.markers is None:
+            logger.log(level, obstacles.no_markers("the engines found no thinking markers"))
+        elif not vllm_config.cache_config.enable_prefix_caching:
+            logger.log(level, obstacles.NO_PREFIX_CACHE)
+
         backend = Backend(source, vocabulary, model.max_model_len, settings.probe_timeout_s)
         grammar = vllm_config.structured_outputs_config
         # Only a parser tells vLLM to hold a grammar back until the thinking ends.
         constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser
-        return cls(backend, constrains_thinking, is_usable=conflict is None)
+        return cls(backend, constrains_thinking, is_usable=not why_off)
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        if request.adaptive is not None and self._is_usable and self._can_be_cut(request):
-            chain = Chain(self._backend.vocabulary, request.core.prompt_token_ids)
-            if not chain.is_over:  # It is when the prompt switches thinking off.
-                return think(self._backend, request, chain)
+        if request.adaptive is not None:
+            if not (reason := self._why_it_cannot_be_cut(request)):
+                chain = Chain(self._backend.vocabulary, request.core.prompt_token_ids)
+                if not chain.is_over:
+                    return think(self._backend, request, chain)
+                reason = "its prompt switches thinking off"
+            self._log_once(reason)
         return self._backend.source.generate(request)
 
-    def _can_be_cut(self, request: GenerationRequest) -> bool:
-        """Whether a second request could take over from this one halfway."""
+    def _why_it_cannot_be_cut(self, request: GenerationRequest) -> str:
+        """Why no second request could take over from this one halfway. Empty if one could."""
         core, vocabulary = request.core, self._backend.vocabulary
         params = core.sampling_params
-        if core.prompt_embeds is not None or vocabulary.end_id in params.stop_token_ids:
-            return False
+        if not self._is_usable:
+            return "it cannot run on this server (the log of the start says why)"
+        if core.prompt_embeds is not None:
+            return "its prompt is given as embeddings"
+        if vocabulary.end_id in params.stop_token_ids:
+            return "its stop_token_ids hold the marker that closes the thinking"
+        if not (grammar := params.structured_outputs):
+            return ""
         # A grammar that binds from the first token cannot be resumed in the middle.
-        binds_at_once = core.reasoning_ended or self._constrains_thinking or not vocabulary.markers
-        return not (params.structured_outputs and binds_at_once)
+        binds_at_once = core.reasoning_ended or self._constrains_thinking
+        if not vocabulary.markers or (binds_at_once and not can_restart_after_thinking(grammar)):
+            return "a grammar binds its output from the first token"
+        return ""
 
-
-def _conflicting_option(config: VllmConfig) -> str | None:
-    """An engine option under which a probe has no probabilities, or a splice would lose data."""
-    conflicts = {
-        "a logprobs_mode that returns logits": config.model_config.logprobs_mode.endswith("logits"),
-        "return_sampling_mask": config.model_config.return_sampling_mask,
-        "returning routed experts": config.aux_output_config.enabled,
-    }
-    return next((name for name, is_set in conflicts.items() if is_set), None)
+    def _log_once(self, reason: str) -> None:
+        if reason not in self._reasons_logged:
+            self._reasons_logged.add(reason)
+            logger.warning(
+                "Adaptive compute did not run on a request, because %s. This is logged once.",
+                reason,
+            )

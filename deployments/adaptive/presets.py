@@ -47,3 +47,7 @@ PRESETS = (
 
 def preset_for(model: str) -> Preset:
     return next(each for each in PRESETS if re.search(each.name_pattern, model, re.IGNORECASE))
+
+
+def has_own_preset(model: str) -> bool:
+    return preset_for(model) is not PRESETS[-1]

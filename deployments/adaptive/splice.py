@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
 import numpy as np
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsLists
 
 from cluster.stream import Delta, GenerationRequest
 from scheduler_plugin.hints import Lane
+
+# Two rules of `mistral_common`'s grammar: the thinking is optional, and the answer is free text.
+_MISTRAL_BODY = re.compile(r"^body: (think\? |content\b)", re.MULTILINE)
+_MISTRAL_CONTENT = "\ncontent: (/(.|\\n)+/)+\n"
 
 
 def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
@@ -35,6 +41,15 @@ def continuation(
     return replace(
         rest, core=core, lane=Lane.CONTINUATION, engine=engine, parent=request.id, adaptive=None
     )
+
+
+def can_restart_after_thinking(constraint: StructuredOutputsParams) -> bool:
+    """Whether a grammar that covers the thinking too also accepts the answer on its own.
+
+    vLLM's `mistral` parser puts such a grammar on every chat request.
+    """
+    grammar = constraint.grammar or ""
+    return _MISTRAL_CONTENT in grammar and bool(_MISTRAL_BODY.search(grammar))
 
 
 def join(closing: list[int], first: Delta) -> tuple[Delta, Delta]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
@@ -29,10 +29,13 @@ class Vocabulary:
         self.markers = markers
         self.piece = cache(lambda token_id: self.decode([token_id]))
         marker_text = markers.start + markers.end if markers else ""
-        added = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text[0] in "<["}
-        self.boundaries = frozenset(id_ for text, id_ in added.items() if text not in marker_text)
+        self.control_ids = _control_ids(tokenizer, markers)
+        """The id of each control token, by its text."""
+        self.boundaries = frozenset(
+            id_ for text, id_ in self.control_ids.items() if text not in marker_text
+        )
         """Control tokens, as start a turn or a tool call. No thinking runs across one."""
-        self.end_id = added.get(markers.end) if markers else None
+        self.end_id = self.control_ids.get(markers.end) if markers else None
         self.eos_id: int | None = tokenizer.eos_token_id
 
     @classmethod
@@ -40,15 +43,29 @@ class Vocabulary:
         if reasoning is None or not reasoning.enabled:
             return cls(tokenizer, None)
         spell = partial(tokenizer.decode, skip_special_tokens=False)
-        markers = Markers(
-            start=spell(reasoning.reasoning_start_token_ids),
-            end=spell(reasoning.natural_reasoning_end_token_ids),
-            forced_end=spell(reasoning.reasoning_end_token_ids),
-        )
-        return cls(tokenizer, markers)
+        end = spell(reasoning.natural_reasoning_end_token_ids)
+        forced_end = spell(reasoning.reasoning_end_token_ids)
+        if reasoning.reasoning_end_str and end == forced_end:
+            # No parser gave an end, so vLLM took the operator's, with any phrase around the token.
+            end = _without_phrase(end, _control_ids(tokenizer, None))
+        return cls(tokenizer, Markers(spell(reasoning.reasoning_start_token_ids), end, forced_end))
+
+    def controls_in(self, text: str) -> set[int]:
+        return {id_ for token, id_ in self.control_ids.items() if token in text}
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_closing(self, text: str) -> list[int]:
+        """Like `encode`, but the end marker always becomes its control token.
+
+        Mistral's tokenizer never makes a control token out of text.
+        """
+        token_ids = self.encode(text)
+        if self.markers is None or self.end_id is None or self.end_id in token_ids:
+            return token_ids
+        before, _, after = text.partition(self.markers.end)
+        return [*self.encode(before), self.end_id, *self.encode(after)]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
@@ -57,3 +74,22 @@ class Vocabulary:
         """The prompt after its last control token. Markers before that are only quoted."""
         turn = list(takewhile(lambda token_id: token_id not in self.boundaries, reversed(prompt)))
         return "".join(map(self.piece, reversed(turn)))
+
+
+def _control_ids(tokenizer: TokenizerLike, markers: Markers | None) -> dict[str, int]:
+    # Mistral's tokenizer has no added tokens, and lists its control tokens as special ones.
+    special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
+    added = special | tokenizer.get_added_vocab()
+    control_ids = {text: id_ for text, id_ in added.items() if text.startswith(("<", "["))}
+    for marker in {markers.start, markers.end} - control_ids.keys() if markers else ():
+        if (id_ := tokenizer.get_vocab().get(marker)) is not None:
+            control_ids[marker] = id_
+    return control_ids
+
+
+def _without_phrase(text: str, control_tokens: Iterable[str]) -> str:
+    """`text` from its first control token to its last, or all of it if it holds none."""
+    held = [token for token in control_tokens if token in text]
+    start = min((text.find(token) for token in held), default=0)
+    stop = max((text.rfind(token) + len(token) for token in held), default=len(text))
+    return text[start:stop]

@@ -93,6 +93,8 @@ class ScriptedSource:
     tokens_per_delta: int = 1
     probe_delay: int = 0
     """In engine steps."""
+    encode: object = encode
+    decode: object = decode
     requests: list = field(default_factory=list)
     open: set = field(default_factory=set)
     open_at_admission: dict = field(default_factory=dict)
@@ -107,8 +109,8 @@ class ScriptedSource:
             text, probability = await self._script(request)
             self.open_at_admission[request.id] = set(self.open)
             params = request.core.sampling_params
-            token_ids = encode(text)[: params.max_tokens]
-            ending = FinishReason.STOP if token_ids == encode(text) else FinishReason.LENGTH
+            token_ids = self.encode(text)[: params.max_tokens]
+            ending = FinishReason.STOP if token_ids == self.encode(text) else FinishReason.LENGTH
             for start in range(0, len(token_ids), self.tokens_per_delta):
                 new = token_ids[start : start + self.tokens_per_delta]
                 await turns(TURNS_PER_STEP * len(new))
@@ -128,7 +130,7 @@ class ScriptedSource:
             await turns(TURNS_PER_STEP)
             return self.answer, None
         await turns(TURNS_PER_STEP * self.probe_delay)
-        reply = self.reply(decode(request.core.prompt_token_ids))
+        reply = self.reply(self.decode(request.core.prompt_token_ids))
         return await reply if asyncio.iscoroutine(reply) else reply
 
 

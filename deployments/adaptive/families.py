@@ -1,0 +1,81 @@
+"""The model families whose thinking we know, and how each shows in a chat template or a name."""
+
+import re
+from dataclasses import dataclass
+
+_TAGS = ("<think>", "</think>")
+_DEEPSEEK_TURN = "\uff5cAssistant\uff5c"
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    parser: str
+    """The name of vLLM's reasoning parser."""
+    markers: tuple[str, str] | None = _TAGS
+    switch: str = "enable_thinking"
+    """The chat template's variable that switches thinking on and off."""
+
+
+R1 = Family("deepseek_r1")
+# SmolLM3 needs Qwen3's parser. Its system prompt quotes `</think>`, which `deepseek_r1` takes
+# for the end of the thinking; `qwen3` looks at the last turn only.
+QWEN3 = Family("qwen3")
+GLM = Family("glm47")
+DEEPSEEK_V3 = Family("deepseek_v3", switch="thinking")
+GEMMA4 = Family("gemma4", ("<|channel>", "<channel|>"))
+KIMI_K2 = Family("kimi_k2", switch="thinking")
+MAGISTRAL = Family("mistral", ("[THINK]", "[/THINK]"))
+GPT_OSS = Family("openai_gptoss", None)
+
+FAMILIES = (R1, QWEN3, GLM, DEEPSEEK_V3, GEMMA4, KIMI_K2, MAGISTRAL, GPT_OSS)
+
+# The first match holds. The patterns are narrow, because most parsers would take the whole
+# answer of a model that never thinks for its reasoning.
+_BY_NAME = (
+    (r"deepseek[-_]r1|r1[-_]distill", R1),
+    (r"qwen3.*(instruct|coder|base|embedding|reranker)", None),
+    (r"(smollm3|glm|deepseek[-_]v3).*base", None),
+    (r"qwen3|smollm3", QWEN3),
+    (r"glm[-_]?(4\.[5-7]|5)", GLM),
+    (r"deepseek[-_]v3[._]1", DEEPSEEK_V3),
+    (r"gemma[-_]?4[-_].*[-_]it\b", GEMMA4),
+    (r"kimi[-_]k2([-_]thinking|\.5)", KIMI_K2),
+    (r"magistral", MAGISTRAL),
+    (r"gpt[-_]oss", GPT_OSS),
+)
+
+
+def family_by_name(model: str) -> Family | None:
+    for pattern, family in _BY_NAME:
+        if re.search(pattern, model, re.IGNORECASE):
+            return family
+    return None
+
+
+def family_by_parser(parser: str | None) -> Family | None:
+    return next((family for family in FAMILIES if family.parser == parser), None)
+
+
+def family_by_template(template: str) -> Family | None:
+    if "<|channel|>" in template and "<|message|>" in template:
+        return GPT_OSS
+    if "<|channel>" in template:
+        return GEMMA4
+    if "[THINK]" in template:
+        return MAGISTRAL
+    # These two leave it to the model to open its thinking, so the tag shows only in past turns.
+    if "[gMASK]" in template and "<think>" in template:
+        return GLM
+    if "<|im_middle|>" in template and "<think>" in template:
+        return KIMI_K2
+
+    new_turn = template.rpartition("add_generation_prompt")[2]
+    if "<|im_start|>" in template:
+        return QWEN3 if "<think>" in new_turn else None
+    # `deepseek_r1` takes all output for thinking, so it suits only models that always think.
+    if "</think>" in new_turn:
+        # Later DeepSeeks, which call tools in DSML, have other parsers and other defaults.
+        is_v3 = _DEEPSEEK_TURN in template and "DSML" not in template
+        return DEEPSEEK_V3 if is_v3 and "thinking" in new_turn else None
+    is_first_r1_template = _DEEPSEEK_TURN in template and "</think>" in template
+    return R1 if "<think>" in new_turn or is_first_r1_template else None
