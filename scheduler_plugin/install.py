@@ -5,9 +5,13 @@ import copy
 from vllm.config import SchedulerConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.math_utils import round_up
 
 from scheduler_plugin.boot import ProbeRoom, speculative_tokens
 from scheduler_plugin.compose import LiveScheduler, SchedulerFactory, live
+
+_LOW_LATENCY_ALIGNMENT = 4
+"""DeepEP sizes its buffers by the token budget, and asserts that they are a multiple of this."""
 
 
 class LiveSchedulerConfig(SchedulerConfig):
@@ -58,7 +62,10 @@ def _room_for(probe_slots: int, config: VllmConfig) -> ProbeRoom:
     per_request = 1 + speculative_tokens(config)
     budget = sizes.max_num_scheduled_tokens or sizes.max_num_batched_tokens
     spare = max(budget - sizes.max_num_seqs * per_request, 0)
-    return ProbeRoom(slots=probe_slots, tokens=max(probe_slots * per_request - spare, 0))
+    tokens = max(probe_slots * per_request - spare, 0)
+    if config.parallel_config.use_batched_dp_moe:
+        tokens = round_up(tokens, _LOW_LATENCY_ALIGNMENT)
+    return ProbeRoom(slots=probe_slots, tokens=tokens)
 
 
 def _enlarged(engine_args: EngineArgs, resolved: VllmConfig, room: ProbeRoom) -> EngineArgs:

@@ -1,6 +1,7 @@
 import pickle
 
 import pytest
+from vllm.config import ParallelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -48,6 +49,14 @@ def test_probe_slots_lie_above_the_ceiling_that_vllm_would_have_chosen(settings)
         "max_num_seqs": stock.max_num_active_seqs or stock.max_num_seqs,
         "max_num_batched_tokens": stock.max_num_scheduled_tokens or stock.max_num_batched_tokens,
     }
+
+
+@pytest.mark.parametrize("probe_slots", [1, 4, 6])
+def test_probe_room_keeps_low_latencys_budget_a_multiple_of_four(monkeypatch, probe_slots):
+    monkeypatch.setattr(ParallelConfig, "use_batched_dp_moe", True)
+    config = build_config(engine_args(max_num_seqs=16, max_num_batched_tokens=16), probe_slots)
+    assert config.scheduler_config.max_num_batched_tokens == {1: 20, 4: 20, 6: 24}[probe_slots]
+    assert boot(config).status.limits.ceiling.max_num_batched_tokens == 16
 
 
 def test_a_probe_runs_though_the_batch_takes_the_whole_budget():
