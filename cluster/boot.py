@@ -2,10 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
+import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -16,21 +19,34 @@ from scheduler_plugin.config import (
     Ceiling,
     Limits,
     LiveConfig,
-    ReconfigureError,
     SchedulerReconfigure,
 )
 from scheduler_plugin.install import build_config
 from scheduler_plugin.policies import installed_policies
+from ubatch.config import refuse
 from ubatch.gpu import checks as gpu_checks
 from ubatch.gpu import install as gpu_install
+from ubatch.gpu.config import uses_deep_ep
+from ubatch.gpu.deepep_limits import placement_problems
 
 
 def engine_config(spec: EngineSpec, placement: Mapping[str, Any]) -> VllmConfig:
     """Raises a `ValueError` that names the setting, and loads no weights."""
+    config = unchecked_config(spec, placement)
+    refuse(config_problems(spec, config))
+    return config
+
+
+def unchecked_config(spec: EngineSpec, placement: Mapping[str, Any]) -> VllmConfig:
     if (spec.device == "cpu") != current_platform.is_cpu():
         raise ValueError(
             f"device={spec.device}, but on this node vLLM found {current_platform.device_type}."
         )
+    return build_config(engine_args(spec, placement), spec.settings.probe_slots)
+
+
+def engine_args(spec: EngineSpec, placement: Mapping[str, Any]) -> AsyncEngineArgs:
+    """The spec's options, with what a rank changes in them."""
     args = AsyncEngineArgs.from_cli_args(vllm_options.parse({**spec.options, **placement}))
     # The cache mirrors one front end's, and any Gateway may feed any rank.
     args.mm_processor_cache_gb = 0
@@ -41,15 +57,19 @@ def engine_config(spec: EngineSpec, placement: Mapping[str, Any]) -> VllmConfig:
 
     if spec.device == "gpu":
         gpu_install.install(args)
-    config = build_config(args, spec.settings.probe_slots)
+        if shared := args.compilation_config.cache_dir:
+            args.compilation_config.cache_dir = _cache_for(shared, args.device_ids or ())
+    return args
+
+
+def config_problems(spec: EngineSpec, config: VllmConfig) -> Iterator[str]:
+    """What vLLM accepts, but would fail on once it has loaded the weights."""
     if spec.device == "gpu":
-        gpu_checks.check(config)
-    _check_starting_values(spec.scheduler, config)
-    return config
+        yield from gpu_checks.config_problems(config)
+    yield from _starting_value_problems(spec.scheduler, config)
 
 
-def _check_starting_values(start: SchedulerReconfigure, config: VllmConfig) -> None:
-    """The core checks them too, but only once it has loaded the weights."""
+def _starting_value_problems(start: SchedulerReconfigure, config: VllmConfig) -> Iterator[str]:
     sizes = config.scheduler_config
     ceiling = Ceiling(
         max_num_seqs=sizes.max_num_seqs - sizes.probe_room.slots,
@@ -62,10 +82,15 @@ def _check_starting_values(start: SchedulerReconfigure, config: VllmConfig) -> N
         policies=tuple(installed_policies()),
     )
     at_boot = LiveConfig(**dict(ceiling), long_prefill_token_threshold=0, policy="fcfs")
-    try:
-        limits.check(at_boot.merged(start))
-    except ReconfigureError as error:
-        raise ValueError(f"scheduler.{error}.") from None
+    yield from (f"scheduler.{error}." for error in limits.violations(at_boot.merged(start)))
+
+
+def check_nodes(config: VllmConfig, node_of_each_rank: Sequence[str]) -> None:
+    """Serve packs a gang onto few nodes, but promises nothing."""
+    parallel = config.parallel_config
+    if uses_deep_ep(parallel) and not envs.VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL:
+        gpus = range(parallel.tensor_parallel_size)
+        refuse(placement_problems([node for node in node_of_each_rank for _ in gpus]))
 
 
 def device_ids(reserved: list[str]) -> list[int | str]:
@@ -76,6 +101,29 @@ def device_ids(reserved: list[str]) -> list[int | str]:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return [visible.split(",").index(gpu) for gpu in reserved]
     return [int(gpu) for gpu in reserved]
+
+
+def prepare_gpu_process(device_ids: Sequence[int | str]) -> None:
+    """Give this process's engine the compile cache of its GPUs.
+
+    Compiled code holds the index of its device, and vLLM's cache key does not.
+    """
+    os.environ["VLLM_CACHE_ROOT"] = _cache_for(envs.VLLM_CACHE_ROOT, device_ids)
+
+
+def _cache_for(root: str, device_ids: Sequence[int | str]) -> str:
+    return str(Path(root, "-".join(["gpus", *map(str, device_ids)])))
+
+
+def choose_loading_threads(gpus: int) -> None:
+    """vLLM loads weights on several threads and then serves on one, unless OMP_NUM_THREADS is set.
+
+    Ray sets that to 1, the actor's CPU reservation. Any other value is the user's.
+    """
+    if os.environ.get("OMP_NUM_THREADS") == "1":
+        del os.environ["OMP_NUM_THREADS"]
+        node = _resources_of_this_node()
+        torch.set_num_threads(max(1, int(node["CPU"] * gpus / node["GPU"])))
 
 
 def choose_cpu_threads(spec: EngineSpec) -> None:
@@ -89,6 +137,9 @@ def choose_cpu_threads(spec: EngineSpec) -> None:
 
 def _share_of_cores(ranks: int) -> int:
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    return max(1, int(_resources_of_this_node()["CPU"]) // math.ceil(ranks / nodes))
+
+
+def _resources_of_this_node() -> dict[str, float]:
     here = ray.get_runtime_context().get_node_id()
-    cores = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-    return max(1, int(cores) // math.ceil(ranks / nodes))
+    return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)

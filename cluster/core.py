@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -30,6 +30,10 @@ class Core:
         return not self._inboxes and not self.client.dp_engines_running()
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        if self._has_no_room_for(request):
+            full = EngineCoreOutput(request.id, [], finish_reason=FinishReason.LENGTH)
+            yield Delta(full, self._engine_id, time.time())
+            return
         inbox: asyncio.Queue[Delta] = asyncio.Queue()
         self._inboxes[request.id] = inbox
         finished = False
@@ -47,6 +51,11 @@ class Core:
             del self._inboxes[request.id]
             if not finished:
                 await self.client.abort_requests_async([request.id])
+
+    def _has_no_room_for(self, request: GenerationRequest) -> bool:
+        """With `max_model_len=-1` each rank fits its own context, and a Gateway knows only one."""
+        context = self.client.vllm_config.model_config.max_model_len
+        return len(request.core.prompt_token_ids or ()) >= context
 
     async def run(self, record: Callable[[Any], None]) -> None:
         """Hand each step's outputs to their streams, and its statistics to `record`.

@@ -86,11 +86,14 @@ class Engine:
         placement = dict(seat.options)
         if self._spec.device == "gpu":
             placement["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
+            boot.prepare_gpu_process(placement["device_ids"])
+            boot.choose_loading_threads(self._spec.gpus_per_rank)
         else:
             boot.choose_cpu_threads(self._spec)
 
         def start() -> tuple[Any, Any]:
             config = boot.engine_config(self._spec, placement)
+            boot.check_nodes(config, seat.nodes)
             executor = Executor.get_class(config)
             return config, EngineCoreClient.make_async_mp_client(config, executor, True)
 

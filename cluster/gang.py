@@ -38,6 +38,8 @@ class Seat:
     rank: int = 0
     options: dict[str, Any] = field(default_factory=lambda: {"data_parallel_size": 1})
     """The vLLM options that put it there."""
+    nodes: tuple[str, ...] = ()
+    """Where each rank of the group runs."""
 
 
 async def take_seat() -> Seat:
@@ -62,7 +64,7 @@ def seat_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Seat:
         "data_parallel_address": ranks[0].host,
         "data_parallel_rpc_port": ranks[0].port,
     }
-    return Seat(group, rank, options)
+    return Seat(group, rank, options, tuple(arrival.node for arrival in ranks))
 
 
 def forget_arrival() -> None:

@@ -1,6 +1,7 @@
 """Translate between `engine.*` settings and `vllm serve`'s command line, with vLLM's own parser."""
 
 import argparse
+import copy
 import difflib
 import json
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,9 @@ from typing import Any, NoReturn
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ubatch.config import refuse
+
+_COMMA_SEPARATED = ("device_ids",)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -30,44 +34,78 @@ def parser() -> FlexibleArgumentParser:
 
 def parse(options: Mapping[str, Any]) -> argparse.Namespace:
     """What `vllm serve` would make of `options`. A `ValueError` names the one at fault."""
-    argv = [word for name, value in options.items() for word in _words(name, value)]
     try:
-        args = parser().parse_args(argv)
+        args = parser().parse_args(command_line(options))
         validate_parsed_serve_args(args)
     except TypeError as error:
         raise ValueError(f"engine: {error}") from None
-    return args
+    return copy.deepcopy(args)  # The parser's defaults are shared, and vLLM writes to them.
 
 
-def from_command_line(argv: Sequence[str]) -> dict[str, Any]:
-    """The options on a `vllm serve` command line. A bare word is the model."""
+def command_line(options: Mapping[str, Any]) -> list[str]:
+    """`options` as the arguments of `vllm serve`."""
+    return [word for name, value in options.items() for word in _words(name, value)]
+
+
+def unreadable(options: Mapping[str, Any]) -> dict[str, str]:
+    """For each option that vLLM does not know or whose value it cannot read, the reason."""
+    by_option: dict[str, dict[str, Any]] = {}
+    for name, value in options.items():  # The keys of one JSON option are read together.
+        by_option.setdefault(name.partition(".")[0], {})[name] = value
+    reasons = {}
+    for option, values in by_option.items():
+        try:
+            parser().parse_args(command_line(values))
+        except ValueError as error:
+            reasons[option] = str(error)
+    return reasons
+
+
+def from_command_line(argv: Sequence[str], problems: list[str] | None = None) -> dict[str, Any]:
+    """The options on a `vllm serve` command line. A bare word is the model.
+
+    What cannot be read is added to `problems`, or raises a `ValueError` if that is not given.
+    """
     options: dict[str, Any] = {}
+    found: list[str] = [] if problems is None else problems
     words = list(argv)
     while words:
-        word = words.pop(0)
-        if not _is_flag(word):
-            if "model" in options:
-                raise ValueError(f"unexpected argument {word!r}")
-            options["model"] = word
-            continue
-        if word.startswith("-O") and word != "-O":
-            word = f"--optimization-level={word[2:].lstrip('=')}"
-        flag, has_value, value = word.partition("=")
-        flag, dot, path = flag.partition(".")
-        if has_value:
-            words.insert(0, value)
-        action = _action(flag)
-        options[action.dest + dot + path] = _take_value(action, flag, words, bool(has_value))
+        try:
+            _take_option(words, options)
+        except ValueError as error:
+            found.append(str(error))
+            while words and not _is_flag(words[0]):  # These were its values.
+                words.pop(0)
     if "config" in options:
-        options = _from_file(options.pop("config")) | options
+        options = _from_file(options.pop("config"), found) | options
+    if problems is None:
+        refuse(found)
     return options
 
 
-def _from_file(path: str) -> dict[str, Any]:
+def _take_option(words: list[str], options: dict[str, Any]) -> None:
+    word = words.pop(0)
+    if not _is_flag(word):
+        if "model" in options:
+            raise ValueError(f"unexpected argument {word!r}")
+        options["model"] = word
+        return
+    if word.startswith("-O") and word != "-O":
+        word = f"--optimization-level={word[2:].lstrip('=')}"
+    flag, has_value, value = word.partition("=")
+    flag, dot, path = flag.partition(".")
+    if has_value:
+        words.insert(0, value)
+    action = _action(flag)
+    options[action.dest + dot + path] = _take_value(action, flag, words, bool(has_value))
+
+
+def _from_file(path: str, problems: list[str]) -> dict[str, Any]:
     try:
         return from_command_line(parser().load_config_file(path))
     except Exception as error:
-        raise ValueError(f"--config {path}: {error}") from None
+        problems += [f"--config {path}: {line}" for line in str(error).splitlines()]
+        return {}
 
 
 def _take_value(action: argparse.Action, flag: str, words: list[str], attached: bool) -> Any:
@@ -105,6 +143,8 @@ def _words(name: str, value: Any) -> list[str]:
     action = _action(flag)
     if value is None:
         return []
+    if option in _COMMA_SEPARATED and isinstance(value, list | tuple):
+        return [f"{flag}={','.join(map(str, value))}"]
     if action.nargs == 0:
         return _switch(name, flag, value)
     if action.nargs == "?" and value is action.const:

@@ -1,5 +1,6 @@
 """What can be changed on a running scheduler, within which limits, and what it reports back."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -108,22 +109,24 @@ class Limits(_Frozen):
 
     def check(self, config: LiveConfig) -> None:
         """Raise `ReconfigureError` unless the engine can run with `config`."""
-        self._check_ceilings(config)
-        self._check_budget(config)
-        self._check_threshold(config.long_prefill_token_threshold)
-        if config.policy not in self.policies:
-            known = ", ".join(self.policies)
-            raise ReconfigureError(
-                "policy", config.policy, f"is not installed; choose from {known}"
-            )
+        for violation in self.violations(config):
+            raise violation
 
-    def _check_ceilings(self, config: LiveConfig) -> None:
+    def violations(self, config: LiveConfig) -> Iterator[ReconfigureError]:
+        yield from self._ceiling_violations(config)
+        yield from self._budget_violations(config)
+        yield from self._threshold_violations(config.long_prefill_token_threshold)
+        if config.policy not in self.policies:
+            limit = f"is not installed; choose from {', '.join(self.policies)}"
+            yield ReconfigureError("policy", config.policy, limit)
+
+    def _ceiling_violations(self, config: LiveConfig) -> Iterator[ReconfigureError]:
         for field, ceiling in self.ceiling:
             if (value := getattr(config, field)) > ceiling:
                 limit = f"is above the ceiling of {ceiling}; raising that takes a restart"
-                raise ReconfigureError(field, value, limit)
+                yield ReconfigureError(field, value, limit)
 
-    def _check_budget(self, config: LiveConfig) -> None:
+    def _budget_violations(self, config: LiveConfig) -> Iterator[ReconfigureError]:
         budget = config.max_num_batched_tokens
         if budget == self.ceiling.max_num_batched_tokens:
             return  # vLLM accepted this budget at boot, for as many requests as can ever run.
@@ -141,9 +144,9 @@ class Limits(_Frozen):
         if budget < floor:
             floor = min(floor, self.ceiling.max_num_batched_tokens)
             limit = f"is below the minimum of {floor}: it must hold {reason}"
-            raise ReconfigureError("max_num_batched_tokens", budget, limit)
+            yield ReconfigureError("max_num_batched_tokens", budget, limit)
 
-    def _check_threshold(self, threshold: int) -> None:
+    def _threshold_violations(self, threshold: int) -> Iterator[ReconfigureError]:
         if threshold == 0:
             return
         floor = max(self.min_chunk_tokens, self.tokens_per_decode)
@@ -155,7 +158,7 @@ class Limits(_Frozen):
             limit = f"is below the minimum of {floor}, the tokens that must share a step; 0 is off"
         else:
             return
-        raise ReconfigureError("long_prefill_token_threshold", threshold, limit)
+        yield ReconfigureError("long_prefill_token_threshold", threshold, limit)
 
 
 class SchedulerStatus(_Frozen):

@@ -1,12 +1,18 @@
 """How many microbatches a step splits into, and when, under vLLM's names and meanings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 COUNT_KEY = "ubatch_size"
 """Where `VllmConfig.additional_config` holds the count if vLLM's parallel config may not."""
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Raise a ValueError with each problem on a line of its own, if there are any."""
+    if lines := list(problems):
+        raise ValueError("\n".join(lines))
 
 
 class Microbatching(BaseModel):
@@ -33,17 +39,22 @@ class Microbatching(BaseModel):
 
         Raises a ValueError that names the setting if they conflict or no step could ever split.
         """
-        given = {name: value for name, value in options.items() if value is not None}
+        refuse(cls.problems(options))
+        return cls.model_validate(_given(options))
+
+    @classmethod
+    def problems(cls, options: Mapping[str, Any]) -> Iterator[str]:
+        """All that `from_options` refuses."""
+        given = _given(options)
         try:
             microbatching, engine = cls.model_validate(given), _Engine.model_validate(given)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise ValueError(f"{first['loc'][0]}={first['input']!r}: {first['msg']}") from None
-        microbatching._check_count()
+            yield from (f"{e['loc'][0]}={e['input']!r}: {e['msg']}" for e in error.errors())
+            return
+        yield from microbatching._count_problems()
         if microbatching.count > 1:
-            microbatching._check_parallelism(engine)
-            microbatching._check_thresholds_are_reachable(engine)
-        return microbatching
+            yield from microbatching._parallelism_problems(engine)
+            yield from microbatching._threshold_problems(engine)
 
     @classmethod
     def from_vllm_config(cls, vllm_config: Any) -> Self:
@@ -59,32 +70,32 @@ class Microbatching(BaseModel):
         if count < 1:
             raise ValueError(f"The microbatch count must be at least 1, not {count}.")
         changed = self.model_copy(update={"ubatch_size": count, "enable_dbo": False})
-        changed._check_count()
+        refuse(changed._count_problems())
         return changed
 
-    def _check_count(self) -> None:
+    def _count_problems(self) -> Iterator[str]:
         if self.enable_dbo and self.ubatch_size not in (0, 2):
-            raise ValueError(
+            yield (
                 f"enable_dbo means two microbatches, but ubatch_size={self.ubatch_size}. "
                 "Give only one of them."
             )
         for name in ("dbo_decode_token_threshold", "dbo_prefill_token_threshold"):
             if self.count > max(getattr(self, name), 1):
-                raise ValueError(
+                yield (
                     f"{name}={getattr(self, name)} would leave a microbatch with no token. "
                     f"With {self._asked_by} it must be at least {self.count}."
                 )
 
-    def _check_parallelism(self, engine: "_Engine") -> None:
+    def _parallelism_problems(self, engine: "_Engine") -> Iterator[str]:
         if engine.has_all_to_all or engine.overlaps_all_reduce:
             return
-        raise ValueError(
+        yield (
             f"{self._asked_by} could never split a step: microbatches overlap the expert "
             "all-to-all, which needs data_parallel_size of 2 or more and enable_expert_parallel "
             f"(they are {engine.data_parallel_size} and {engine.enable_expert_parallel})."
         )
 
-    def _check_thresholds_are_reachable(self, engine: "_Engine") -> None:
+    def _threshold_problems(self, engine: "_Engine") -> Iterator[str]:
         budget, seqs = engine.max_num_batched_tokens, engine.max_num_seqs
         if budget is None or budget >= self.dbo_prefill_token_threshold:
             return
@@ -93,7 +104,7 @@ class Microbatching(BaseModel):
         if seqs is not None and seqs < budget and engine.speculative_config is None:
             name, decodes = "max_num_seqs", seqs
         if decodes < self.dbo_decode_token_threshold:
-            raise ValueError(
+            yield (
                 f"{self._asked_by} could never split a step: max_num_batched_tokens={budget} is "
                 f"below dbo_prefill_token_threshold={self.dbo_prefill_token_threshold}, and "
                 f"{name}={decodes} is below "
@@ -103,6 +114,10 @@ class Microbatching(BaseModel):
     @property
     def _asked_by(self) -> str:
         return "enable_dbo" if self.enable_dbo else f"ubatch_size={self.ubatch_size}"
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 class _Engine(BaseModel):
