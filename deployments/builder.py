@@ -4,16 +4,18 @@ import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-from pydantic import ValidationError
 from ray import serve
 from ray.serve import Application
-from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 
-from deployments import admin_key, economies, loopback
-from deployments.settings import SettingsError, load
+from deployments import admin_key, economies, loopback, versions
+from deployments.problems import Problems, SettingsError
+from deployments.settings import load_what_is_valid
+
+if TYPE_CHECKING:
+    from deployments.plan import Plan
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,7 +23,7 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 
 
 def build_or_exit(args: Mapping[str, Any]) -> Application:
-    """`build`, but a refusal is one line on a terminal and not a traceback."""
+    """`build`, but a refusal reaches a terminal with no traceback."""
     in_a_task = ray.is_initialized()
     try:
         return build(args, owns_serve=_is_plain_serve_run())
@@ -31,53 +33,89 @@ def build_or_exit(args: Mapping[str, Any]) -> Application:
         raise SystemExit(f"thinkserve: {error}") from None
 
 
-def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
-    """Raises `SettingsError` before any weights load.
+def build(
+    args: Mapping[str, Any], owns_serve: bool = False, problems: Problems | None = None
+) -> Application:
+    """Raises `SettingsError` before any weights load, with any `problems` that the caller found.
 
     `owns_serve` says that the caller has no wishes of its own for Ray or Serve, if we start them.
     """
-    settings = load(args)
+    problems = problems or Problems()
+    plan = review(args, problems)
+    problems.refuse()
+    from deployments import graph, machine
+
+    is_local = machine.is_local_start()
+    key = admin_key.find_or_create() if is_local else admin_key.from_environment()
+    _announce(plan)
+    if is_local and not ray.is_initialized():
+        _start_serve(plan, owns_serve)
+    return graph.bind(plan, key, is_local)
+
+
+def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
+    """Plan a start, and add all that stands in its way to `problems`. It starts nothing.
+
+    Raises `SettingsError` if the problems leave nothing to plan with.
+    """
+    settings = load_what_is_valid(args, problems)
+    wrong_versions = list(versions.problems())
+    problems.add(*wrong_versions)
+    # With nothing for vLLM to check, a mistyped setting need not wait for it to import.
+    if wrong_versions or not (settings.model or settings.engine):
+        problems.refuse()
     logger.info("Checking the settings.")
-    # Only now, so that a mistyped setting is refused without waiting for vLLM to import.
-    from deployments import direct, graph, machine, preflight
-    from deployments.plan import make_plan
+    from deployments import machine, preflight
+    from deployments.plan import draft_plan
 
     is_local = machine.is_local_start()
     starts_ray = is_local and not ray.is_initialized()
     if starts_ray:
         loopback.stay_on_this_machine()
-        economies.apply()
-    try:
-        plan = make_plan(settings, is_local)
-        host, port = plan.args.host or DEFAULT_HOST, plan.args.port
-        if starts_ray:
-            preflight.check_port(host, port)
-        elif (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
-            raise SettingsError(
-                "engine.host and engine.port apply only when thinkserve starts Ray. "
-                "Set `http_options` in the Serve config."
-            )
-        if is_local:
-            preflight.check_local_start(plan)
-    except ValidationError as error:  # vLLM's configs are pydantic's.
-        raise SettingsError(_first_problem(error)) from None
-    except (ValueError, NotImplementedError) as error:
-        raise SettingsError(str(error)) from None
+    plan = draft_plan(settings, is_local, problems)
+    if starts_ray:
+        with problems.collecting():
+            preflight.check_port(*address_of(plan))
+    elif address_of(plan) != (DEFAULT_HOST, DEFAULT_PORT):
+        problems.add(
+            "engine.host and engine.port apply only when thinkserve starts Ray. "
+            "Set `http_options` in the Serve config."
+        )
+    if is_local:
+        preflight.review_local_start(plan, problems)
+    return plan
 
-    key = admin_key.find_or_create() if is_local else admin_key.from_environment()
+
+def address_of(plan: "Plan") -> tuple[str, int]:
+    return plan.args.host or DEFAULT_HOST, plan.args.port
+
+
+def _announce(plan: "Plan") -> None:
     spec = plan.spec
     logger.info(
         "Starting %s on %s: %d group(s) of %d rank(s).",
         *(plan.args.model, spec.device.upper(), spec.groups, spec.group_size),
     )
-    wants_proxy = settings.gateway.ingress == "proxy" or RAY_SERVE_ENABLE_HA_PROXY
-    if starts_ray and owns_serve and not wants_proxy:
+    if plan.settings.adaptive_compute.enabled:
+        for warning in filter(None, [plan.thinking.why_off, plan.thinking.note]):
+            logger.warning(warning)
+
+
+def _start_serve(plan: "Plan", owns_serve: bool) -> None:
+    """Start Ray and Serve, unless the caller's own start of them will do."""
+    from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
+    from deployments import direct
+
+    economies.apply()
+    host, port = address_of(plan)
+    wants_proxy = plan.settings.gateway.ingress == "proxy" or RAY_SERVE_ENABLE_HA_PROXY
+    if owns_serve and not wants_proxy:
         direct.start_serve(host, port)
-    elif starts_ray and (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
+    elif (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
         # `serve run` has no flags for these, but it uses a Serve that is already running.
         ray.init(namespace="serve")
         serve.start(http_options={"host": host, "port": port})
-    return graph.bind(plan, key, is_local)
 
 
 def _is_plain_serve_run() -> bool:
@@ -85,9 +123,3 @@ def _is_plain_serve_run() -> bool:
     command = [Path(word).name for word in sys.argv[:3]]
     has_flags = any(word.startswith("-") for word in sys.argv)
     return command == ["serve", "run", "deployments:app"] and not has_flags
-
-
-def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"engine.{problem['loc'][0]}: {message}" if problem["loc"] else message

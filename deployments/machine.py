@@ -11,6 +11,9 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import read_ray_address
 from vllm.platforms import current_platform
 
+from ubatch.gpu.checks import host_problems
+from ubatch.gpu.deepep_limits import LOW_LATENCY
+
 
 def is_local_start() -> bool:
     """Whether Ray starts, or has started, for this application alone, and so cannot grow."""
@@ -31,6 +34,18 @@ def gpu_count() -> int:
         node = next(node for node in ray.nodes() if node["NodeID"] == here)
         return int(node["Resources"].get("GPU", 0))
     return 0 if current_platform.is_cpu() else current_platform.device_count()
+
+
+def gpu_memory_bytes() -> int:
+    return current_platform.get_device_total_memory()
+
+
+def can_run_deep_ep(gpus: int) -> bool:
+    """It maps the memory of a node's other GPUs, so every pair must be joined by NVLink."""
+    if gpus < 2 or any(host_problems(LOW_LATENCY)):
+        return False
+    physical = [current_platform.device_id_to_physical_device_id(gpu) for gpu in range(gpus)]
+    return current_platform.is_fully_connected(physical)
 
 
 def free_memory_bytes() -> int:

@@ -11,6 +11,8 @@ class ModelShape:
     """A lower bound on the weights that every data-parallel rank holds."""
     expert_parameters: int
     """An estimate of the weights that a group holds once."""
+    quantized_bits: int | None = None
+    """The size of a weight, if the checkpoint is quantized and says to what."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -26,7 +28,19 @@ class ModelShape:
         mlp = 3 * hidden * size("moe_intermediate_size", "intermediate_size")
         attention = 2 * hidden * hidden
         replicated = size("vocab_size") * hidden + layers * (attention + (0 if experts else mlp))
-        return cls(experts, replicated, layers * experts * mlp)
+        expert_layers = max(0, layers - size("first_k_dense_replace"))
+        return cls(experts, replicated, expert_layers * experts * mlp, _quantized_bits(config))
 
     def parameters_per_rank(self, group_size: int) -> int:
         return self.replicated_parameters + self.expert_parameters // group_size
+
+    def bytes_per_rank(self, group_size: int, unquantized_bytes: int) -> int:
+        bits = self.quantized_bits or 8 * unquantized_bytes
+        return self.parameters_per_rank(group_size) * bits // 8
+
+
+def _quantized_bits(config: Any) -> int | None:
+    quantization = getattr(config, "quantization_config", None)
+    if not isinstance(quantization, dict):
+        return None
+    return 8 if quantization.get("quant_method") == "fp8" else quantization.get("bits")

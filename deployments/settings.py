@@ -9,11 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from cluster.config import ClusterSettings
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.gateway.config import GatewaySettings
+from deployments.problems import Problems
+from deployments.problems import SettingsError as SettingsError
 from scheduler_plugin.config import SchedulerReconfigure
-
-
-class SettingsError(ValueError):
-    """The application cannot start as asked. The message names the setting."""
 
 
 class Settings(BaseModel):
@@ -54,23 +52,38 @@ def declared_fields() -> Iterator[tuple[str, Any]]:
 
 def load(args: Mapping[str, Any]) -> Settings:
     """Keys may be dotted or nested, with `-` or `_`."""
+    problems = Problems()
+    settings = load_what_is_valid(args, problems)
+    problems.refuse()
+    return settings
+
+
+def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
+    """As `load`, but a bad setting is added to `problems` and keeps its default."""
     tree: dict[str, Any] = {}
-    for name, value in _flatten(args):
+    for name, value in _flatten(args, problems):
         section, dot, key = name.partition(".")
         into = tree.setdefault(section, {}) if dot and section in SECTIONS else tree
         key = name if into is tree else key
         if key in into:
-            raise SettingsError(f"{name} is given twice.")
+            problems.add(f"{name} is given twice.")
         into[key] = _typed(value) if section == "scheduler" else value
         if isinstance(value, bool) and section != "engine" and not _is_switch(name):
             into[key] = str(value).lower()  # pydantic would take `true` for the number 1.
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        raise SettingsError(_explain(error.errors()[0])) from None
+    while True:
+        try:
+            return Settings.model_validate(tree)
+        except ValidationError as error:
+            for problem in error.errors():
+                first, *inner = map(str, problem["loc"])
+                if problem["type"] == "extra_forbidden":
+                    problems.add(_explain(problem))
+                else:
+                    problems.leave_out(".".join([first, *inner]), _explain(problem))
+                (tree.get(first, {}) if inner else tree).pop(inner[0] if inner else first, None)
 
 
-def _flatten(args: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _flatten(args: Mapping[str, Any], problems: Problems) -> Iterator[tuple[str, Any]]:
     for key, value in args.items():
         name = _spelled(key)
         if name not in SECTIONS:
@@ -78,7 +91,7 @@ def _flatten(args: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         elif isinstance(value, Mapping):
             yield from ((_spelled(f"{name}.{inner}"), item) for inner, item in value.items())
         elif value is not None:
-            raise SettingsError(f"{name} is a section: write {name}.KEY=VALUE, not {value!r}.")
+            problems.add(f"{name} is a section: write {name}.KEY=VALUE, not {value!r}.")
 
 
 def _spelled(key: object) -> str:

@@ -1,10 +1,12 @@
 """Start the server. Any option of `vllm serve` may be given too: see `vllm serve --help=all`."""
 
 import argparse
+import os
 import signal
 from typing import Any
 
-from deployments.settings import SettingsError, declared_fields
+from deployments.problems import Problems, SettingsError
+from deployments.settings import declared_fields
 from thinkserve.errors import UserError
 
 
@@ -16,6 +18,9 @@ def flag_for(setting: str) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options] [vllm serve options]"
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
+    )
     for name, field in declared_fields():
         if name == "model":  # It is the bare word among vLLM's options.
             continue
@@ -30,14 +35,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        return _dry_run(args) if args.dry_run else _serve(args)
+    except SettingsError as error:
+        raise UserError(str(error)) from None
+
+
+def _dry_run(args: argparse.Namespace) -> int:
+    # Only the plan goes to stdout.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    from deployments.builder import review
+
+    problems = Problems()
+    plan = review(settings_from(args, problems), problems)
+    from thinkserve.plan_report import describe
+
+    print(describe(plan), flush=True)
+    problems.refuse()
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
     from ray import serve
 
     from deployments.builder import build
 
-    try:
-        application = build(settings_from(args), owns_serve=True)
-    except SettingsError as error:
-        raise UserError(str(error)) from None
+    problems = Problems()
+    application = build(settings_from(args, problems), owns_serve=True, problems=problems)
     try:
         serve.start()
         # Only now: Ray installs a handler of its own when it starts.
@@ -52,12 +77,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def settings_from(args: argparse.Namespace) -> dict[str, Any]:
+def settings_from(args: argparse.Namespace, problems: Problems | None = None) -> dict[str, Any]:
+    """What vLLM cannot read is added to `problems`, or raised if that is not given."""
     from cluster.vllm_options import from_command_line
 
-    try:
-        engine = from_command_line(args.vllm_words)
-    except ValueError as error:
-        raise SettingsError(str(error)) from None
+    unread: list[str] = []
+    engine = from_command_line(args.vllm_words, unread)
+    if problems is None:
+        Problems(*unread).refuse()
+    else:
+        problems.add(*unread)
     ours = {name: getattr(args, name) for name, _ in declared_fields() if hasattr(args, name)}
     return {**ours, "engine": engine}

@@ -9,7 +9,7 @@ import sys
 import pytest
 from ray.serve._private.build_app import build_app
 
-from deployments import builder, graph, machine
+from deployments import builder, graph, machine, versions
 from deployments.builder import build
 from deployments.plan import make_plan
 from deployments.settings import SettingsError, load
@@ -46,6 +46,12 @@ def deployments_of(args):
         (tiny_dense, {"engine.data_parallel_rank": "1"}, "data_parallel_rank is not supported"),
         (tiny_dense, {"engine.data_parallel_size": "0"}, "data_parallel_size=0"),
         (tiny_dense, {"adaptive_compute.method": "no.such:Rule"}, "adaptive_compute.method"),
+        (
+            tiny_dense,
+            {"adaptive_compute.enabled": True, "engine.logprobs_mode": "raw_logits"},
+            "logprobs_mode=raw_logits",
+        ),
+        (tiny_dense, {"engine.reasoning_parser": "no_such_parser"}, "no_such_parser"),
         (lambda: "/no/such/folder", {}, "model='/no/such/folder'"),
         (lambda: "not a name", {}, "model='not a name' does not exist"),
     ],
@@ -55,6 +61,52 @@ def test_an_impossible_start_is_refused_by_name(model, args, message):
         pytest.skip("This machine has GPUs.")
     with pytest.raises(SettingsError, match=message):
         build({"model": model(), "engine.port": free_port(), **args})
+
+
+def test_a_refusal_lists_the_problems_that_every_stage_finds():
+    args = {
+        "model": tiny_dense(),
+        "grups": "2",
+        "adaptive_compute.threshold": "7",
+        "adaptive_compute.method": "no.such:Rule",
+        "engine.headless": "true",
+        "engine.no_such_option": "1",
+        "engine.seed": "many",
+        "engine.enable_expert_parallel": "true",
+        "engine.max_model_len": "99999",
+        "engine.quantization": "nope",
+        "engine.max_num_seqs": "8",
+        "scheduler.max_num_seqs": "9",
+        "scheduler.policy": "lottery",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SettingsError) as refusal:
+        build(args | {"engine.port": taken.getsockname()[1]})
+    named = [name.removeprefix("engine.") for name in args if name != "engine.max_num_seqs"][1:]
+    problems = refusal.value.problems
+    assert [name for name in [*named, "port"] if name not in " ".join(problems)] == []
+    assert len(problems) == len(named) + 1
+    assert str(refusal.value).splitlines()[1:] == [f"  - {problem}" for problem in problems]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({**EXPERT_PARALLEL, "engine.data_parallel_size": "two", "engine.ubatch_size": 2}, "'two'"),
+        ({"model": "/no/such/folder", "adaptive_compute.enabled": True}, "no such folder"),
+        ({"engine.ubatch_size": 2}, "could never split"),
+    ],
+)
+def test_one_mistake_is_one_problem(args, message):
+    with pytest.raises(SettingsError, match=message) as refusal:
+        build({"model": tiny_moe(), "engine.port": free_port(), **args})
+    assert len(refusal.value.problems) == 1
+
+
+@pytest.mark.parametrize(("package", "other"), [("ray", "2.60.1"), ("vllm", "0.36.0")])
+def test_another_version_of_ray_or_vllm_is_refused(monkeypatch, package, other):
+    monkeypatch.setattr(versions, "version", (versions.PINNED | {package: other}).get)
+    with pytest.raises(SettingsError, match=f"{package} {other} is installed.*Install {package}=="):
+        build({"model": tiny_dense()})
 
 
 def test_a_port_in_use_is_refused():

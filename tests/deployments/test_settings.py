@@ -60,6 +60,7 @@ def test_a_bad_setting_is_named(args, message):
         (1, True, {}, ("R1-Distill-Qwen-7B", None, None)),
         (4, False, {}, ("Qwen3-30B-A3B", 4, None)),
         (4, True, {}, ("Qwen3-30B-A3B", 4, 2)),
+        (3, True, {}, ("Qwen3-30B-A3B", 3, None)),
         (8, True, {"tensor_parallel_size": 2}, ("Qwen3-30B-A3B", 4, 2)),
     ],
 )

@@ -1,0 +1,84 @@
+"""From the user's `engine` settings to the options that every rank's vLLM gets."""
+
+import argparse
+from typing import Any
+
+from cluster import vllm_options
+from deployments import machine
+from deployments.defaults import default_options
+from deployments.problems import Problems
+from deployments.settings import Settings
+
+PARALLEL_SIZES = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size")
+
+_NOT_OURS_TO_OBEY = {
+    "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
+        "data_parallel_rank data_parallel_start_rank data_parallel_size_local "
+        "data_parallel_address data_parallel_rpc_port data_parallel_backend "
+        "data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb "
+        "device_ids headless nnodes node_rank"
+    ),
+    "a group restarts and scales whole; set cluster.max_groups": (
+        "enable_elastic_ep enable_fault_tolerance"
+    ),
+    "set gateway.replicas": "api_server_count",
+    "set gateway.max_requests": "max_num_queued_reqs",
+    "Ray Serve runs the HTTP server; set `http_options` in a Serve config": (
+        "uds grpc ssl_keyfile ssl_certfile ssl_ca_certs"
+    ),
+    "name the model with `model`, and give the file's options under `engine`": "config model_tag",
+}
+
+
+def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
+    """The user's own options, without those that are added to `problems`."""
+    options = {name: value for name, value in settings.engine.items() if value is not None}
+    if settings.model is not None and options.setdefault("model", settings.model) != settings.model:
+        problems.add("model and engine.model differ. Give only one.")
+    for advice, names in _NOT_OURS_TO_OBEY.items():
+        for name in sorted(options.keys() & names.split()):
+            problems.add(f"engine.{name} is not supported: {advice}.")
+            del options[name]
+
+    known = vars(vllm_options.parse({}))
+    for option, reason in vllm_options.unreadable(options).items():
+        problems.leave_out(option if option in known else f"engine.{option}", reason)
+        options = {k: v for k, v in options.items() if k.partition(".")[0] != option}
+    if (args := problems.until_accepted(vllm_options.parse, options)) is None:
+        return {name: value for name, value in options.items() if name == "model"}
+
+    # vLLM derives other settings from these before it checks them, and then blames those.
+    for name in (*PARALLEL_SIZES, "max_num_seqs"):
+        if (size := getattr(args, name)) is not None and size < 1:
+            problems.leave_out(name, f"engine.{name}={size}: must be at least 1.")
+            del options[name]
+    # Switches are kept as booleans, since "false" is true to whoever tests it.
+    switches = {name: value for name, value in vars(args).items() if isinstance(value, bool)}
+    return {name: switches.get(name, value) for name, value in options.items()}
+
+
+def with_default_model(options: dict[str, Any], on_cpu: bool, gpus: int) -> dict[str, Any]:
+    """`gpus` is how many of this machine's a group may take."""
+    parsed = vars(vllm_options.parse(options))
+    given = {name: parsed[name] for name in options if name in parsed}
+    if on_cpu or not gpus:
+        return default_options(given, on_cpu=on_cpu, gpus=gpus, has_deep_ep=False) | options
+    defaults = default_options(
+        given,
+        on_cpu=False,
+        gpus=gpus,
+        has_deep_ep=machine.can_run_deep_ep(gpus),
+        gpu_gib=machine.gpu_memory_bytes() / 2**30,
+    )
+    return defaults | options
+
+
+def better_defaults(args: argparse.Namespace, on_cpu: bool, may_probe: bool) -> dict[str, Any]:
+    """Options to go under the user's, where vLLM's own default does not suit thinkserve."""
+    options: dict[str, Any] = {}
+    if may_probe:
+        # Or a sliding-window or hybrid model prefills all the thinking again for each probe.
+        options["prefix_cache_retention_interval"] = "None"
+    if args.enable_expert_parallel and not on_cpu:
+        options["enable_ep_weight_filter"] = True  # Or every rank reads the whole checkpoint.
+    return options
