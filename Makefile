@@ -4,15 +4,21 @@ VENV ?= .venv
 ARGS ?=
 # What `serve run` runs: the builder, or a Serve config file.
 APP ?= deployments:app
+# What `make rehearse` pretends, as in: make rehearse GPUS=2 PRETEND="--kind A100 --speed 10"
+GPUS ?= 1
+PRETEND ?=
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve test test-slow lint lock install
+.PHONY: serve rehearse test test-slow lint lock install
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m deployments.loopback $(BIN)/serve run $(APP) $(ARGS)
+
+rehearse: $(INSTALLED)
+	exec $(BIN)/python -m tests.rehearsal --gpus $(GPUS) $(PRETEND) -- serve run $(APP) $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"

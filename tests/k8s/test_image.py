@@ -3,16 +3,38 @@
 import re
 import tomllib
 
+from packaging.specifiers import SpecifierSet
+
+from deployments import versions
 from tests.k8s.tools import ROOT
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
 PINS = dict(entry.split("==") for entry in PROJECT["dependencies"] if "==" in entry)
 
+# From docker/Dockerfile in vLLM's repository, at each tag. A new base needs its own row.
+BASES = {"vllm/vllm-openai:v0.35.0": {"python": "3.14", "driver": "R580"}}
+
+
+def base_image():
+    (base,) = re.findall(r"^FROM (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    return base
+
 
 def test_the_base_image_holds_the_pinned_vllm():
-    bases = re.findall(r"^FROM (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
-    assert bases == [f"vllm/vllm-openai:v{PINS['vllm']}"]
+    assert base_image() == f"vllm/vllm-openai:v{PINS['vllm']}"
+
+
+def test_the_base_images_python_can_install_us():
+    assert BASES[base_image()]["python"] in SpecifierSet(PROJECT["requires-python"])
+
+
+def test_the_manual_states_the_driver_that_the_base_image_needs():
+    assert BASES[base_image()]["driver"] in (ROOT / "docs" / "gpus.md").read_text()
+
+
+def test_a_start_checks_for_the_versions_that_we_install():
+    assert {"ray": PINS["ray[serve]"], "vllm": PINS["vllm"]} == versions.PINNED
 
 
 def test_the_build_context_is_exactly_what_the_wheel_needs():

@@ -1,0 +1,103 @@
+"""Run on a host: take a start as far as each rank's `VllmConfig`, and say what came of it."""
+
+import argparse
+from dataclasses import dataclass, field
+
+from tests.support.server import free_port
+
+
+@dataclass
+class Outcome:
+    problems: list[str] = field(default_factory=list)
+    options: dict = field(default_factory=dict)
+    ranks: list[dict] = field(default_factory=list)
+
+
+def thinkserve_serve(words):
+    from thinkserve import serve
+
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    serve.add_arguments(parser)
+    args, args_of_vllm = parser.parse_known_args(words)
+    args.vllm_words = args_of_vllm
+    return on_one_machine(serve.settings_from(args))
+
+
+def on_one_machine(args):
+    from deployments import builder
+    from deployments.problems import Problems
+
+    problems = Problems()
+    plan = builder.review(args | {"engine.port": free_port()}, problems)
+    if problems.found:
+        return Outcome(problems.found, plan.spec.options)
+    return _each_rank(plan.spec, gpus_per_node=8)
+
+
+def on_a_cluster(args, gpus_per_node):
+    from deployments.plan import make_plan
+    from deployments.settings import load
+
+    return _each_rank(make_plan(load(args), is_local=False).spec, gpus_per_node)
+
+
+def vllm_serve(words):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
+
+    from cluster import vllm_options
+    from ubatch.gpu.checks import config_problems
+
+    options = vllm_options.from_command_line(words)
+    args = AsyncEngineArgs.from_cli_args(vllm_options.parse(options))
+    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    problems = [] if current_platform.is_cpu() else list(config_problems(config))
+    return Outcome(problems, options, [_summary(config)])
+
+
+def _each_rank(spec, gpus_per_node):
+    """What `Engine` does before it starts a core, where Ray has packed the ranks onto nodes."""
+    from cluster import boot, gang
+
+    arrivals = []
+    for replica in range(spec.ranks):
+        node, first = divmod(replica * spec.gpus_per_rank, gpus_per_node)
+        gpus = list(range(first, first + spec.gpus_per_rank))
+        arrivals.append(gang.Arrival(f"node-{node}", gpus, f"{replica:03}", "127.0.0.1", 29550))
+
+    outcome = Outcome(options=spec.options)
+    for index, arrival in enumerate(arrivals):
+        first = index - index % spec.group_size
+        group = arrivals[first : first + spec.group_size]
+        seat = gang.seat_of(arrival.replica, "", group) if len(group) > 1 else gang.Seat("")
+        given = {"device_ids": boot.device_ids(list(map(str, arrival.gpus)))}
+        try:
+            config = boot.engine_config(spec, seat.options | (given if arrival.gpus else {}))
+            boot.check_nodes(config, seat.nodes)
+        except ValueError as error:
+            return Outcome(str(error).splitlines(), spec.options)
+        outcome.ranks.append(_summary(config))
+    return outcome
+
+
+def _summary(config):
+    from tests.rehearsal import memory
+
+    parallel, model = config.parallel_config, config.model_config
+    on_gpus = config.device_config.device_type == "cuda"
+    fits_itself = model.original_max_model_len == -1
+    return {
+        "gpus": parallel.assigned_physical_gpu_ids,
+        "rank": parallel.data_parallel_rank,
+        "backend": parallel.all2all_backend,
+        "microbatches": parallel.num_ubatches,
+        "budget": config.scheduler_config.max_num_batched_tokens,
+        "cuda_graphs": on_gpus and bool(config.compilation_config.cudagraph_mode),
+        "quantization": model.quantization,
+        "reads_only_its_experts": parallel.enable_ep_weight_filter,
+        "retention": config.cache_config.prefix_cache_retention_interval,
+        "compile_cache": config.compilation_config.cache_dir,
+        "context_fits": not on_gpus
+        or memory.kv_cache_tokens(config) >= (8192 if fits_itself else model.max_model_len),
+    }

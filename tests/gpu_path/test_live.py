@@ -1,0 +1,146 @@
+"""Live starts on pretended GPUs. Ray, Serve, the gang and vLLM's CUDA platform are real."""
+
+import sys
+
+import pytest
+import yaml
+
+from tests.k8s.manifests import Overlay
+from tests.rehearsal import script
+from tests.rehearsal.models import QWEN3_MOE, R1_7B
+from tests.rehearsal.server import rehearsing, serving, workers_of
+from tests.rehearsal.settings import Rehearsal
+from tests.support.server import free_port, wait_until
+from tests.support.streams import traffic
+
+pytestmark = pytest.mark.slow
+
+LOOP = "--enable-adaptive-compute"
+FAST = 20
+EXPERT_PARALLEL = [QWEN3_MOE, LOOP, "-dp", "2", "-ep", "--all2all-backend", "deepep_low_latency"]
+
+
+def ask(server, question="What is six times seven?", **body):
+    body = {"messages": [{"role": "user", "content": question}], "return_token_ids": True} | body
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]
+
+
+def check_an_early_exit(server):
+    full, early = ask(server, adaptive_compute=False), ask(server)
+    assert len(full["token_ids"]) == script.MADE_UP_RUN.tokens
+    assert (early["adaptive_compute"]["exit"], early["adaptive_compute"]["probes"]) == ("early", 2)
+    assert early["token_ids"][: script.SETTLES_AT] == full["token_ids"][: script.SETTLES_AT]
+    assert len(early["token_ids"]) < script.SETTLES_AT + 40
+    assert early["message"]["content"].endswith("\\boxed{42}")
+
+
+def check_a_scheduler_change(server, ranks):
+    """With one slot on each rank, all but one request a rank must wait."""
+    state = server.admin.set_scheduler({"max_num_seqs": 1})
+    applied = [(row["version"], row["config"]["max_num_seqs"]) for row in state["replicas"]]
+    assert applied == [(state["version"], 1)] * ranks
+
+    def running_and_waiting():
+        rows = server.admin.get_scheduler()["replicas"]
+        return [(row["running"], row["waiting"] > 0) for row in rows]
+
+    with traffic(server, 4 * ranks, 30_000, adaptive_compute=False):
+        wait_until(lambda: running_and_waiting() == [(1, True)] * ranks)
+    server.admin.reset_scheduler()
+
+
+def check_serving(server, ranks):
+    wait_until(lambda: server.metric("thinkserve_engine_up") == ranks)
+    check_an_early_exit(server)
+    check_a_scheduler_change(server, ranks)
+    assert all(worker["async_scheduling"] for worker in workers_of(server))
+    assert not (server.folder / "off-machine.log").exists()
+
+
+def gpus_of(server):
+    """For each worker, the GPUs that its engine was given and the one that it opened."""
+    return [(worker["given"], worker["gpu"]) for worker in workers_of(server)]
+
+
+def check_that_steps_split(server, count):
+    with traffic(server, 80, 30_000, adaptive_compute=False):
+        wait_until(lambda: server.metric("thinkserve_ubatch_steps_total", ubatches=str(count)))
+
+
+def test_the_default_on_one_small_gpu(tmp_path):
+    with serving(Rehearsal(gpus=1, kind="A10", speed=FAST), [LOOP], tmp_path) as server:
+        check_serving(server, ranks=1)
+        assert gpus_of(server) == [([0], 0)]
+        (model,) = server.http.get("/v1/models").json()["data"]
+        assert model["id"] == R1_7B
+        assert 32_768 < model["max_model_len"] < 131_072
+
+
+def test_two_dense_groups(tmp_path):
+    words = [R1_7B, LOOP, "--groups", "2"]
+    with serving(Rehearsal(gpus=2, speed=FAST), words, tmp_path) as server:
+        check_serving(server, ranks=2)
+        assert gpus_of(server) == [([0], 0), ([1], 1)]
+        first, second = workers_of(server)
+        assert first["compile_cache"] != second["compile_cache"]
+        assert first["loading_threads"] > 1
+
+
+def test_tensor_parallel_2(tmp_path):
+    with serving(Rehearsal(gpus=2, speed=FAST), [R1_7B, LOOP, "-tp", "2"], tmp_path) as server:
+        check_serving(server, ranks=1)
+        assert gpus_of(server) == [([0, 1], 0), ([0, 1], 1)]
+
+
+@pytest.mark.parametrize(("count", "worker"), [(2, "Worker"), (3, "MicrobatchWorker")])
+def test_an_moe_on_deepep(tmp_path, count, worker):
+    words = [*EXPERT_PARALLEL, "--ubatch-size", count]
+    with serving(Rehearsal(gpus=2, speed=FAST), words, tmp_path) as server:
+        check_serving(server, ranks=2)
+        check_that_steps_split(server, count)
+        assert gpus_of(server) == [([0], 0), ([1], 1)]
+        assert [(w["rank"], w["worker"]) for w in workers_of(server)] == [(0, worker), (1, worker)]
+
+
+def test_the_expert_parallel_overlay_on_a_head_with_no_gpu_and_two_gpu_nodes(tmp_path):
+    port, config = free_port(), Overlay("expert-parallel").serve_config
+    config["http_options"] = {"host": "127.0.0.1", "port": port}
+    config["proxy_location"] = "HeadOnly"  # All the nodes have the one address.
+    # Sixteen ranks would not fit this machine's memory.
+    (application,) = config["applications"]
+    application["args"] |= {"model": QWEN3_MOE, "gateway": {"replicas": 1}}
+    application["args"]["engine"] |= {
+        "data_parallel_size": 2,
+        "max_model_len": 40_960,
+        "reasoning_parser": "qwen3",
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (key_file := tmp_path / ".config" / "thinkserve" / "admin-key").parent.mkdir(parents=True)
+    key_file.write_text("an-admin-key")
+    variables = {
+        "THINKSERVE_ADMIN_KEY": "an-admin-key",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "a-token",
+        # DeepEP spans nodes of fewer than eight GPUs only if NVLink joins them.
+        "VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL": "1",
+    }
+    command = [sys.executable, "-m", "tests.rehearsal.cluster", tmp_path / "config.yaml"]
+    with rehearsing(Rehearsal(gpus=1, speed=FAST), command, port, tmp_path, **variables) as server:
+        check_serving(server, ranks=2)
+        check_that_steps_split(server, 2)
+        assert gpus_of(server) == [([0], 0), ([0], 0)]
+        assert [worker["node"] for worker in workers_of(server)] == ["a", "b"]
+        assert {worker["rank"] for worker in workers_of(server)} == {0, 1}
+
+
+def test_speculative_decoding(tmp_path):
+    drafts = '{"method": "mtp", "num_speculative_tokens": 3}'
+    words = ["QuixiAI/DeepSeek-R1-AWQ", LOOP, "--speculative-config", drafts]
+    words += ["--hf-overrides", '{"num_hidden_layers": 6}', "--max-model-len", "40960"]
+    with serving(Rehearsal(gpus=1, speed=FAST), words, tmp_path) as server:
+        check_serving(server, ranks=1)
+        assert gpus_of(server) == [([0], 0)]
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        assert accepted > server.metric("vllm:spec_decode_num_drafts_total") > 0

@@ -1,0 +1,21 @@
+"""Run a command on pretended GPUs: `python -m tests.rehearsal --gpus 2 -- thinkserve serve`."""
+
+import argparse
+import os
+
+from deployments.loopback import stay_on_this_machine
+from tests.rehearsal.gpus import KINDS
+from tests.rehearsal.settings import Rehearsal
+
+parser = argparse.ArgumentParser(prog="python -m tests.rehearsal", description=__doc__)
+parser.add_argument("--gpus", type=int, default=1)
+parser.add_argument("--kind", choices=KINDS, default="H100")
+parser.add_argument("--deep-ep", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--traces", type=os.path.abspath, help="A trace file to act out.")
+parser.add_argument("--speed", type=float, default=1, help="Of steps, against the measured ones.")
+parser.add_argument("command", nargs="+")
+options = vars(parser.parse_args())
+command = options.pop("command")
+
+stay_on_this_machine()
+os.execvpe(command[0], command, Rehearsal(**options).environment())

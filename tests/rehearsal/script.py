@@ -1,0 +1,163 @@
+"""What the scripted worker writes: a recorded run, acted out.
+
+A reply depends only on the prompt. A probe, an early exit and a failover all put the tokens so far
+into a new prompt, so each gets the right reply without the worker knowing of the others.
+
+Traces hold no tokens for the thinking, so it is filler of the recorded length, with "Wait" wherever
+a probe was recorded. A probe gets the recorded tokens and logprobs.
+"""
+
+import operator
+import random
+import re
+from functools import cache
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+from tests.rehearsal.tokenizer import entry
+from tests.support.tokenizer import EOS
+from thinkserve.bench.traces import RecordedProbe, Trace, read_traces
+
+THINK, END_THINK = "<think>", "</think>"
+# Prompts are read byte by byte, so only the script can have written this as one token.
+FIRST_WORD = "Okay"
+FILLER = [f" {a}{b}{c}" for a in "bdgkmprtvz" for b in "aeiou" for c in "lnsx"]
+FILLER_LOGPROB = -0.5
+_FIXED_PIECES = [FIRST_WORD, "Wait", "Hmm", " \\boxed{", *FILLER]
+_RUN_NAME = re.compile(r"\[run (\S+?)(?: seed (\d+))?\]")
+
+
+def _made_up_probe(position, answer, logprob):
+    tokens = ["{", *answer, "}\n", END_THINK]
+    return RecordedProbe(
+        position=position,
+        cost=len(tokens),
+        answer=answer,
+        tokens=tokens,
+        logprobs=[logprob] * len(tokens),
+        closed_thinking=True,
+    )
+
+
+SETTLES_AT = 300
+MADE_UP_RUN = Trace(
+    id="made-up",
+    model="none",
+    gold="42",
+    final_answer="42",
+    correct=True,
+    tokens=1000,
+    answer_tokens=24,
+    probes=[_made_up_probe(150, "41", -0.7), _made_up_probe(SETTLES_AT, "42", -1e-5)],
+)
+"""Acted out when no traces are given: unsure at the first probe, and sure at the second."""
+
+
+@cache
+def read_runs(traces):
+    return read_traces(Path(traces)) if traces else [MADE_UP_RUN]
+
+
+def prompt_for(run):
+    """A prompt that holds this gets `run`. Any other gets a run chosen by its hash."""
+    return f"[run {run.id}]" if run.seed is None else f"[run {run.id} seed {run.seed}]"
+
+
+def pieces(runs):
+    """Every piece of text that acting out `runs` writes as one token."""
+    replies = (piece for run in runs for probe in run.probes for piece, _ in _reply_of(probe))
+    bare = {bare for piece in replies for bare in (piece, piece.removeprefix("{"))}
+    return _FIXED_PIECES + sorted(bare - {"", THINK, END_THINK, EOS})
+
+
+class Script:
+    def __init__(self, tokenizer, runs):
+        self._tokenizer = tokenizer
+        self._runs = runs
+        self._named = {(run.id, str(run.seed)): run for run in runs}
+        self._named |= {(run.id, None): run for run in reversed(runs)}
+        self._id = cache(lambda piece: tokenizer.token_to_id(entry(piece)))
+        self._filler = [self._id(word) for word in FILLER]
+
+    def reply_to(self, prompt):
+        """The (token, logprob) pairs that follow `prompt`, up to the end token."""
+        question, written = self._split(prompt)
+        text = self._decode(question)
+        run, key = self._run_for(text), text.encode()
+        turn = text[-32:]
+        if END_THINK in turn:  # The prompt switched thinking off.
+            whole = [self._id(FIRST_WORD), *self._answer(run, run.final_answer, key)]
+            return _as_filler(whole[len(written) :])
+
+        whole = self._whole_run(run, key, opens_thinking=THINK not in turn)
+        position = sum(takewhile(bool, map(operator.eq, whole, written)))
+        inserted = written[position:]
+        if not inserted:
+            return _as_filler(whole[position:])
+        if self._id(END_THINK) not in inserted:
+            return self._probe_reply(run, position, self._decode(inserted))
+        answered = len(inserted) - inserted.index(self._id(END_THINK)) - 1
+        return _as_filler(self._answer(run, self._answer_at(run, position), key)[answered:])
+
+    def past_the_end(self, position):
+        """For a request that ignores the end token."""
+        return self._filler[position * position % 197], FILLER_LOGPROB
+
+    def _split(self, prompt):
+        """The client's prompt, and what has been written after it."""
+        first = self._id(FIRST_WORD)
+        start = prompt.index(first) if first in prompt else len(prompt)
+        start -= prompt[start - 1] == self._id(THINK)
+        return prompt[:start], prompt[start:]
+
+    def _run_for(self, text):
+        if names := list(_RUN_NAME.finditer(text)):
+            return self._named[names[-1].groups()]
+        return random.Random(text).choice(self._runs)
+
+    def _whole_run(self, run, key, opens_thinking):
+        opening = [THINK, FIRST_WORD] if opens_thinking else [FIRST_WORD]
+        tokens = random.Random(key).choices(self._filler, k=run.thinking_tokens)
+        for probe in run.probes:
+            if probe.position < len(tokens):
+                tokens[probe.position] = self._id("Wait")
+        tokens[: len(opening)] = map(self._id, opening)
+        if not run.answer_tokens:  # It was cut off while thinking.
+            return [*tokens, self._id(EOS)]
+        return [*tokens, self._id(END_THINK), *self._answer(run, run.final_answer, key)]
+
+    def _answer(self, run, answer, key):
+        """With the marker before it, as long as the recorded answer."""
+        ending = [self._id(" \\boxed{"), *self._tokenizer.encode(answer + "}").ids, self._id(EOS)]
+        words = max(0, run.answer_tokens - 1 - len(ending))
+        return random.Random(b"answer" + key).choices(self._filler, k=words) + ending
+
+    def _answer_at(self, run, position):
+        known = run.cuts + [(p.position, p.answer or p.text or "") for p in run.probes]
+        return max((each for each in known if each[0] <= position), default=(0, ""))[1]
+
+    def _probe_reply(self, run, position, suffix):
+        earlier = [probe for probe in run.probes if probe.position <= position]
+        (first, logprob), *rest = _reply_of(earlier[-1]) if earlier else [("Hmm", FILLER_LOGPROB)]
+        if suffix.endswith("{"):
+            first = first.removeprefix("{")
+        reply = [(first, logprob), *rest, (EOS, 0.0)]
+        return [(self._id(piece), logprob) for piece, logprob in reply if piece]
+
+    def _decode(self, token_ids):
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
+
+def _reply_of(probe):
+    """The (piece, logprob) pairs of a recorded probe. Bare text is cut into as many as it cost."""
+    pieces = probe.tokens
+    if pieces is None:
+        text = f"{{{probe.answer}}}" if probe.text is None else probe.text
+        count = max(1, len(probe.logprobs or ()) or probe.cost)
+        pieces = [text[a:b] for a, b in pairwise(len(text) * i // count for i in range(count + 1))]
+    logprobs = probe.logprobs or [FILLER_LOGPROB] * len(pieces)
+    return list(zip(pieces, logprobs, strict=False)) or [("Hmm", FILLER_LOGPROB)]
+
+
+def _as_filler(token_ids):
+    return [(token_id, FILLER_LOGPROB) for token_id in token_ids]

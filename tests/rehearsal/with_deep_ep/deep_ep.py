@@ -1,0 +1,4 @@
+"""Stands for an installed DeepEP. The scripted worker never calls it."""
+
+# vLLM names these in its annotations.
+Buffer = Config = EventOverlap = object
