@@ -7,6 +7,7 @@ from vllm.logger import init_logger
 from vllm.utils.math_utils import round_up
 from vllm.utils.mem_constants import GiB_bytes
 
+from cpu_platform.attention.latent import uncompress_latent_attention
 from ubatch.config import COUNT_KEY, Microbatching
 
 logger = init_logger(f"vllm.{__name__}")
@@ -14,11 +15,11 @@ logger = init_logger(f"vllm.{__name__}")
 DEFAULT_CONTEXT = 8192
 """The default `max_model_len`, at most: one full context of a 1B model can outweigh the model."""
 DEFAULT_KV_CACHE_BYTES = 2 * GiB_bytes
-"""What the ranks of one engine share by default."""
+"""What the workers of one engine share by default."""
 DEFAULT_BLOCK_SIZE = 16
 """Small, since a prefix hit recomputes the last partial block, and prefill is dear on a CPU."""
 RANKS_KEY = "cpu_ranks"
-"""Where `additional_config` keeps the number of ranks that share the host's cores and memory."""
+"""Where `additional_config` keeps the number of workers that share the host's cores and memory."""
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -33,9 +34,10 @@ def apply_defaults(config: VllmConfig) -> None:
         config.cache_config.block_size = DEFAULT_BLOCK_SIZE
 
     # Each engine core of a dense model is later told that it is the only rank.
-    _remember(config, RANKS_KEY, parallel.data_parallel_size)
+    _remember(config, RANKS_KEY, parallel.data_parallel_size * parallel.tensor_parallel_size)
     _carry_microbatch_count(config)
     if config.model_config is not None:
+        uncompress_latent_attention(config.model_config)
         _limit_context(config)
         _size_kv_cache(config)
 

@@ -7,6 +7,8 @@ from vllm.config import CompilationMode, ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.worker.cpu import logits_processors as sampler_limits
 
+from cpu_platform.attention import latent
+
 # vLLM resolves `auto` to the second. Whichever is named, tokens travel by our gloo all-to-all.
 _ALL_TO_ALL_DEFAULTS = ("auto", "allgather_reducescatter")
 
@@ -17,7 +19,7 @@ def refusal(*features: str) -> ValueError:
 
 def refuse_unsupported_settings(config: VllmConfig) -> None:
     """vLLM adds its own refusals, such as speculative decoding and prompt embeddings."""
-    features = list(_unsupported_engine_settings(config))
+    features = [*_unsupported_engine_settings(config), *_unsupported_tensor_parallelism(config)]
     if config.model_config is not None:
         features += _unsupported_model_features(config.model_config)
     if features:
@@ -27,7 +29,6 @@ def refuse_unsupported_settings(config: VllmConfig) -> None:
 def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
     parallel, offload = config.parallel_config, config.offload_config
     for name, value, supported in [
-        ("tensor_parallel_size", parallel.tensor_parallel_size, [1]),
         ("pipeline_parallel_size", parallel.pipeline_parallel_size, [1]),
         ("all2all_backend", parallel.all2all_backend, _ALL_TO_ALL_DEFAULTS),
         ("enable_elastic_ep", parallel.enable_elastic_ep, [False]),
@@ -51,6 +52,24 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
             yield name
 
 
+def _unsupported_tensor_parallelism(config: VllmConfig) -> Iterator[str]:
+    """Only one rank on one host may be sharded: our all-to-all joins whole ranks, not shards."""
+    parallel = config.parallel_config
+    if parallel.tensor_parallel_size == 1:
+        return
+    executor = parallel.distributed_executor_backend
+    for setting, present in [
+        (f"data_parallel_size={parallel.data_parallel_size}", parallel.data_parallel_size > 1),
+        ("enable_expert_parallel", parallel.enable_expert_parallel),
+        ("enable_dbo", parallel.enable_dbo),
+        (f"ubatch_size={parallel.ubatch_size}", parallel.ubatch_size > 1),
+        (f"nnodes={parallel.nnodes}", parallel.nnodes > 1),
+        (f"distributed_executor_backend={executor}", executor != "mp"),
+    ]:
+        if present:
+            yield f"tensor_parallel_size={parallel.tensor_parallel_size} with {setting}"
+
+
 def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:
     if model.quantization:
         yield f"quantization={model.quantization}"
@@ -58,8 +77,10 @@ def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:
         yield f"runner={model.runner_type}"
     if model.enable_sleep_mode:
         yield "enable_sleep_mode"
+    other_latent_attention = model.use_mla and model.architecture not in latent.ARCHITECTURES
     for feature, present in [
-        ("multi-head latent attention", model.use_mla),
+        ("latent attention other than DeepSeek-V2's or V3's", other_latent_attention),
+        ("sparse attention", hasattr(model.hf_text_config, "index_topk")),
         ("state-space or linear attention layers", model.is_hybrid or model.is_attention_free),
         ("an encoder", model.is_encoder_decoder),
         ("multimodal positions", model.uses_mrope),

@@ -10,7 +10,7 @@ import torch
 from vllm import EngineArgs
 from vllm.config import CompilationMode, replace
 
-from tests.support.models import tiny_dense, tiny_moe
+from tests.support.models import tiny_deepseek_v3, tiny_dense, tiny_moe
 from ubatch.config import Microbatching
 
 GROUP = {"data_parallel_size": 2, "enable_expert_parallel": True}
@@ -23,10 +23,10 @@ def resolve(model=None, **options):
 
 @pytest.fixture
 def variant(tmp_path):
-    """The dense model under a changed config.json."""
+    """A model, by default the dense one, under a changed config.json."""
 
-    def write(**changes):
-        config = Path(shutil.copytree(tiny_dense(), tmp_path / "model")) / "config.json"
+    def write(model=None, **changes):
+        config = Path(shutil.copytree(model or tiny_dense(), tmp_path / "model")) / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
         return str(config.parent)
 
@@ -59,9 +59,18 @@ def test_a_long_context_is_cut_by_default_and_the_cache_grows_to_one_that_is_ask
     assert 1 <= asked.cache_config.kv_cache_memory_bytes / (131072 * token_bytes) < 1.01
 
 
-def test_ranks_share_the_default_cache(variant):
-    config = resolve(variant(num_hidden_layers=100), data_parallel_size=2)
+@pytest.mark.parametrize("size", ["data_parallel_size", "tensor_parallel_size"])
+def test_workers_share_the_default_cache(variant, size):
+    config = resolve(variant(num_hidden_layers=100), **{size: 2})
     assert config.cache_config.kv_cache_memory_bytes == GIB
+
+
+def test_the_cache_of_latent_attention_has_room_for_whole_keys_and_values():
+    config = resolve(tiny_deepseek_v3(), max_model_len=4096, max_num_seqs=1)
+    token_bytes = 3 * 2 * 4 * (16 + 8) * 4  # layers, key and value, heads, key size, float32
+    for resolved in (config, replace(pickle.loads(pickle.dumps(config)))):
+        assert not resolved.model_config.use_mla
+        assert 1 <= resolved.cache_config.kv_cache_memory_bytes / (4096 * token_bytes) < 1.01
 
 
 @pytest.mark.parametrize(("options", "count"), [({"ubatch_size": 5}, 5), ({"enable_dbo": True}, 2)])
@@ -78,7 +87,7 @@ def test_the_microbatch_count_survives_pickling_and_a_second_validation(options,
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2"),
+        ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context parallelism"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8"),
         ({"attention_backend": "FLASH_ATTN"}, "attention_backend=FLASH_ATTN"),
@@ -108,3 +117,31 @@ def test_an_unsupported_setting_is_refused_by_name(options, named):
 def test_an_unsupported_group_is_refused_by_name(options, named):
     with pytest.raises(ValueError, match=named):
         resolve(tiny_moe(), **GROUP, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"data_parallel_size": 2}, "data_parallel_size=2"),
+        ({"enable_expert_parallel": True}, "enable_expert_parallel"),
+        ({"enable_dbo": True}, "enable_dbo"),
+        ({"ubatch_size": 3}, "ubatch_size=3"),
+        ({"nnodes": 2}, "nnodes=2"),
+        ({"distributed_executor_backend": "uni"}, "distributed_executor_backend=uni"),
+    ],
+)
+def test_what_tensor_parallelism_does_not_combine_with_is_refused_by_name(options, named):
+    with pytest.raises(ValueError, match=f"tensor_parallel_size=2 with {named}"):
+        resolve(tiny_moe(), tensor_parallel_size=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["LlamaForCausalLM"]}, "latent attention other than"),
+        ({"index_topk": 2048}, "sparse attention"),
+    ],
+)
+def test_other_kinds_of_latent_attention_are_refused_by_name(variant, changes, named):
+    with pytest.raises(ValueError, match=named):
+        resolve(variant(tiny_deepseek_v3(), **changes))

@@ -34,7 +34,8 @@ class Ranks:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         self.model = model
-        options = {"model": model, "distributed_executor_backend": "uni"} | options
+        executor = "uni" if options.get("tensor_parallel_size", 1) == 1 else None
+        options = {"model": model, "distributed_executor_backend": executor} | options
         group = {
             "data_parallel_size": size,
             "data_parallel_address": "127.0.0.1",
@@ -69,7 +70,11 @@ class Ranks:
         return [self.call_rank(rank, method, *args) for rank in range(len(self.engines))]
 
     def call_rank(self, rank: int, method: str, *args):
-        return self._run(self.engines[rank].collective_rpc(method, args=args))[0]
+        return self.call_workers(method, *args, rank=rank)[0]
+
+    def call_workers(self, method: str, *args, rank: int = 0) -> list:
+        """Call a method on each tensor-parallel worker of one rank."""
+        return self._run(self.engines[rank].collective_rpc(method, args=args))
 
     def steps(self, rank: int = 0) -> Counter:
         """Steps so far by (microbatches, reason). Subtract two readings."""
