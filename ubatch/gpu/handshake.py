@@ -1,9 +1,11 @@
-"""Our one patch: a watch on the handshake in which the DP ranks agree how to run a step.
+"""A watch on the handshake in which the DP ranks agree how to run a step.
 
 vLLM pads every rank's token count to the largest before it returns, so only the threshold test
 inside the handshake sees the lightest rank. Both the step counts and the graph check need that.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,12 +30,26 @@ class Handshake:
     def __init__(self) -> None:
         self.steps = StepCounter()
         self._lightest: _Lightest | None = None
+        self._must_split = False
+
+    @property
+    def has_split(self) -> bool:
+        return any(microbatches > 1 for microbatches, _, _ in self.steps.rows())
+
+    @contextmanager
+    def ignoring_thresholds(self) -> Iterator[None]:
+        """Every rank must enter this for the same steps."""
+        self._must_split = True
+        try:
+            yield
+        finally:
+            self._must_split = False
 
     def check_thresholds(
         self, config: ParallelConfig, num_tokens: int, uniform_decode: bool
     ) -> bool:
         self._lightest = _Lightest(num_tokens, bool(uniform_decode))
-        return check_ubatch_thresholds(config, num_tokens, uniform_decode)
+        return self._must_split or check_ubatch_thresholds(config, num_tokens, uniform_decode)
 
     def agree(
         self, graphs: CudaGraphManager | None, num_reqs: int, *args: Any, **kwargs: Any

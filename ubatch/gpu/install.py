@@ -1,11 +1,15 @@
 """Choose the worker for a GPU engine."""
 
+import copy
+
+from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ubatch.config import Microbatching
-from ubatch.gpu.config import check_options
+from ubatch.gpu.config import check_options, uses_deep_ep
+from ubatch.gpu.deepep_limits import HIGH_THROUGHPUT
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -27,6 +31,18 @@ def install(engine_args: EngineArgs) -> None:
         _choose_our_worker(engine_args, count)
     else:
         _add_step_report(engine_args)
+    if uses_deep_ep(engine_args) and engine_args.all2all_backend == HIGH_THROUGHPUT:
+        _turn_graphs_off(engine_args)
+
+
+def _turn_graphs_off(engine_args: EngineArgs) -> None:
+    """High throughput's CPU waits for the GPU in each dispatch, so a capture would fail.
+
+    vLLM turns graphs off only for the models that it compiles, and DeepSeek-V3.2 is not one.
+    """
+    # The default is one object, which the parser gives to every caller.
+    engine_args.compilation_config = copy.deepcopy(engine_args.compilation_config)
+    engine_args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
 
 def _choose_our_worker(engine_args: EngineArgs, count: int) -> None:

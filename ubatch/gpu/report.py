@@ -1,14 +1,16 @@
 """Lets any GPU worker say how its steps split."""
 
 from ubatch.gpu.handshake import watch_handshake
+from ubatch.gpu.warm_up import split_before_capture
 
 
 class StepReport:
-    """A `--worker-extension-cls`. It changes nothing about a step of two microbatches or fewer."""
+    """A `--worker-extension-cls`. It counts steps, and may add one to the warm-up."""
 
     def init_worker_extension(self) -> None:
         """vLLM calls this once the device is ready."""
         watch_handshake()
+        split_before_capture(getattr(self, "model_runner", None))
 
     def ubatch_steps(self) -> list[tuple[int, str, int]]:
         """(microbatches, why the step did not split or "", steps) since the worker started."""

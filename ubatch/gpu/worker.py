@@ -10,10 +10,11 @@ from ubatch.gpu.checks import check
 from ubatch.gpu.handshake import watch_handshake
 from ubatch.gpu.model_runner import MicrobatchModelRunner
 from ubatch.gpu.slots import widen_workspaces
+from ubatch.gpu.warm_up import split_before_capture
 
 
 class MicrobatchWorker(Worker):
-    """For `--worker-cls`. With two microbatches or fewer it runs vLLM's own code."""
+    """For `--worker-cls`. With two microbatches or fewer, vLLM's own code runs each step."""
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         check(vllm_config)
@@ -30,6 +31,9 @@ class MicrobatchWorker(Worker):
     def _make_model_runner(self) -> GPUModelRunner:
         count = self.parallel_config.num_ubatches
         if count <= 2:
-            return super()._make_model_runner()
-        widen_workspaces(count)  # vLLM has just made the manager, and nothing has used it yet.
-        return MicrobatchModelRunner(self.vllm_config, self.device)
+            runner = super()._make_model_runner()
+        else:
+            widen_workspaces(count)  # vLLM has just made the manager, and nothing has used it yet.
+            runner = MicrobatchModelRunner(self.vllm_config, self.device)
+        split_before_capture(runner)
+        return runner

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 
@@ -24,13 +25,16 @@ class RankFailed(Exception):
 
 
 class GpuHost:
-    def __init__(self):
-        spawn = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, mp_context=spawn)
+    def __init__(self, stand_ins=f"{__package__}.cuda", environment=()):
+        """`stand_ins` names a module with an `install()`, which has `scenarios` beside it."""
+        self._stand_ins = stand_ins
+        self._pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, environment):
+            self._pool.submit(int)  # Starts the process, whose loader reads the environment.
 
     def run(self, scenario, ranks=2, **arguments):
         """Call `scenarios.<scenario>(link, **arguments)` on each rank; return what each returns."""
-        return self._pool.submit(_fork_ranks, scenario, ranks, arguments).result()
+        return self._pool.submit(_fork_ranks, self._stand_ins, scenario, ranks, arguments).result()
 
     def close(self):
         self._pool.shutdown(cancel_futures=True)
@@ -50,7 +54,7 @@ class Link:
         """Send a copy of `parts[r]` to rank r. The function returned waits for this rank's."""
         transfer = self._started = self._started + 1
         for inbox, part in zip(self._inboxes, parts, strict=True):
-            inbox.put((transfer, self.rank, _serialize(part)))
+            inbox.put((transfer, self.rank, serialize(part)))
         return lambda: [self._take(transfer, sender) for sender in range(self.size)]
 
     def _take(self, transfer, sender):
@@ -60,17 +64,17 @@ class Link:
         return torch.load(io.BytesIO(self._arrived.pop((transfer, sender))))
 
 
-def _serialize(part):
+def serialize(part):
     file = io.BytesIO()
     torch.save(part, file)  # Unlike pickle, this knows FP8.
     return file.getvalue()
 
 
-def _fork_ranks(scenario, ranks, arguments):
+def _fork_ranks(stand_ins, scenario, ranks, arguments):
     os.environ.update(ENVIRONMENT)
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
-    importlib.import_module(".cuda", __package__).install()
-    function = getattr(importlib.import_module(".scenarios", __package__), scenario)
+    importlib.import_module(stand_ins).install()
+    function = getattr(importlib.import_module("..scenarios", stand_ins), scenario)
 
     fork = multiprocessing.get_context("fork")
     inboxes, outcomes = [fork.Queue() for _ in range(ranks)], fork.Queue()

@@ -138,7 +138,10 @@ class StockRunner:
             ubatch_runner=self.ubatch_runner,
         )
 
-    def capture_model(self):
+    def needs_cudagraph_capture(self):
+        return False
+
+    def capture_model(self, profile_only=False):
         lock_workspace()
 
     def agree(self, num_tokens, decode=True, may_split=True):
