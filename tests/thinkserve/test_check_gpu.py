@@ -11,8 +11,18 @@ import pytest
 from tests.support.server import SERVE_RUN, free_port, running, server_environment
 from thinkserve.cli import main
 
-MODEL = os.environ.get("THINKSERVE_TEST_GPU_MODEL", "deepseek-ai/DeepSeek-V2-Lite")
+DEFAULT_MODEL = "deepseek-ai/DeepSeek-V2-Lite"
+MODEL = os.environ.get("THINKSERVE_TEST_GPU_MODEL", DEFAULT_MODEL)
 BACKENDS = ["deepep_low_latency", "deepep_high_throughput"]
+COUNTS = [2, 3, 4]
+OPTIONS = {
+    "data_parallel_size": 2,
+    "enable_expert_parallel": "true",
+    "max_model_len": 2048,
+    "max_num_seqs": 64,
+    # Within low latency's budget, so that prefills split too.
+    "dbo_prefill_token_threshold": 128,
+}
 
 pytestmark = [
     pytest.mark.gpu,
@@ -33,15 +43,7 @@ def two_gpus():
 @contextmanager
 def deployment(folder, **options):
     port = free_port()
-    options |= {
-        "port": port,
-        "data_parallel_size": 2,
-        "enable_expert_parallel": "true",
-        "max_model_len": 2048,
-        "max_num_seqs": 64,
-        # Within low latency's budget, so that prefills split too.
-        "dbo_prefill_token_threshold": 128,
-    }
+    options |= OPTIONS | {"port": port}
     engine = (f"engine.{name}={value}" for name, value in options.items())
     command = [*SERVE_RUN, "deployments:app", f"model={MODEL}", "device=gpu", *engine]
     environment = server_environment(folder, offline=False)
@@ -62,7 +64,7 @@ def check(tmp_path, monkeypatch, capsys):
     return boot_and_check
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("count", COUNTS)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_split_steps_agree_with_unsplit_ones(check, backend, count):
     exit_code, result = check(all2all_backend=backend, ubatch_size=count)

@@ -6,15 +6,12 @@ also times a simulated one: a delay in proportion to the bytes, one transfer at 
 
 import argparse
 import asyncio
-import math
 import os
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from thinkserve import flag_types
 from thinkserve.bench import overlap_advice, overlap_output, random_moe
@@ -29,6 +26,9 @@ from thinkserve.reporting import (
 )
 
 _CPU_LINK_SHARE = 0.5
+_PREFILL_TOKENS = "128,512,1024,2048"
+_LOW_LATENCY_PREFILL_TOKENS = "64,128,256"
+"""Up to the budget that vLLM gives that backend."""
 _ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
@@ -42,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", help="An MoE model. Default, on a CPU: a small random one.")
     for flag, default, meaning in (
         ("--ubatches", "2,3,4", "Microbatch counts to compare with an unsplit step."),
-        ("--prefill-tokens", "128,512,1024,2048", "Tokens a rank in a step of prefills."),
         ("--decode-tokens", "8,32,128", "Requests a rank in a step of decodes."),
     ):
         add(
@@ -52,6 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="N,N",
             help=f"{meaning} ({default})",
         )
+    add(
+        "--prefill-tokens",
+        type=flag_types.counts,
+        metavar="N,N",
+        help=f"Tokens a rank in a step of prefills. ({_PREFILL_TOKENS}; on DeepEP's low-latency "
+        f"backend, {_LOW_LATENCY_PREFILL_TOKENS})",
+    )
     add(
         "--rounds",
         type=flag_types.count,
@@ -93,7 +99,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    most, smallest = max(args.ubatches), min(args.prefill_tokens + args.decode_tokens)
+    prefills = args.prefill_tokens or flag_types.counts(_LOW_LATENCY_PREFILL_TOKENS)
+    most, smallest = max(args.ubatches), min(prefills + args.decode_tokens)
     if most < 2:
         raise UserError("--ubatches needs a count of 2 or more.")
     if smallest < most:
@@ -105,6 +112,7 @@ def _check(args: argparse.Namespace) -> None:
 def _measure(args: argparse.Namespace, scratch: Path) -> Result:
     from vllm.platforms import current_platform
 
+    from thinkserve.bench import overlap_options
     from thinkserve.bench.overlap_runs import Experiment
 
     on_cpu = current_platform.is_cpu()
@@ -112,9 +120,14 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
         raise UserError("A link can be simulated only on a CPU. GPUs are timed on their own.")
     if not on_cpu and args.model is None:
         raise UserError("On GPUs, name the model.")
-    options = _engine_options(args, scratch)
-    sizes = [("prefill", n) for n in args.prefill_tokens]
+    given = overlap_options.given_options(args.engine_options, on_cpu)
+    usual = (
+        _LOW_LATENCY_PREFILL_TOKENS if overlap_options.is_low_latency(given) else _PREFILL_TOKENS
+    )
+    sizes = [("prefill", n) for n in args.prefill_tokens or flag_types.counts(usual)]
     sizes += [("decode", n) for n in args.decode_tokens]
+    model = {"model": args.model} if args.model else random_moe.write(scratch)
+    options = overlap_options.engine_options(model, given, sizes, max(args.ubatches))
 
     bandwidth = args.link_mb_per_s and 1e6 * args.link_mb_per_s
     with progress_bar() as progress:
@@ -132,6 +145,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
         "model": args.model or random_moe.NAME,
         "device": "CPU" if on_cpu else current_platform.get_device_name(),
         "ranks": int(options["data_parallel_size"]),
+        "all2all_backend": None if on_cpu else options["all2all_backend"],
         "link_mb_per_s": bandwidth and bandwidth / 1e6,
         "recommended": {
             link: overlap_advice.recommend([row for row in rows if row["link"] == link])
@@ -140,33 +154,6 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
         "timeline": str(timeline),
         "rows": rows,
     }
-
-
-def _engine_options(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    from cluster.vllm_options import from_command_line
-    from thinkserve.bench.timed_group import PROMPT_TOKENS
-
-    try:
-        given = from_command_line(shlex.split(args.engine_options))
-    except ValueError as error:
-        raise UserError(f"--engine-options: {error}") from None
-    budget = max(args.prefill_tokens + args.decode_tokens)
-    # With async scheduling, a prompt keeps its slot while the next steps are planned.
-    prompts = min(budget, 3 * math.ceil(budget / PROMPT_TOKENS))
-    ours = {
-        "enable_expert_parallel": True,
-        "enable_prefix_caching": False,
-        "max_num_batched_tokens": budget,
-        "max_num_seqs": max(*args.decode_tokens, prompts),
-        # As low as they go, so that every step splits.
-        "dbo_prefill_token_threshold": max(args.ubatches),
-        "dbo_decode_token_threshold": max(args.ubatches),
-    }
-    if taken := sorted(given.keys() & {*ours, "model", "ubatch_size", "enable_dbo"}):
-        raise UserError(f"--engine-options: the benchmark sets {', '.join(taken)} itself.")
-    defaults = {"data_parallel_size": 2, "max_model_len": 2 * PROMPT_TOKENS}
-    model = {"model": args.model} if args.model else random_moe.write(scratch)
-    return defaults | {"skip_tokenizer_init": True} | model | given | ours
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def show(result: Result, console: Console) -> None:
     for link, options in result["recommended"].items():
         rows = [row for row in result["rows"] if row["link"] == link]
         console.print(_table(rows, f"{_link_name(result, link)}: ms a step, and speed-up"))
-        console.print(_advice(options), end="\n\n", soft_wrap=True)
+        console.print(_advice(options, result.get("all2all_backend")), end="\n\n", soft_wrap=True)
     console.print(f"Timeline, for ui.perfetto.dev: {result['timeline']}", soft_wrap=True)
 
 
@@ -65,9 +65,11 @@ def _cell(row: Row) -> Text:
     return cell
 
 
-def _advice(options: dict[str, int]) -> str:
+def _advice(options: dict[str, int], backend: str | None) -> str:
     if options["ubatch_size"] == 1:
         return "Recommended: no microbatches. Splitting did not pay at these sizes."
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+    if backend:
+        flags = f"--all2all-backend {backend} {flags}"
     never = f"\nA threshold of {NEVER} keeps that phase unsplit." * (NEVER in options.values())
     return f"Recommended: {flags}{never}"

@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from thinkserve.bench import perfetto
 from thinkserve.bench.overlap_advice import REAL, SIMULATED, Case
-from thinkserve.bench.timed_group import TimedGroup, booted
+from thinkserve.bench.timed_group import TimedGroup, booted, prepare_gpus
 from ubatch.cpu.timeline import Span
 
 STEPS_PER_ROUND = 2
@@ -56,6 +56,7 @@ class Experiment:
 
     async def on_gpus(self, traces: Path) -> None:
         """The count is fixed at boot. vLLM's profiler writes the timelines."""
+        prepare_gpus([{**self.options, "ubatch_size": count} for count in self.counts])
         for count in self.progress.track(self.counts, description="microbatch counts"):
             folder = str(traces / f"ubatches-{count}")
             profiler = {"profiler_config": {"profiler": "torch", "torch_profiler_dir": folder}}

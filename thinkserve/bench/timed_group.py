@@ -6,8 +6,8 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
@@ -18,7 +18,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from cluster import vllm_options
+from cluster import boot, vllm_options
 from scheduler_plugin.client import reconfigure_async
 from scheduler_plugin.config import SchedulerReconfigure
 from scheduler_plugin.install import build_config
@@ -70,8 +70,9 @@ class TimedGroup:
     async def _time_decodes(self, tokens: int, steps: int) -> list[float]:
         """Decode steps are short, and outputs may reach us in bunches, so each time is a mean."""
         run = _DECODE_STEPS_PER_PREFILL_STEP
-        times, *_ = await self._generate([1] * tokens, max_tokens=2 + run * steps)
-        return [(end - start) / run for start, end in itertools.pairwise(times[1::run])]
+        times, *_ = await self._generate([1] * tokens, max_tokens=3 + run * steps)
+        # The last step is left out, because every request reports in it.
+        return [(end - start) / run for start, end in itertools.pairwise(times[1:-1:run])]
 
     async def _limit_steps_to(self, tokens: int) -> None:
         requests = min(tokens, self.engines[0].vllm_config.scheduler_config.max_num_seqs)
@@ -79,19 +80,19 @@ class TimedGroup:
         await asyncio.gather(*(reconfigure_async(engine, change) for engine in self.engines))
 
     async def _generate(self, prompt_lengths: list[int], max_tokens: int) -> list[list[float]]:
-        """Queue the requests on every rank before any steps. When did rank 0's tokens arrive?"""
-        params = SamplingParams(
-            max_tokens=max_tokens,
-            temperature=0,
-            ignore_eos=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+        """Queue the requests on every rank before any steps. When did rank 0's tokens arrive?
+
+        Only the first request reports each token. Reading every token of eight full ranks would
+        take this process longer than a GPU takes for the step.
+        """
+        each_token = _params(max_tokens, RequestOutputKind.DELTA)
+        at_the_end = _params(max_tokens, RequestOutputKind.FINAL_ONLY)
+        params = itertools.chain([each_token], itertools.repeat(at_the_end))
         await asyncio.gather(
             *(engine.pause_generation(mode="keep", clear_cache=False) for engine in self.engines)
         )
         streams = [
-            await engine.add_request(next(self._request_ids), self._prompt(length), params)
+            await engine.add_request(next(self._request_ids), self._prompt(length), next(params))
             for engine in self.engines
             for length in prompt_lengths
         ]
@@ -110,13 +111,28 @@ class TimedGroup:
         return steps
 
 
+def prepare_gpus(boots: Sequence[Mapping[str, Any]]) -> None:
+    """Call once, with the options of every group that this process will boot on the same GPUs.
+
+    A boot takes minutes, so what the last would refuse is refused before the first.
+    """
+    with _as_user_error():
+        ranks, workers = _layout(boots[0])
+        needed, present = ranks * workers, current_platform.device_count()
+        if needed > present:
+            raise UserError(f"The group needs {needed} GPUs, and this machine has {present}.")
+        for options in reversed(boots):
+            _rank_config(options, rank=0, port=get_open_port())
+    # The ranks inherit one environment. Within a cache, vLLM keeps each rank's code apart.
+    boot.prepare_gpu_process(range(needed))
+
+
 @asynccontextmanager
 async def booted(options: Mapping[str, Any]) -> AsyncIterator[TimedGroup]:
     """Start a group on this machine from `vllm serve` options."""
-    try:
-        configs = _rank_configs(options)
-    except (ValueError, OSError) as error:
-        raise UserError(str(error)) from None
+    with _as_user_error():
+        (ranks, _), port = _layout(options), get_open_port()
+        configs = [_rank_config(options, rank, port) for rank in range(ranks)]
     # Each rank's constructor waits for the others.
     starts = (
         asyncio.to_thread(AsyncLLM.from_vllm_config, config, disable_log_stats=True)
@@ -129,26 +145,42 @@ async def booted(options: Mapping[str, Any]) -> AsyncIterator[TimedGroup]:
         await asyncio.gather(*(asyncio.to_thread(engine.shutdown) for engine in engines))
 
 
-def _rank_configs(options: Mapping[str, Any]) -> list[VllmConfig]:
+@contextmanager
+def _as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UserError(str(error)) from None
+
+
+def _layout(options: Mapping[str, Any]) -> tuple[int, int]:
+    """The ranks of the group, and the workers of a rank."""
     parsed = vllm_options.parse(options)
-    workers = parsed.tensor_parallel_size * parsed.pipeline_parallel_size
-    group = {
+    return parsed.data_parallel_size, parsed.tensor_parallel_size * parsed.pipeline_parallel_size
+
+
+def _rank_config(options: Mapping[str, Any], rank: int, port: int) -> VllmConfig:
+    _, workers = _layout(options)
+    place: dict[str, Any] = {
+        "data_parallel_rank": rank,
         "data_parallel_address": "127.0.0.1",
-        "data_parallel_rpc_port": get_open_port(),
+        "data_parallel_rpc_port": port,
         "distributed_executor_backend": "uni" if workers == 1 else "mp",
     }
-    on_gpus, configs = not current_platform.is_cpu(), []
-    for rank in range(parsed.data_parallel_size):
-        place: dict[str, Any] = {"data_parallel_rank": rank}
-        if on_gpus:
-            place["device_ids"] = list(range(rank * workers, (rank + 1) * workers))
-        args = AsyncEngineArgs.from_cli_args(vllm_options.parse({**options, **group, **place}))
-        if on_gpus:
-            gpu_install.install(args)
-        configs.append(build_config(args))
-        if on_gpus:
-            gpu_checks.check(configs[-1])
-    return configs
+    args = AsyncEngineArgs.from_cli_args(vllm_options.parse({**options, **place}))
+    if current_platform.is_cpu():
+        return build_config(args)
+    args.device_ids = list(range(rank * workers, (rank + 1) * workers))
+    gpu_install.install(args)
+    config = build_config(args)
+    gpu_checks.check(config)
+    return config
+
+
+def _params(max_tokens: int, kind: RequestOutputKind) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=max_tokens, temperature=0, ignore_eos=True, detokenize=False, output_kind=kind
+    )
 
 
 async def _arrival_times(stream: Any) -> list[float]:
