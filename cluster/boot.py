@@ -12,6 +12,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
 
 from cluster import vllm_options
 from cluster.config import EngineSpec
@@ -26,8 +27,8 @@ from scheduler_plugin.policies import installed_policies
 from ubatch.config import refuse
 from ubatch.gpu import checks as gpu_checks
 from ubatch.gpu import install as gpu_install
-from ubatch.gpu.config import uses_deep_ep
-from ubatch.gpu.deepep_limits import placement_problems
+from ubatch.gpu.config import expert_parallel_gpus, uses_deep_ep
+from ubatch.gpu.deepep_limits import LOW_LATENCY, placement_problems
 
 
 def engine_config(spec: EngineSpec, placement: Mapping[str, Any]) -> VllmConfig:
@@ -52,14 +53,21 @@ def engine_args(spec: EngineSpec, placement: Mapping[str, Any]) -> AsyncEngineAr
     args.mm_processor_cache_gb = 0
     if args.distributed_executor_backend is None:
         # Inside an actor vLLM would choose `ray`, and ask for the devices a second time.
-        workers = args.tensor_parallel_size * args.pipeline_parallel_size
-        args.distributed_executor_backend = "uni" if workers == 1 else "mp"
+        args.distributed_executor_backend = "uni" if workers_per_rank(args) == 1 else "mp"
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
 
     if spec.device == "gpu":
         gpu_install.install(args)
         if shared := args.compilation_config.cache_dir:
             args.compilation_config.cache_dir = _cache_for(shared, args.device_ids or ())
     return args
+
+
+def workers_per_rank(args: Any) -> int:
+    """Each takes a GPU. `args` has vLLM's options as attributes."""
+    context = args.prefill_context_parallel_size
+    return args.tensor_parallel_size * args.pipeline_parallel_size * context
 
 
 def config_problems(spec: EngineSpec, config: VllmConfig) -> Iterator[str]:
@@ -88,8 +96,10 @@ def _starting_value_problems(start: SchedulerReconfigure, config: VllmConfig) ->
 def check_nodes(config: VllmConfig, node_of_each_rank: Sequence[str]) -> None:
     """Serve packs a gang onto few nodes, but promises nothing."""
     parallel = config.parallel_config
-    if uses_deep_ep(parallel) and not envs.VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL:
-        gpus = range(parallel.tensor_parallel_size)
+    nvlink_spans_nodes = envs.VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL
+    is_exempt = nvlink_spans_nodes and parallel.all2all_backend == LOW_LATENCY
+    if uses_deep_ep(parallel) and not is_exempt:
+        gpus = range(expert_parallel_gpus(parallel) // parallel.data_parallel_size)
         refuse(placement_problems([node for node in node_of_each_rank for _ in gpus]))
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.exceptions import VLLMError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ubatch.config import refuse
@@ -37,7 +38,7 @@ def parse(options: Mapping[str, Any]) -> argparse.Namespace:
     try:
         args = parser().parse_args(command_line(options))
         validate_parsed_serve_args(args)
-    except TypeError as error:
+    except (TypeError, VLLMError) as error:
         raise ValueError(f"engine: {error}") from None
     return copy.deepcopy(args)  # The parser's defaults are shared, and vLLM writes to them.
 

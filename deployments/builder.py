@@ -1,5 +1,6 @@
 """From settings to a running start: check everything that can be checked, then bind the graph."""
 
+import copy
 import logging
 import sys
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from ray.serve import Application
 
 from deployments import admin_key, economies, loopback, versions
 from deployments.problems import Problems, SettingsError
-from deployments.settings import load_what_is_valid
+from deployments.settings import Settings, load_what_is_valid
 
 if TYPE_CHECKING:
     from deployments.plan import Plan
@@ -65,6 +66,18 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
     if wrong_versions or not (settings.model or settings.engine):
         problems.refuse()
     logger.info("Checking the settings.")
+    found_so_far = copy.deepcopy(problems)
+    plan = _checked_plan(settings, problems, may_use_deep_ep=True)
+    we_chose_deep_ep = "all2all_backend" in plan.spec.options.keys() - settings.engine.keys()
+    if we_chose_deep_ep and problems.found != found_so_far.found:
+        # A default must not be refused over a backend and microbatches that nobody asked for.
+        plainer = _checked_plan(settings, found_so_far, may_use_deep_ep=False)
+        if len(found_so_far.found) < len(problems.found):
+            plan, problems.found = plainer, found_so_far.found
+    return plan
+
+
+def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool) -> "Plan":
     from deployments import machine, preflight
     from deployments.plan import draft_plan
 
@@ -72,7 +85,7 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
     starts_ray = is_local and not ray.is_initialized()
     if starts_ray:
         loopback.stay_on_this_machine()
-    plan = draft_plan(settings, is_local, problems)
+    plan = draft_plan(settings, is_local, problems, may_use_deep_ep)
     if starts_ray:
         with problems.collecting():
             preflight.check_port(*address_of(plan))

@@ -1,5 +1,6 @@
 """What is served when no model is named."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,8 @@ def default_options(
 
     `has_deep_ep` says that DeepEP is installed and that these GPUs can run it.
     """
-    per_rank = given.get("tensor_parallel_size", 1) * given.get("pipeline_parallel_size", 1)
+    kinds = ("tensor", "pipeline", "prefill_context")
+    per_rank = math.prod(given.get(f"{kind}_parallel_size", 1) for kind in kinds)
     ranks = given.get("data_parallel_size", 2 if on_cpu else max(1, gpus // per_rank))
     if not on_cpu and not _serves_the_moe(given, min(gpus, ranks * per_rank), gpu_gib):
         return _dense(ranks, gpu_gib * per_rank)

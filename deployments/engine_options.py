@@ -9,7 +9,12 @@ from deployments.defaults import default_options
 from deployments.problems import Problems
 from deployments.settings import Settings
 
-PARALLEL_SIZES = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size")
+PARALLEL_SIZES = (
+    "data_parallel_size",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+)
 
 _NOT_OURS_TO_OBEY = {
     "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
@@ -48,7 +53,7 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name == "model"}
 
     # vLLM derives other settings from these before it checks them, and then blames those.
-    for name in (*PARALLEL_SIZES, "max_num_seqs"):
+    for name in (*PARALLEL_SIZES, "max_num_seqs", "max_num_batched_tokens"):
         if (size := getattr(args, name)) is not None and size < 1:
             problems.leave_out(name, f"engine.{name}={size}: must be at least 1.")
             del options[name]
@@ -57,7 +62,9 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     return {name: switches.get(name, value) for name, value in options.items()}
 
 
-def with_default_model(options: dict[str, Any], on_cpu: bool, gpus: int) -> dict[str, Any]:
+def with_default_model(
+    options: dict[str, Any], on_cpu: bool, gpus: int, may_use_deep_ep: bool
+) -> dict[str, Any]:
     """`gpus` is how many of this machine's a group may take."""
     parsed = vars(vllm_options.parse(options))
     given = {name: parsed[name] for name in options if name in parsed}
@@ -67,7 +74,7 @@ def with_default_model(options: dict[str, Any], on_cpu: bool, gpus: int) -> dict
         given,
         on_cpu=False,
         gpus=gpus,
-        has_deep_ep=machine.can_run_deep_ep(gpus),
+        has_deep_ep=may_use_deep_ep and machine.can_run_deep_ep(gpus),
         gpu_gib=machine.gpu_memory_bytes() / 2**30,
     )
     return defaults | options

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm.transformers_utils.config import get_config
 
-from cluster import vllm_options
+from cluster import boot, vllm_options
 from cluster.config import EngineSpec
 from deployments import engine_options, machine
 from deployments.adaptive.config import AdaptiveSettings
@@ -38,13 +38,19 @@ def make_plan(settings: Settings, is_local: bool) -> Plan:
     return plan
 
 
-def draft_plan(settings: Settings, is_local: bool, problems: Problems) -> Plan:
-    """As `make_plan`, but it adds to `problems`, and plans with the settings that are valid."""
+def draft_plan(
+    settings: Settings, is_local: bool, problems: Problems, may_use_deep_ep: bool = True
+) -> Plan:
+    """As `make_plan`, but it adds to `problems`, and plans with the settings that are valid.
+
+    `may_use_deep_ep` concerns only the default model's options.
+    """
     gpus = machine.gpu_count() if settings.device == "auto" or is_local else 0
     on_cpu = settings.device == "cpu" or (settings.device == "auto" and not gpus)
     options = engine_options.valid_options(settings, problems)
     if "model" not in options:
-        options = engine_options.with_default_model(options, on_cpu, gpus // settings.groups)
+        share = gpus // settings.groups
+        options = engine_options.with_default_model(options, on_cpu, share, may_use_deep_ep)
     args = vllm_options.parse(options)
 
     shape = None
@@ -69,7 +75,7 @@ def draft_plan(settings: Settings, is_local: bool, problems: Problems) -> Plan:
         device="cpu" if on_cpu else "gpu",
         groups=settings.groups * (1 if is_moe else args.data_parallel_size),
         group_size=args.data_parallel_size if is_moe else 1,
-        gpus_per_rank=0 if on_cpu else args.tensor_parallel_size * args.pipeline_parallel_size,
+        gpus_per_rank=0 if on_cpu else boot.workers_per_rank(args),
         scheduler=settings.scheduler,
         settings=settings.cluster,
     )

@@ -1,11 +1,13 @@
 """Checks that a start on this machine alone can work, before Ray starts or any weights load."""
 
+import argparse
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from cluster import boot
@@ -15,11 +17,14 @@ from deployments.model_shape import ModelShape
 from deployments.plan import Plan
 from deployments.problems import Problems, SettingsError
 from ubatch.gpu.checks import host_problems
-from ubatch.gpu.config import uses_deep_ep
+from ubatch.gpu.config import expert_parallel_gpus, uses_deep_ep
+from ubatch.gpu.deepep_limits import LOW_LATENCY, budget_problems
 
 _GIB = 2**30
 _PROCESS_BYTES_PER_RANK = 2 * _GIB
 """An Engine actor and its core, each with torch and vLLM loaded."""
+_MOST_FOR_WEIGHTS = 0.95
+"""Of a GPU. CUDA itself, the activations and the smallest KV cache need the rest."""
 
 
 def check_local_start(plan: Plan) -> None:
@@ -35,6 +40,9 @@ def review_local_start(plan: Plan, problems: Problems) -> None:
         problems.add(
             f"device=gpu with {_size(plan)} needs {needed} GPUs, and this machine has {present}."
         )
+    with problems.collecting():
+        init_parser_plugin(plan.args)
+        validate_api_server_args(plan.args)
     if needed and not present:
         return  # vLLM builds a config for GPUs only where there is one.
     if needed and uses_deep_ep(plan.args):
@@ -46,12 +54,13 @@ def review_local_start(plan: Plan, problems: Problems) -> None:
         ranks = spec.group_size if "data_parallel_size" in options else 1
         return boot.unchecked_config(replace(spec, options=options), {"data_parallel_size": ranks})
 
-    config = problems.until_accepted(build, dict(spec.options))
-    if config is None:
-        return
-    problems.add_conflicts(*boot.config_problems(spec, config))
-    if plan.shape and (plan.shape.quantized_bits or config.model_config.quantization is None):
-        problems.add(*_memory_problems(plan, plan.shape, config))
+    options = dict(spec.options)
+    config = problems.until_accepted(build, options)
+    if "all2all_backend" not in options:
+        problems.add(*_budget_problems(plan.args))  # The config no longer shows them.
+    if config is not None:
+        problems.add_conflicts(*boot.config_problems(spec, config))
+        problems.add(*_memory_problems(plan, config))
 
 
 def check_port(host: str, port: int) -> None:
@@ -61,8 +70,16 @@ def check_port(host: str, port: int) -> None:
         )
 
 
-def _memory_problems(plan: Plan, shape: ModelShape, config: VllmConfig) -> Iterator[str]:
+def _budget_problems(args: argparse.Namespace) -> Iterator[str]:
+    if uses_deep_ep(args) and args.all2all_backend == LOW_LATENCY and args.max_num_batched_tokens:
+        yield from budget_problems(expert_parallel_gpus(args), args.max_num_batched_tokens)
+
+
+def _memory_problems(plan: Plan, config: VllmConfig) -> Iterator[str]:
     spec, model = plan.spec, config.model_config
+    shape = ModelShape.of(model.hf_text_config)  # Unlike the plan's, this has `hf_overrides`.
+    if model.quantization and not shape.quantized_bits:
+        return
     weights = shape.bytes_per_rank(spec.group_size, model.dtype.itemsize)
     if spec.device == "cpu":
         per_rank = weights + config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
@@ -73,8 +90,9 @@ def _memory_problems(plan: Plan, shape: ModelShape, config: VllmConfig) -> Itera
     else:
         # The estimate is too high where layers differ, or the experts have fewer bits.
         overestimate = shape.bytes_per_rank(1, model.dtype.itemsize) / _checkpoint_bytes(plan)
-        needed, where = weights / max(1, overestimate) / spec.gpus_per_rank, "memory on each GPU"
-        present = machine.gpu_memory_bytes()
+        share = min(config.cache_config.gpu_memory_utilization or 1, _MOST_FOR_WEIGHTS)
+        needed = weights / max(1, overestimate) / spec.gpus_per_rank / share
+        present, where = machine.gpu_memory_bytes(), "memory on each GPU"
         advice = "Spread it over more GPUs, or choose a smaller or more quantized model."
     if needed > present:
         yield (

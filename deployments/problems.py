@@ -1,7 +1,7 @@
 """Collect everything that is wrong with a start, so that one refusal can list it all."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -9,9 +9,6 @@ from pydantic import ValidationError
 
 T = TypeVar("T")
 Options = dict[str, Any]
-
-REFUSALS = (ValueError, RuntimeError, AssertionError, KeyError, TypeError, ImportError)
-"""How vLLM's configs refuse an option."""
 
 
 class SettingsError(ValueError):
@@ -57,9 +54,11 @@ class Problems:
         while True:
             try:
                 return read(options)
-            except REFUSALS as error:
-                refusals = explain(error)
+            except Exception as error:  # vLLM refuses an option with errors of every type.
+                refusals = explain(error, options)
             named = named_in(" ".join(refusals), options.keys() - {"model"})
+            # Much follows from the parallel sizes, so they are the last to go.
+            named = [name for name in named if not name.endswith("_parallel_size")] or named
             # Our own checks have already said what is wrong with these, and what to change.
             if not named or named_in(" ".join(known), named) != named:
                 self.add_conflicts(*refusals)
@@ -74,7 +73,7 @@ class Problems:
         """Add what the block raises about a setting, and go on after it."""
         try:
             yield
-        except REFUSALS as error:
+        except (ValueError, KeyError) as error:
             self.add(*explain(error))
 
     def refuse(self) -> None:
@@ -82,7 +81,7 @@ class Problems:
             raise SettingsError(*self.found)
 
 
-def explain(error: Exception) -> list[str]:
+def explain(error: Exception, options: Container[str] = ()) -> list[str]:
     """Each problem that `error` reports, on one line."""
     if isinstance(error, SettingsError):
         return list(error.problems)
@@ -92,7 +91,10 @@ def explain(error: Exception) -> list[str]:
     lines = []
     for each in error.errors():
         message = re.sub(r"^(Value error|Assertion failed), ", "", " ".join(each["msg"].split()))
-        lines.append(f"engine.{each['loc'][0]}: {message}" if each["loc"] else message)
+        if each["loc"]:  # A field of one of vLLM's configs may have another name than its option.
+            name = str(each["loc"][0])
+            message = f"{'engine' if name in options else error.title}.{name}: {message}"
+        lines.append(message)
     return lines
 
 

@@ -94,6 +94,9 @@ def test_a_refusal_lists_the_problems_that_every_stage_finds():
         ({**EXPERT_PARALLEL, "engine.data_parallel_size": "two", "engine.ubatch_size": 2}, "'two'"),
         ({"model": "/no/such/folder", "adaptive_compute.enabled": True}, "no such folder"),
         ({"engine.ubatch_size": 2}, "could never split"),
+        ({"engine.max_num_batched_tokens": 0}, "max_num_batched_tokens=0"),
+        ({"engine.chat_template": "/no/such.jinja"}, "/no/such.jinja"),
+        ({"engine.enable_auto_tool_choice": True, "engine.tool_call_parser": "nope"}, "nope"),
     ],
 )
 def test_one_mistake_is_one_problem(args, message):
@@ -102,11 +105,23 @@ def test_one_mistake_is_one_problem(args, message):
     assert len(refusal.value.problems) == 1
 
 
-@pytest.mark.parametrize(("package", "other"), [("ray", "2.60.1"), ("vllm", "0.36.0")])
-def test_another_version_of_ray_or_vllm_is_refused(monkeypatch, package, other):
-    monkeypatch.setattr(versions, "version", (versions.PINNED | {package: other}).get)
-    with pytest.raises(SettingsError, match=f"{package} {other} is installed.*Install {package}=="):
+def test_other_versions_of_ray_and_vllm_are_refused(monkeypatch):
+    monkeypatch.setattr("ray.__version__", "2.60.1")
+    monkeypatch.setattr(versions, "version", {"vllm": "0.36.0"}.get)
+    with pytest.raises(SettingsError, match=r"ray 2.60.1 .*ray==2.61.0.*\n.*vllm 0.36.0 "):
         build({"model": tiny_dense()})
+
+
+def test_a_reasoning_parser_may_come_from_a_plugin(tmp_path):
+    from cluster.boot import engine_config
+
+    (plugin := tmp_path / "mine.py").write_text(
+        "from vllm.reasoning import ReasoningParserManager as parsers\n"
+        "parsers.register_module('mine', module=parsers.get_reasoning_parser('deepseek_r1'))\n"
+    )
+    engine = {"reasoning_parser": "mine", "reasoning_parser_plugin": str(plugin)}
+    plan = make_plan(load({"model": tiny_dense(), "engine": engine}), is_local=False)
+    assert engine_config(plan.spec, {}).reasoning_config.natural_reasoning_end_token_ids
 
 
 def test_a_port_in_use_is_refused():

@@ -8,7 +8,7 @@ import yaml
 
 from tests.gpu_path import ranks
 from tests.k8s.tools import ROOT
-from tests.rehearsal.models import R1_7B
+from tests.rehearsal.models import R1_1_5B
 
 _CODE = re.compile(r"^ *```(\w*)\n(.*?)^ *```|`([^`]+)`", re.MULTILINE | re.DOTALL)
 _SERVING = re.compile(r"\b(thinkserve serve|vllm serve|serve run|make (?:serve|rehearse))\b(.*)")
@@ -31,7 +31,7 @@ def starts_in(page, markdown):
                 yield Start(page, "a Serve config", ranks.on_a_cluster, (application["args"], 8))
             continue
         for program, rest in _SERVING.findall((block or inline).replace("\\\n", " ")):
-            filled = _SWEPT_VALUE.sub("256", _ANY_MODEL.sub(R1_7B, rest))
+            filled = _SWEPT_VALUE.sub("256", _ANY_MODEL.sub(R1_1_5B, rest))
             words = shlex.split(filled, comments=True)
             # In a sentence, a bare program or one with only flags is a name and not a command.
             if block or (words and not words[0].startswith("-")):

@@ -73,6 +73,7 @@ def test_on_a100s_with_no_deepep_a_documented_start_passes_or_says_what_to_chang
     outcome = hosts.run(start.function, *start.arguments, kind="A100", deep_ep=False)
     assert bool(outcome.problems) == ("deepep" in str(start.arguments))
     assert all(ADVICE.search(problem) for problem in outcome.problems)
+    assert outcome.problems or all(rank["context_fits"] for rank in outcome.ranks)
 
 
 @pytest.mark.slow
@@ -90,3 +91,9 @@ def test_the_default_is_never_refused_and_uses_every_gpu(hosts, kind, deep_ep, g
         assert rank["cuda_graphs"]
         assert (rank["backend"] == "deepep_low_latency") == can_overlap
         assert (rank["microbatches"] == 2) == can_overlap
+
+
+@pytest.mark.slow
+def test_deepseek_r1_is_refused_on_eight_h100s_which_its_weights_alone_would_fill(hosts):
+    (problem,) = hosts.run(ranks.thinkserve_serve, ["deepseek-ai/DeepSeek-R1", "-tp", "8"]).problems
+    assert "memory on each GPU" in problem

@@ -50,11 +50,29 @@ def test_a_group_size_that_deepep_asserts_on_is_refused(backend, ranks):
         check_options(options | {"data_parallel_size": ranks})
 
 
-@pytest.mark.parametrize(("gpus_per_node", "is_refused"), [(8, False), (4, True)])
-def test_each_eight_ranks_of_deepep_must_share_a_node(hosts, gpus_per_node, is_refused):
-    engine = vllm_options.from_command_line([QWEN3_MOE, "-dp", "8", *LOW_LATENCY])
+@pytest.mark.parametrize(
+    ("backend", "gpus_per_node", "mnnvl", "is_refused"),
+    [
+        (deepep_limits.LOW_LATENCY, 8, "0", False),
+        (deepep_limits.LOW_LATENCY, 4, "0", True),
+        (deepep_limits.LOW_LATENCY, 4, "1", False),
+        (deepep_limits.HIGH_THROUGHPUT, 4, "1", True),
+    ],
+)
+def test_each_eight_ranks_of_deepep_must_share_a_node(
+    hosts, backend, gpus_per_node, mnnvl, is_refused
+):
+    engine = vllm_options.from_command_line(
+        [QWEN3_MOE, "-dp", "8", "-ep", "--all2all-backend", backend]
+    )
     args = {"device": "gpu", "engine": engine}
-    outcome = hosts.run(ranks.on_a_cluster, args, gpus_per_node, kind="H200")
+    outcome = hosts.run(
+        ranks.on_a_cluster,
+        args,
+        gpus_per_node,
+        kind="H200",
+        VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL=mnnvl,
+    )
     assert ("GPUs 0 to 7 of a group on one node" in str(outcome.problems)) == is_refused
     assert bool(outcome.ranks) != is_refused
 
@@ -92,6 +110,19 @@ def test_an_expert_parallel_rank_reads_only_its_experts_unless_the_user_says_oth
 def test_a_quantized_model_that_does_not_fit_is_refused_before_it_downloads(serve):
     (problem,) = serve(R1, "-dp", 4, "-ep").problems
     assert "in fp8 with groups=1, engine.data_parallel_size=4 needs at least 1" in problem
+    assert serve(R1, "--hf-overrides", '{"num_hidden_layers": 4}').problems == []
+
+
+def test_a_refused_group_size_neither_hides_a_problem_nor_invents_one(serve):
+    words = [QWEN3_MOE, "-dp", 3, *LOW_LATENCY, "--enable-eplb", "--max-num-batched-tokens", 1024]
+    size, budget = serve(*words).problems
+    assert "a group has 3" in size
+    assert "NVSHMEM_QP_DEPTH=4096" in budget
+
+
+def test_prefill_context_parallelism_takes_gpus_too(serve):
+    outcome = serve("deepseek-ai/DeepSeek-V2-Lite", "--prefill-context-parallel-size", 2)
+    assert [rank["gpus"] for rank in outcome.ranks] == [[0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +138,10 @@ def test_a_quantized_model_that_does_not_fit_is_refused_before_it_downloads(serv
         "--no-enable-expert-parallel",
         "--enable-dbo",
         "--groups 2",
+        "--enable-lora",
+        "--no-enable-chunked-prefill",
+        "--cluster-probe-slots 256",
+        "-pp 2",
         "-dp 3",
         "-tp 2",
         "-tp 8",

@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.rehearsal import script, tokenizer
 from tests.rehearsal.gpus import cache_folder
 
+R1_1_5B = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
 R1_7B = "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B"
 QWEN3_MOE = "Qwen/Qwen3-30B-A3B"
 
@@ -68,7 +69,7 @@ _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "
 
 # For each model, its config and the format of its chat template.
 MODELS = {
-    "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": (_r1_distill(
+    R1_1_5B: (_r1_distill(
         layers=28, hidden=1536, mlp=8960, heads=(12, 2), vocabulary=151936), "r1"),
     R1_7B: (_r1_distill(
         layers=28, hidden=3584, mlp=18944, heads=(28, 4), vocabulary=152064), "r1"),

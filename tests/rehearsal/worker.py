@@ -139,6 +139,7 @@ class Scripted:
 
     initialize_from_config = update_max_model_len = set_kv_cache_layout = _nothing
     disable_extensible_kv_cache = reset_mm_cache = reset_encoder_cache = shutdown = _nothing
+    next_kv_transfer_poll_time = _nothing
 
     def _join_other_ranks(self):
         parallel = self.parallel_config

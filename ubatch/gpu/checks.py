@@ -12,6 +12,7 @@ from ubatch.config import refuse
 from ubatch.gpu import deepep_limits
 from ubatch.gpu.config import (
     LOW_LATENCY_BUDGET,
+    expert_parallel_gpus,
     option_problems,
     prefills_never_split,
     uses_deep_ep,
@@ -36,7 +37,7 @@ def config_problems(vllm_config: VllmConfig) -> Iterator[str]:
     if parallel.enable_expert_parallel and parallel.data_parallel_size > 1:
         yield from host_problems(parallel.all2all_backend)
     if uses_deep_ep(parallel) and parallel.all2all_backend == deepep_limits.LOW_LATENCY:
-        gpus = parallel.data_parallel_size * parallel.tensor_parallel_size
+        gpus = expert_parallel_gpus(parallel)
         yield from deepep_limits.budget_problems(gpus, sizes.max_num_batched_tokens, for_probes)
 
 

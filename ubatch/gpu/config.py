@@ -21,6 +21,7 @@ class _Engine(Microbatching):
 
     data_parallel_size: int = 1
     tensor_parallel_size: int = 1
+    prefill_context_parallel_size: int = 1
     enable_expert_parallel: bool = False
     all2all_backend: str = "auto"
     moe_backend: str = "auto"
@@ -46,7 +47,7 @@ def option_problems(options: Mapping[str, Any], experts: int = 0) -> Iterator[st
         return
     yield from Microbatching.problems(options)
     if uses_deep_ep(engine):
-        gpus = engine.data_parallel_size * engine.tensor_parallel_size
+        gpus = expert_parallel_gpus(engine)
         yield from deepep_limits.size_problems(engine.all2all_backend, gpus, experts)
     if engine.count == 1:
         return
@@ -63,6 +64,12 @@ def uses_deep_ep(engine: Any) -> bool:
     """`engine` has vLLM's options as attributes: its arguments, or its parallel config."""
     has_all_to_all = engine.enable_expert_parallel and engine.data_parallel_size > 1
     return has_all_to_all and engine.all2all_backend in DEEPEP_BACKENDS
+
+
+def expert_parallel_gpus(engine: Any) -> int:
+    """The GPUs that share out one layer's experts."""
+    per_rank = engine.tensor_parallel_size * engine.prefill_context_parallel_size
+    return engine.data_parallel_size * per_rank
 
 
 def _problems_beyond_two(engine: _Engine, count: int) -> Iterator[str]:

@@ -30,8 +30,10 @@ def size_problems(backend: str, gpus: int, experts: int = 0) -> Iterator[str]:
 def budget_problems(gpus: int, budget: int, added_for_probes: int = 0) -> Iterator[str]:
     """Low latency sizes its buffers for the token budget. Call this on the GPU host."""
     given = f"max_num_batched_tokens={budget - added_for_probes}"
-    depth = int(os.environ.get(QUEUE_DEPTH_VARIABLE, _DEFAULT_QUEUE_DEPTH))
-    if depth < queue_depth_for(budget):
+    text = os.environ.get(QUEUE_DEPTH_VARIABLE, str(_DEFAULT_QUEUE_DEPTH))
+    if not text.isdecimal():
+        yield f"{QUEUE_DEPTH_VARIABLE}={text!r} is not a number. Change it, or unset it."
+    elif (depth := int(text)) < queue_depth_for(budget):
         most = (depth // 2 - 1 - added_for_probes) // _TOKEN_ALIGNMENT * _TOKEN_ALIGNMENT
         yield (
             f"{given} overflows the queues of {LOW_LATENCY}, whose {QUEUE_DEPTH_VARIABLE} is "
