@@ -15,7 +15,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 .PHONY: serve rehearse test test-slow lint lock install
 
 serve: $(INSTALLED)
-	exec $(BIN)/python -m deployments.loopback $(BIN)/serve run $(APP) $(ARGS)
+	exec $(BIN)/python -m deployments.local.loopback $(BIN)/serve run $(APP) $(ARGS)
 
 rehearse: $(INSTALLED)
 	exec $(BIN)/python -m tests.rehearsal --gpus $(GPUS) $(PRETEND) -- serve run $(APP) $(ARGS)

@@ -11,7 +11,8 @@ import ray
 from ray import serve
 from ray.serve import Application
 
-from deployments import admin_key, economies, loopback, versions
+from deployments import admin_key, versions
+from deployments.local import loopback, ray_tuning
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, load_what_is_valid
 
@@ -44,7 +45,8 @@ def build(
     problems = problems or Problems()
     plan = review(args, problems)
     problems.refuse()
-    from deployments import graph, machine
+    from deployments import graph
+    from deployments.local import machine
 
     is_local = machine.is_local_start()
     key = admin_key.find_or_create() if is_local else admin_key.from_environment()
@@ -78,7 +80,7 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
 
 
 def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool) -> "Plan":
-    from deployments import machine, preflight
+    from deployments.local import machine, preflight
     from deployments.plan import draft_plan
 
     is_local = machine.is_local_start()
@@ -118,9 +120,9 @@ def _start_serve(plan: "Plan", owns_serve: bool) -> None:
     """Start Ray and Serve, unless the caller's own start of them will do."""
     from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 
-    from deployments import direct
+    from deployments.local import direct
 
-    economies.apply()
+    ray_tuning.apply()
     host, port = address_of(plan)
     wants_proxy = plan.settings.gateway.ingress == "proxy" or RAY_SERVE_ENABLE_HA_PROXY
     if owns_serve and not wants_proxy:

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from cluster import vllm_options
-from deployments import machine
 from deployments.defaults import default_options
+from deployments.local import machine
 from deployments.problems import Problems
 from deployments.settings import Settings
 

@@ -9,8 +9,8 @@ from ray.serve.config import GangSchedulingConfig
 
 from cluster import autoscaling
 from cluster.config import CONTROLLER, ENGINE, ClusterSettings, EngineSpec
-from cluster.controller import Controller
-from cluster.engine import Engine
+from cluster.control.controller import Controller
+from cluster.engine.deployment import Engine
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
 from deployments.gateway.deployment import Gateway
 from deployments.plan import Plan

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from vllm.transformers_utils.config import get_config
 
-from cluster import boot, vllm_options
+from cluster import vllm_options
 from cluster.config import EngineSpec
-from deployments import engine_options, machine
+from cluster.engine import boot
+from deployments import engine_options
 from deployments.adaptive.config import AdaptiveSettings
-from deployments.adaptive.thinking import Thinking, engine_conflict, plan_thinking
+from deployments.adaptive.startup.thinking import Thinking, engine_conflict, plan_thinking
 from deployments.engine_options import PARALLEL_SIZES as PARALLEL_SIZES
+from deployments.local import machine
 from deployments.model_shape import ModelShape
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings

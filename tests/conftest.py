@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from deployments.loopback import stay_on_this_machine
+from deployments.local.loopback import stay_on_this_machine
 from tests.support import shared_server
 from tests.support.server import Server, free_port, running
 

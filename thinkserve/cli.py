@@ -8,23 +8,30 @@ from importlib.metadata import version
 
 from thinkserve.errors import UserError
 
+# For each command, the module that runs it and its summary.
 _COMMANDS = {
-    "serve": "Start the server. Takes `vllm serve`'s command line, plus ours.",
-    "chat": "Chat with a server, and see where its thinking ends.",
-    "check": "Test a running server from outside.",
-    "scheduler": "Read, change or reset every engine's scheduler.",
+    "serve": ("serve", "Start the server. Takes `vllm serve`'s command line, plus ours."),
+    "chat": ("chat", "Chat with a server, and see where its thinking ends."),
+    "check": ("check", "Test a running server from outside."),
+    "scheduler": ("scheduler", "Read, change or reset every engine's scheduler."),
 }
 _BENCHMARKS = {
-    "record": "Record traces of full runs, with probes, from a server.",
-    "replay": "Score the stop rules on recorded traces.",
-    "batch": "Tokens against accuracy, for each effort and a fixed budget.",
-    "online": "Request rate against answers that are on time and right.",
-    "sweep": "Try a grid of scheduler settings on a running server.",
-    "overlap": "Step time against the microbatch count.",
-    "overhead": "The serving layer's cost, against bare vLLM and Ray Serve LLM.",
-    "startup": "Time to start against `vllm serve`, and CPU use while idle.",
-    "cpu": "Tokens a second on a CPU, against transformers.",
-    "replicas": "A reconfiguration and a routing choice over many simulated replicas.",
+    "record": ("traces.record", "Record traces of full runs, with probes, from a server."),
+    "replay": ("traces.replay", "Score the stop rules on recorded traces."),
+    "batch": ("accuracy.batch", "Tokens against accuracy, for each effort and a fixed budget."),
+    "online": ("accuracy.online", "Request rate against answers that are on time and right."),
+    "sweep": ("tuning.sweep", "Try a grid of scheduler settings on a running server."),
+    "overlap": ("overlap.command", "Step time against the microbatch count."),
+    "overhead": (
+        "speed.overhead",
+        "The serving layer's cost, against bare vLLM and Ray Serve LLM.",
+    ),
+    "startup": ("speed.startup", "Time to start against `vllm serve`, and CPU use while idle."),
+    "cpu": ("speed.cpu", "Tokens a second on a CPU, against transformers."),
+    "replicas": (
+        "speed.replicas",
+        "A reconfiguration and a routing choice over many simulated replicas.",
+    ),
 }
 _INTERRUPTED = 130
 
@@ -51,7 +58,7 @@ def _build_parser(words: Sequence[str]) -> argparse.ArgumentParser:
         prog="thinkserve", description="Serve reasoning models on Ray Serve and vLLM."
     )
     parser.add_argument("--version", action="version", version=version("thinkserve"))
-    commands = _add_commands(parser, "command", "thinkserve", _COMMANDS, words)
+    commands = _add_commands(parser, "command", "thinkserve.commands", _COMMANDS, words)
     bench = commands.add_parser("bench", help="Run a benchmark.")
     chosen = words[1:] if words[:1] == ["bench"] else []
     _add_commands(bench, "benchmark", "thinkserve.bench", _BENCHMARKS, chosen)
@@ -62,14 +69,14 @@ def _add_commands(
     parser: argparse.ArgumentParser,
     kind: str,
     package: str,
-    summaries: dict[str, str],
+    table: dict[str, tuple[str, str]],
     words: Sequence[str],
 ) -> argparse._SubParsersAction:
     commands = parser.add_subparsers(dest=kind, required=True, metavar=kind.upper())
-    for name, summary in summaries.items():
+    for name, (module_name, summary) in table.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if list(words[:1]) == [name]:
-            module = importlib.import_module(f"{package}.{name}")
+            module = importlib.import_module(f"{package}.{module_name}")
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.add_arguments(command)

@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from cluster import discovery
 from cluster.autoscaling import report
 from cluster.config import ENGINE
-from cluster.fleet import Member
-from cluster.pool import EnginePool
-from cluster.rpc import Endpoint
+from cluster.routing.pool import EnginePool
 from cluster.stream import Delta, GenerationRequest
+from cluster.transport import discovery
+from cluster.transport.fleet import Member
+from cluster.transport.rpc import Endpoint
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.loop import AdaptiveLoop
 

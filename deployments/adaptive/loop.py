@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from cluster.stream import Delta, GenerationRequest, TokenSource
-from deployments.adaptive import obstacles
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
 from deployments.adaptive.splice import can_restart_after_thinking, continuation, join
+from deployments.adaptive.startup import obstacles
 from deployments.adaptive.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -8,17 +8,19 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 from vllm import envs
 
-from cluster import autoscaling, discovery, vllm_options
+from cluster import autoscaling, vllm_options
 from cluster.config import ENGINE, EngineSpec
-from cluster.pool import EnginePool
-from deployments import admin_key, direct
+from cluster.routing.pool import EnginePool
+from cluster.transport import discovery
+from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.dispatch import Dispatcher
-from deployments.gateway.guard import Guard
-from deployments.gateway.listener import Listener
-from deployments.gateway.openai_app import build_openai_app
-from deployments.gateway.operator_app import build_operator_app
-from deployments.gateway.usage import UsageReporter
+from deployments.gateway.http.guard import Guard
+from deployments.gateway.http.listener import Listener
+from deployments.gateway.http.operator_app import build_operator_app
+from deployments.gateway.openai.app import build_openai_app
+from deployments.gateway.openai.usage import UsageReporter
+from deployments.local import direct
 from deployments.settings import Settings
 
 logger = logging.getLogger("ray.serve")

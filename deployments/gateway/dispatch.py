@@ -4,10 +4,10 @@ import itertools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from cluster.failover import with_failover
-from cluster.fleet import Fleet
-from cluster.routing import Load, least_loaded
+from cluster.routing.choice import Load, least_loaded
+from cluster.routing.failover import with_failover
 from cluster.stream import Delta, GenerationRequest, TokenSource
+from cluster.transport.fleet import Fleet
 
 
 class Dispatcher:

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from cluster.fleet import Fleet, Member
-from cluster.rpc import Endpoint
 from cluster.stream import Delta, GenerationRequest
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Endpoint
 
 
 class CoreRequest(msgspec.Struct):

@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.boot import device_ids
+from cluster.engine.boot import device_ids
 from cluster.vllm_options import from_command_line, parse, parser
 
 COMMAND_LINES = [

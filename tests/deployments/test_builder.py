@@ -9,8 +9,9 @@ import sys
 import pytest
 from ray.serve._private.build_app import build_app
 
-from deployments import builder, graph, machine, versions
+from deployments import builder, graph, versions
 from deployments.builder import build
+from deployments.local import machine
 from deployments.plan import make_plan
 from deployments.settings import SettingsError, load
 from tests.support.models import tiny_dense, tiny_moe
@@ -113,7 +114,7 @@ def test_other_versions_of_ray_and_vllm_are_refused(monkeypatch):
 
 
 def test_a_reasoning_parser_may_come_from_a_plugin(tmp_path):
-    from cluster.boot import engine_config
+    from cluster.engine.boot import engine_config
 
     (plugin := tmp_path / "mine.py").write_text(
         "from vllm.reasoning import ReasoningParserManager as parsers\n"
@@ -185,7 +186,7 @@ def test_each_deployment_scales_within_its_own_bounds():
 def test_a_thinking_model_gets_its_markers_but_a_parser_only_with_the_loop_on(
     tmp_path, enabled, parser
 ):
-    from cluster.boot import engine_config
+    from cluster.engine.boot import engine_config
 
     model = shutil.copytree(tiny_dense(), tmp_path / "thinker")
     (model / "chat_template.jinja").write_text(THINKING_TEMPLATE)

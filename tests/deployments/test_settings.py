@@ -8,7 +8,7 @@ from deployments import admin_key
 from deployments.defaults import default_options
 from deployments.settings import SettingsError, load
 from thinkserve.cli import main
-from thinkserve.reference import settings_table
+from thinkserve.commands.reference import settings_table
 
 
 def test_flat_strings_and_nested_values_read_the_same():
@@ -100,4 +100,6 @@ def test_light_commands_import_neither_torch_nor_ray(words):
 
 def test_the_reference_page_is_the_one_that_the_settings_generate():
     page = Path(__file__).parents[2] / "docs" / "settings.md"
-    assert settings_table() in page.read_text("utf-8"), "Run: python -m thinkserve.reference"
+    assert settings_table() in page.read_text("utf-8"), (
+        "Run: python -m thinkserve.commands.reference"
+    )

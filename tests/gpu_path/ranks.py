@@ -14,7 +14,7 @@ class Outcome:
 
 
 def thinkserve_serve(words):
-    from thinkserve import serve
+    from thinkserve.commands import serve
 
     parser = argparse.ArgumentParser(allow_abbrev=False)
     serve.add_arguments(parser)
@@ -58,7 +58,7 @@ def vllm_serve(words):
 
 def _each_rank(spec, gpus_per_node):
     """What `Engine` does before it starts a core, where Ray has packed the ranks onto nodes."""
-    from cluster import boot, gang
+    from cluster.engine import boot, gang
 
     arrivals = []
     for replica in range(spec.ranks):

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from cluster import boot, vllm_options
+from cluster import vllm_options
+from cluster.engine import boot
 from tests.gpu_path import ranks
 from tests.rehearsal.models import QWEN3_MOE, R1_7B
 from ubatch.gpu import deepep_limits

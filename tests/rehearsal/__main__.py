@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from deployments.loopback import stay_on_this_machine
+from deployments.local.loopback import stay_on_this_machine
 from tests.rehearsal.gpus import KINDS
 from tests.rehearsal.settings import Rehearsal
 

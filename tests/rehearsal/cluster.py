@@ -8,7 +8,7 @@ import subprocess
 import sys
 from unittest.mock import patch
 
-from deployments.loopback import stay_on_this_machine
+from deployments.local.loopback import stay_on_this_machine
 
 stay_on_this_machine()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.rehearsal.tokenizer import entry
 from tests.support.tokenizer import EOS
-from thinkserve.bench.traces import RecordedProbe, Trace, read_traces
+from thinkserve.bench.traces.format import RecordedProbe, Trace, read_traces
 
 THINK, END_THINK = "<think>", "</think>"
 # Prompts are read byte by byte, so only the script can have written this as one token.

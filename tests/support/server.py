@@ -16,10 +16,10 @@ import httpx
 import psutil
 
 from tests.support import tokenizer
-from thinkserve.admin import AdminClient
+from thinkserve.client.admin import AdminClient
 
 BIN = Path(sys.executable).parent
-SERVE_RUN = [sys.executable, "-m", "deployments.loopback", str(BIN / "serve"), "run"]
+SERVE_RUN = [sys.executable, "-m", "deployments.local.loopback", str(BIN / "serve"), "run"]
 """What `make serve` runs."""
 
 START_TIMEOUT_S = 800

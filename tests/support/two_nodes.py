@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from deployments.loopback import stay_on_this_machine
+from deployments.local.loopback import stay_on_this_machine
 
 stay_on_this_machine()
 

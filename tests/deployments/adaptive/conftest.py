@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from tests.deployments.adaptive.families import write_model
+from tests.deployments.adaptive.startup.families import write_model
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from vllm.v1.request import Request
 
 from cluster import vllm_options
 from scheduler_plugin.install import build_config
-from thinkserve.agreement import REQUEST_FIELDS
+from thinkserve.commands.agreement import REQUEST_FIELDS
 from ubatch.gpu import checks, install, report, worker
 
 from . import cuda

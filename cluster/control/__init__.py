@@ -1,0 +1,1 @@
+"""The Controller deployment: live settings, and bringing every replica to them."""

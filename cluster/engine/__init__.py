@@ -1,0 +1,1 @@
+"""The Engine deployment: one actor for each data-parallel rank, its boot and its gang."""

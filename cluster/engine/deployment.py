@@ -1,0 +1,139 @@
+"""The Engine deployment: one actor per data-parallel rank, from boot to drain."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+from ray.serve.handle import DeploymentHandle
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.executor import Executor
+
+from cluster import autoscaling
+from cluster.config import EngineSpec
+from cluster.engine import boot, gang
+from cluster.engine.core import Core
+from cluster.engine.rank import Rank
+from cluster.engine.watchdog import watch_steps
+from cluster.transport import discovery
+from cluster.transport.fleet import Member
+from cluster.transport.rpc import Endpoint
+
+logger = logging.getLogger("ray.serve")
+
+_PROGRESS_PERIOD_S = 15
+_LOAD_PERIOD_S = 0.1
+_SHUTDOWN_TIMEOUT_S = 5
+
+
+class Engine:
+    _core: Core | None = None
+
+    async def __init__(self, spec: EngineSpec, controller: DeploymentHandle) -> None:  # type: ignore[misc]
+        self._spec = spec
+        seat = await gang.take_seat()
+        config, client = await self._boot(seat)
+        gang.forget_arrival()
+
+        self._core = Core(client, discovery.replica_id())
+        self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))
+        self._endpoint = Endpoint(self._rank)
+        await self._endpoint.start(discovery.node_ip())
+        self._member = Member(
+            discovery.replica_id(),
+            self._endpoint.address,
+            seat.group,
+            seat.rank,
+            spec.group_size,
+            spec.edition,
+        )
+        self._supervisor = asyncio.create_task(self._supervise(self._core))
+
+        # Serve sends no traffic until this returns, so none meets outdated settings.
+        desired = await controller.join.remote(self._member, await self._rank.read_status())
+        await self._rank.reconfigure(desired.config, desired.version)
+        logger.info("Rank %d of group %s is ready.", seat.rank, seat.group)
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return discovery.metadata_of(self._member)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        status = self._rank.status
+        demand = autoscaling.rank_demand(
+            status.running,
+            status.waiting,
+            max_num_seqs=status.config.max_num_seqs,
+            kv_cache_usage=self._rank.kv_cache_usage,
+            queue_depth=self._spec.settings.queue_depth,
+        )
+        return autoscaling.report(demand)
+
+    async def __del__(self) -> None:
+        """Serve sees no requests on a link, so the drain is ours."""
+        if self._core is not None:
+            while not self._core.is_idle:  # noqa: ASYNC110
+                await asyncio.sleep(_LOAD_PERIOD_S)
+            self._supervisor.cancel()
+            self._endpoint.close()
+            await asyncio.to_thread(self._core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
+        _kill_children()
+
+    async def _boot(self, seat: gang.Seat) -> tuple[Any, Any]:
+        os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        placement = dict(seat.options)
+        if self._spec.device == "gpu":
+            placement["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
+            boot.prepare_gpu_process(placement["device_ids"])
+            boot.choose_loading_threads(self._spec.gpus_per_rank)
+        else:
+            boot.choose_cpu_threads(self._spec)
+
+        def start() -> tuple[Any, Any]:
+            config = boot.engine_config(self._spec, placement)
+            boot.check_nodes(config, seat.nodes)
+            executor = Executor.get_class(config)
+            return config, EngineCoreClient.make_async_mp_client(config, executor, True)
+
+        model, began = self._spec.options["model"], time.monotonic()
+        starting = asyncio.create_task(asyncio.to_thread(start))
+        while not starting.done():
+            logger.info(
+                "Rank %d is loading %s (%.0f s).", seat.rank, model, time.monotonic() - began
+            )
+            await asyncio.wait([starting], timeout=_PROGRESS_PERIOD_S)
+        return starting.result()
+
+    async def _supervise(self, core: Core) -> None:
+        stall_timeout_s = self._spec.settings.stall_timeout_s
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(core.run(self._rank.record_step))
+                tasks.create_task(watch_steps(self._rank.read_counters, stall_timeout_s))
+                tasks.create_task(self._rank.log_throughput())
+                tasks.create_task(self._publish_load())
+        except ExceptionGroup as failures:
+            cause = failures.exceptions[0]
+            logger.error("Rank %d failed; its group restarts. %s", self._member.rank, cause)
+            # Pools fail over as the links close, and Serve replaces the gang of a dead actor at
+            # once. A failing health check would take three rounds, each with a traceback.
+            _kill_children()
+            os._exit(1)
+
+    async def _publish_load(self) -> None:
+        published: dict[str, int] = {}
+        while True:
+            await asyncio.sleep(_LOAD_PERIOD_S)
+            if self._rank.load.tokens != published:
+                published = dict(self._rank.load.tokens)
+                self._endpoint.publish(published)
+
+
+def _kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()

@@ -1,0 +1,90 @@
+"""The replicas of a gang find each other through Ray's store, and agree on their ranks."""
+
+import asyncio
+import json
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+from ray.experimental import internal_kv
+
+from cluster.transport.discovery import node_ip, replica_id
+
+_NAMESPACE = "thinkserve"
+_POLL_S = 0.1
+
+
+class Arrival(NamedTuple):
+    """What each replica announces. Sorted, these are the ranks.
+
+    Serve's own ranks may alternate between nodes, and DeepEP expects a node's to be consecutive.
+    """
+
+    node: str
+    gpus: list[int]
+    replica: str
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One replica's place in its group."""
+
+    group: str
+    rank: int = 0
+    options: dict[str, Any] = field(default_factory=lambda: {"data_parallel_size": 1})
+    """The vLLM options that put it there."""
+    nodes: tuple[str, ...] = ()
+    """Where each rank of the group runs."""
+
+
+async def take_seat() -> Seat:
+    gang = serve.get_replica_context().gang_context
+    if gang is None:
+        return Seat(group=replica_id())
+    node = ray.get_runtime_context().get_node_id()
+    gpus = [int(gpu) for gpu in ray.get_gpu_ids() if str(gpu).isdecimal()]
+    # Held until all have chosen theirs, so that no other replica is given the same port.
+    with _free_port() as reserved:
+        arrival = Arrival(node, gpus, replica_id(), node_ip(), reserved.getsockname()[1])
+        internal_kv._internal_kv_put(_key(gang.rank), json.dumps(arrival), namespace=_NAMESPACE)
+        arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
+    return seat_of(replica_id(), gang.gang_id, arrivals)
+
+
+def seat_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Seat:
+    ranks = sorted(arrivals)
+    rank = [arrival.replica for arrival in ranks].index(replica)
+    options = {
+        "data_parallel_rank": rank,
+        "data_parallel_address": ranks[0].host,
+        "data_parallel_rpc_port": ranks[0].port,
+    }
+    return Seat(group, rank, options, tuple(arrival.node for arrival in ranks))
+
+
+def forget_arrival() -> None:
+    """Call once the engine has booted: by then every rank has read it."""
+    if gang := serve.get_replica_context().gang_context:
+        internal_kv._internal_kv_del(_key(gang.rank), namespace=_NAMESPACE)
+
+
+def _key(member: int) -> str:
+    return f"{serve.get_replica_context().gang_context.gang_id}/{member}"
+
+
+def _free_port() -> socket.socket:
+    family = socket.AF_INET6 if ":" in node_ip() else socket.AF_INET
+    return socket.create_server((node_ip(), 0), family=family)
+
+
+async def _await_arrival(member: int) -> Arrival:
+    # No timeout: if one replica fails, Serve stops the whole gang.
+    while True:
+        if stored := internal_kv._internal_kv_get(_key(member), namespace=_NAMESPACE):
+            return Arrival(*json.loads(stored))
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,112 @@
+"""What one data-parallel rank answers over its link."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from prometheus_client import REGISTRY
+from prometheus_client.core import Metric
+from ray import cloudpickle
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_factories
+from vllm.v1.metrics.stats import IterationStats
+
+from cluster import metrics
+from cluster.engine.core import Core
+from cluster.routing.choice import Load
+from cluster.stream import Delta, GenerationRequest
+from scheduler_plugin.client import read_status_async, reconfigure_async
+from scheduler_plugin.config import LiveConfig, SchedulerStatus
+
+_FRESH_METRICS_WAIT_S = 1
+
+
+class Rank:
+    status: SchedulerStatus
+    """As the core last gave it."""
+
+    def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
+        self.load = Load()
+        self.kv_cache_usage = 0.0
+        self._core = core
+        self._config = config
+        (self._index,) = core.client.engine_ranks_managed
+        self._vllm_stats = StatLoggerManager(
+            config, [self._index], load_stat_logger_plugin_factories(), log_stats
+        )
+        self._vllm_stats.log_engine_initialized()
+        self._adaptive = metrics.AdaptiveMetrics()
+        self._ubatch_steps: list[tuple[int, str, int]] = []
+        self._counts_steps = True
+        self._answered_at = time.monotonic()
+
+    async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
+        with self.load.add(pool, request.new_prompt_tokens) as claim:
+            async with aclosing(self._core.generate(request)) as deltas:
+                async for delta in deltas:
+                    claim.prefilled()
+                    yield delta
+
+    async def pickled_config(self) -> bytes:
+        return cloudpickle.dumps(self._config)
+
+    async def add_lora(self, lora_request: Any) -> bool:
+        return await self._core.client.add_lora_async(lora_request)
+
+    async def reset_prefix_cache(self) -> bool:
+        return await self._core.client.reset_prefix_cache_async()
+
+    async def read_status(self) -> SchedulerStatus:
+        return self._heard(*await read_status_async(self._core.client))
+
+    async def last_status(self) -> SchedulerStatus:
+        return self.status
+
+    async def reconfigure(self, config: LiveConfig, version: int) -> SchedulerStatus:
+        return self._heard(*await reconfigure_async(self._core.client, config, version))
+
+    async def read_counters(self) -> None:
+        await self.read_status()
+        if not self._counts_steps:
+            return
+        try:
+            self._ubatch_steps, *_ = await self._core.client.collective_rpc_async("ubatch_steps")
+        except Exception:  # vLLM sends no type. A dead core is reported by `Core.run`.
+            self._counts_steps = False  # A user's own worker need not.
+
+    async def metrics(self) -> list[Metric]:
+        with suppress(TimeoutError):  # A long step must not cost the scrape.
+            await asyncio.wait_for(self.read_counters(), _FRESH_METRICS_WAIT_S)
+        return [
+            *(family for family in REGISTRY.collect() if family.name.startswith("vllm:")),
+            *self._adaptive.registry.collect(),
+            *metrics.scheduler_metrics(self.status, time.monotonic() - self._answered_at),
+            *metrics.ubatch_metrics(self._ubatch_steps),
+        ]
+
+    async def record_usage(self, usage: list[Any]) -> None:
+        """Take a Gateway's figures. Only a Gateway sees requests as users do, without probes."""
+        for entry in usage:
+            if isinstance(entry, IterationStats):
+                self._vllm_stats.record(None, entry, engine_idx=self._index)
+            elif isinstance(entry, metrics.AdaptiveOutcome):
+                self._adaptive.record(entry)
+            else:
+                self._vllm_stats.record_admission_rejection(entry)
+
+    def record_step(self, scheduler_stats: Any) -> None:
+        self.kv_cache_usage = scheduler_stats.kv_cache_usage
+        self._vllm_stats.record(scheduler_stats, None, engine_idx=self._index)
+
+    async def log_throughput(self) -> None:
+        while True:
+            await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+            self._vllm_stats.log()
+
+    def _heard(self, status: SchedulerStatus) -> SchedulerStatus:
+        self.status = status
+        self._answered_at = time.monotonic()
+        return status

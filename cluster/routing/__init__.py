@@ -1,0 +1,1 @@
+"""Which engine serves a request, and what happens when that engine is lost."""

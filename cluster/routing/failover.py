@@ -1,0 +1,68 @@
+"""Carry a stream on from the tokens already delivered, when the replica that made it is lost."""
+
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from cluster.stream import Delta, GenerationFailed, GenerationRequest
+from cluster.transport.rpc import PeerLost
+from scheduler_plugin.hints import Lane
+
+Attempt = Callable[[GenerationRequest], AsyncGenerator[Delta, None]]
+
+
+async def with_failover(
+    request: GenerationRequest, first: Attempt, again: Attempt
+) -> AsyncGenerator[Delta, None]:
+    """Stream `first(request)`. If its replica is lost, stream the rest from `again`.
+
+    There is no third try: a request that kills its engine must not kill every group in turn.
+    """
+    delivered: list[int] = []
+    try:
+        async with aclosing(first(request)) as deltas:
+            async for delta in deltas:
+                delivered += delta.output.new_token_ids
+                finished = delta.output.finished
+                yield delta
+                if finished:
+                    return
+    except PeerLost:
+        pass
+
+    if obstacle := _obstacle(request, delivered):
+        raise GenerationFailed(f"The replica was lost, and {obstacle}. Retry the request.")
+    rest_id = f"{request.id}-{uuid.uuid4().hex[:8]}"
+    try:
+        async with aclosing(again(request.continued(rest_id, delivered))) as deltas:
+            async for delta in deltas:
+                yield delta
+                if delta.output.finished:
+                    return
+    except PeerLost:
+        pass
+    raise GenerationFailed("Two replicas were lost under this request. Retry the request.")
+
+
+def _obstacle(request: GenerationRequest, delivered: list[int]) -> str:
+    """Why the rest of the stream would differ if `delivered` were moved into the prompt."""
+    if request.lane is Lane.PROBE:
+        return "a probe needs its cache"
+    if request.core.prompt_token_ids is None or request.core.prompt_embeds is not None:
+        return "a prompt given as embeddings cannot be continued"
+    if delivered and (feature := _state_kept_by_engine(request.core.sampling_params)):
+        return f"a request with {feature} cannot be continued exactly"
+    return ""
+
+
+def _state_kept_by_engine(params: Any) -> str:
+    features = {
+        "a seed": params.seed is not None and params.temperature > 0,
+        "structured output": params.structured_outputs,
+        "a frequency or presence penalty": params.frequency_penalty or params.presence_penalty,
+        "bad_words": params.bad_words,
+        "thinking_token_budget": params.thinking_token_budget is not None,
+        "repetition_detection": params.repetition_detection,
+    }
+    return next((name for name, used in features.items() if used), "")

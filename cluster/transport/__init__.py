@@ -1,0 +1,1 @@
+"""Links between replicas: finding them, keeping them open, and calling over them."""

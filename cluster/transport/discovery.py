@@ -1,0 +1,50 @@
+"""Publish a replica's address through Serve, and follow the addresses of a deployment.
+
+Serve has no public way to watch replicas, so this uses the long poll that its own routers use.
+"""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+from ray.serve.context import _get_global_client
+
+from cluster.transport.fleet import Fleet, Member
+
+_METADATA_KEY = "thinkserve"
+
+
+def replica_id() -> str:
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def node_ip() -> str:
+    return ray.util.get_node_ip_address()
+
+
+def metadata_of(member: Member) -> dict[str, Any]:
+    """What a replica returns from `record_replica_metadata`, to be found by `follow`."""
+    return {_METADATA_KEY: member}
+
+
+def follow(deployment: str) -> Fleet:
+    """A fleet that tracks the running replicas of a deployment of this application."""
+    fleet = Fleet()
+
+    def update(targets: Any) -> None:
+        metadata = (replica.replica_metadata for replica in targets.running_replicas)
+        fleet.update(entry[_METADATA_KEY] for entry in metadata if _METADATA_KEY in entry)
+
+    application = serve.get_replica_context().app_name
+    topic = LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(deployment, application)
+    # Its pending poll keeps the client alive.
+    LongPollClient(
+        _get_global_client()._controller,
+        {topic: update},
+        call_in_event_loop=asyncio.get_running_loop(),
+        client_id=f"{replica_id()}:{deployment}",
+    )
+    return fleet

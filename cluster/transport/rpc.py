@@ -1,0 +1,159 @@
+"""Calls and streams over a link. `Endpoint` serves an object's methods; `Peer` calls them."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from enum import IntEnum, auto
+from typing import Any
+
+from cluster.stream import GenerationFailed
+from cluster.transport.link import Address, Link, listen
+
+logger = logging.getLogger("ray.serve")
+
+
+class PeerLost(ConnectionError):
+    """The link closed before the reply was complete."""
+
+
+class _Kind(IntEnum):
+    CALL = auto()
+    STREAM = auto()
+    CANCEL = auto()
+    ITEM = auto()
+    END = auto()
+    ERROR = auto()
+    NOTICE = auto()
+
+
+class Endpoint:
+    """Serves `service`'s methods. What a client started is cancelled when its link closes."""
+
+    address: Address
+
+    def __init__(self, service: object) -> None:
+        self._service = service
+        self._links: set[Link] = set()
+        self._notice: Any = None
+
+    async def start(self, host: str) -> None:
+        self._server, self.address = await listen(host, self._serve)
+
+    def publish(self, notice: Any) -> None:
+        """Set `Peer.notice` at every client, present and future."""
+        self._notice = notice
+        for link in self._links:
+            link.send((_Kind.NOTICE, 0, notice))
+
+    def close(self) -> None:
+        self._server.close()
+        for link in self._links:
+            link.close()
+
+    async def _serve(self, link: Link) -> None:
+        tasks: dict[int, asyncio.Task[None]] = {}
+
+        def start(kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]) -> None:
+            tasks[call_id] = asyncio.create_task(self._answer(link, kind, call_id, method, args))
+            tasks[call_id].add_done_callback(lambda _: tasks.pop(call_id))
+
+        self._links.add(link)
+        link.send((_Kind.NOTICE, 0, self._notice))
+        try:
+            async for frame in link.frames():
+                for kind, call_id, payload in frame:
+                    if kind != _Kind.CANCEL:
+                        start(kind, call_id, *payload)
+                    elif call_id in tasks:
+                        tasks[call_id].cancel()
+        finally:
+            self._links.discard(link)
+            for task in tasks.values():
+                task.cancel()
+
+    async def _answer(
+        self, link: Link, kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]
+    ) -> None:
+        try:
+            reply = getattr(self._service, method)(*args)
+            if kind == _Kind.CALL:
+                link.send((_Kind.END, call_id, await reply))
+                return
+            async with aclosing(reply):
+                async for item in reply:
+                    link.send((_Kind.ITEM, call_id, item))
+            link.send((_Kind.END, call_id, None))
+        except GenerationFailed as failure:
+            link.send((_Kind.ERROR, call_id, failure))
+        except Exception as error:
+            # Errors travel as text: some of vLLM's do not unpickle.
+            logger.exception("%s failed.", method)
+            link.send((_Kind.ERROR, call_id, GenerationFailed(str(error), "internal")))
+
+
+class Peer:
+    """The client of one `Endpoint`. Replies arrive only while `run` does."""
+
+    def __init__(self, link: Link) -> None:
+        self.notice: Any = None
+        self._link = link
+        self._call_ids = itertools.count(1)
+        self._inboxes: dict[int, asyncio.Queue[tuple[_Kind, Any]]] = {}
+
+    async def run(self) -> None:
+        """Deliver replies until the link closes."""
+        try:
+            async for frame in self._link.frames():
+                for kind, call_id, payload in frame:
+                    if kind == _Kind.NOTICE:
+                        self.notice = payload
+                    elif inbox := self._inboxes.get(call_id):
+                        inbox.put_nowait((kind, payload))
+        finally:
+            for inbox in self._inboxes.values():
+                inbox.put_nowait((_Kind.ERROR, PeerLost()))
+
+    def close(self) -> None:
+        self._link.abort()
+
+    def tell(self, method: str, *args: Any) -> None:
+        """Call without waiting. The call is lost if the link is."""
+        self._link.send((_Kind.CALL, next(self._call_ids), (method, args)))
+
+    async def call(self, method: str, *args: Any) -> Any:
+        call_id, inbox = self._open(_Kind.CALL, method, args)
+        try:
+            kind, payload = await inbox.get()
+        finally:
+            del self._inboxes[call_id]
+        if kind == _Kind.ERROR:
+            raise payload
+        return payload
+
+    async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
+        """Yield what the remote generator yields. Closing this one closes that one."""
+        call_id, inbox = self._open(_Kind.STREAM, method, args)
+        kind = _Kind.ITEM
+        try:
+            while kind == _Kind.ITEM:
+                kind, payload = await inbox.get()
+                if kind == _Kind.ITEM:
+                    yield payload
+                elif kind == _Kind.ERROR:
+                    raise payload
+        finally:
+            del self._inboxes[call_id]
+            if kind == _Kind.ITEM:
+                self._link.send((_Kind.CANCEL, call_id, None))
+
+    def _open(
+        self, kind: _Kind, method: str, args: tuple[Any, ...]
+    ) -> tuple[int, asyncio.Queue[tuple[_Kind, Any]]]:
+        if self._link.closed:
+            raise PeerLost
+        call_id = next(self._call_ids)
+        self._inboxes[call_id] = asyncio.Queue()
+        self._link.send((kind, call_id, (method, args)))
+        return call_id, self._inboxes[call_id]

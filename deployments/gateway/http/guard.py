@@ -1,0 +1,118 @@
+"""The front door: which routes exist, who may use them, and how large a body may be."""
+
+import hashlib
+import hmac
+import itertools
+import re
+from collections.abc import Sequence
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deployments.gateway.config import MAX_NESTING
+from deployments.gateway.http.disconnect import run_until_disconnect
+from deployments.gateway.http.errors import error_response
+
+_MODEL_ROUTES = re.compile(
+    r"/v1/(chat/completions|completions|models|responses(/[^/]+(/cancel)?)?)|/(de)?tokenize"
+)
+_OPEN_ROUTES = ("/health", "/metrics")
+_RETRY_AFTER = (b"retry-after", b"1")
+
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class Guard:
+    def __init__(
+        self,
+        openai_app: ASGIApp,
+        operator_app: ASGIApp,
+        *,
+        api_keys: Sequence[str],
+        admin_key: str,
+        max_body_bytes: int,
+    ) -> None:
+        self._openai_app = openai_app
+        self._operator_app = operator_app
+        self._api_keys = [_digest(key.encode()) for key in api_keys]
+        self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
+        self._max_body_bytes = max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._openai_app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+
+        app = self._choose_app(scope)
+        body = app if isinstance(app, Response) else await self._read_body(scope, receive)
+        if isinstance(body, Response):  # A refusal, by either.
+            return await body(scope, receive, send)
+        return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
+
+    def _choose_app(self, scope: Scope) -> ASGIApp:
+        path = get_route_path(scope)
+        if _MODEL_ROUTES.fullmatch(path):
+            is_open = not self._api_keys or scope["method"] == "OPTIONS"
+            if is_open or _bears_one_of(self._api_keys, scope):
+                return self._openai_app
+            return JSONResponse({"error": "Unauthorized"}, 401)  # As vLLM words it.
+        if path in _OPEN_ROUTES:
+            return self._operator_app
+        if not path.startswith("/admin/"):
+            return JSONResponse({"detail": "Not Found"}, 404)
+        if _bears_one_of(self._admin_keys, scope):
+            return self._operator_app
+        message = (
+            "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
+        )
+        return error_response(401, message, headers={"WWW-Authenticate": "Bearer"})
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | Response:
+        limit = self._max_body_bytes
+        declared = Headers(scope=scope).get("content-length", "")
+        too_large = declared.isdecimal() and int(declared) > limit
+        body, more = bytearray(), True
+        while more and not too_large:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return Response(status_code=400)
+            body += message.get("body", b"")
+            more, too_large = message.get("more_body", False), len(body) > limit
+        if too_large:
+            return error_response(413, f"The body is over {limit} bytes (gateway.max_body_bytes).")
+        if _nests_too_deeply(bytes(body)):
+            return error_response(400, f"The body is nested more than {MAX_NESTING} levels deep.")
+        return bytes(body)
+
+
+def _digest(key: bytes) -> bytes:
+    """Keys are compared as digests, so that not even their length shows in the time taken."""
+    return hashlib.sha256(key).digest()
+
+
+def _bears_one_of(keys: Sequence[bytes], scope: Scope) -> bool:
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    offered = _digest(key.encode("latin-1"))
+    matches = [hmac.compare_digest(offered, known) for known in keys]
+    return scheme.lower() == "bearer" and any(matches)
+
+
+def _nests_too_deeply(body: bytes) -> bool:
+    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        return False
+    brackets = _JSON_STRING.sub(b"", body).translate(None, _NOT_BRACKETS)
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    return any(depth > MAX_NESTING for depth in depths)
+
+
+def _with_retry_after(send: Send) -> Send:
+    async def send_on(message: Message) -> None:
+        if message.get("status") == 503:
+            message["headers"] = [*message["headers"], _RETRY_AFTER]
+        await send(message)
+
+    return send_on

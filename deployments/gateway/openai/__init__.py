@@ -1,0 +1,1 @@
+"""vLLM's own OpenAI app, fed by token streams from other actors."""

@@ -1,0 +1,63 @@
+"""vLLM's own OpenAI app, over an EnginePool."""
+
+import argparse
+from functools import partial
+from types import SimpleNamespace
+
+from fastapi import FastAPI
+from vllm.config import VllmConfig
+from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.platforms import current_platform
+
+from cluster.routing.pool import EnginePool
+from cluster.stream import TokenSource
+from deployments.adaptive.config import resolve
+from deployments.gateway.openai.extensions import Extensions
+from deployments.gateway.openai.front_end import FrontEnd
+from deployments.gateway.openai.pacing import ChunkBudget
+from deployments.gateway.openai.remote_core import RemoteCore
+from deployments.gateway.openai.usage import UsageReporter
+from deployments.settings import Settings
+
+_TASKS = ("generate",)
+
+
+async def build_openai_app(
+    args: argparse.Namespace,
+    settings: Settings,
+    source: TokenSource,
+    pool: EnginePool,
+    usage: UsageReporter,
+) -> FastAPI:
+    init_parser_plugin(args)
+    config = await pool.vllm_config()
+    _adapt_to_gateway(config, args, settings)
+
+    chunks = ChunkBudget(settings.gateway.chunks_per_s)
+    front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
+    app = build_app(args, _TASKS, config.model_config)
+    # Its series would describe one Gateway only. Serve's proxy counts HTTP requests.
+    app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
+    app.middleware_stack = None  # Built already. Starlette builds it again on first use.
+    app.state.server = SimpleNamespace(should_exit=False)
+    await init_app_state(front_end, app.state, args, _TASKS)
+
+    has_markers = config.reasoning_config is not None and config.reasoning_config.enabled
+    options = partial(resolve, settings.adaptive_compute, model=args.model, has_markers=has_markers)
+    Extensions(options, usage).install(app.state)
+    return app
+
+
+def _adapt_to_gateway(config: VllmConfig, args: argparse.Namespace, settings: Settings) -> None:
+    """`config` is one rank's. The Gateway stands before them all, perhaps on a node with no GPU."""
+    parallel = config.parallel_config
+    parallel.data_parallel_external_lb = False
+    parallel.data_parallel_size = parallel.data_parallel_size_local = args.data_parallel_size
+    config.scheduler_config.max_num_queued_reqs = settings.gateway.max_requests
+    # vLLM copies this while it builds the config. Without it, reasoning goes unparsed.
+    args.structured_outputs_config = config.structured_outputs_config
+    if current_platform.is_cpu() and config.device_config.device_type != "cpu":
+        # What this node's CPU cannot do says nothing of the engines' GPUs.
+        current_platform.validate_request = lambda *_, **__: None

@@ -1,0 +1,131 @@
+"""Our fields on vLLM's routes: `adaptive_compute` and `deadline_ms` in, the loop's report out."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.exceptions import VLLMValidationError
+
+from cluster.metrics import AdaptiveOutcome
+from deployments.adaptive.config import InvalidOption, Options
+from deployments.gateway.openai.request_context import TICKET_KEY, Ticket
+from deployments.gateway.openai.usage import UsageReporter
+
+FIELD = "adaptive_compute"
+MAX_DEADLINE_MS = 10**12
+
+Handler = Callable[[Any, Any], Awaitable[Any]]
+_LAST_EVENTS = ("response.completed", "response.incomplete")
+
+
+class Extensions:
+    def __init__(
+        self, resolve: Callable[[Mapping[str, Any]], Options | None], usage: UsageReporter
+    ) -> None:
+        self._resolve = resolve
+        self._usage = usage
+
+    def install(self, state: Any) -> None:
+        for serving, method, annotate in (
+            (state.openai_serving_chat, "create_chat_completion", self._annotate_choices),
+            (state.openai_serving_completion, "create_completion", self._annotate_choices),
+            (state.openai_serving_responses, "create_responses", self._annotate_response),
+        ):
+            setattr(serving, method, self._wrap(getattr(serving, method), annotate))
+
+    def _wrap(self, handler: Handler, annotate: Callable[[Any, Ticket], Any]) -> Handler:
+        async def handle(request: Any, raw_request: Any = None) -> Any:
+            ticket = self._issue_ticket(request.model_extra or {})
+            ticket.keeps_chunks = _needs_single_tokens(request)
+            if ticket.options is None and ticket.deadline is None and not ticket.keeps_chunks:
+                return await handler(request, raw_request)
+            request.vllm_xargs = {**(request.vllm_xargs or {}), TICKET_KEY: ticket}
+            result = await handler(request, raw_request)
+            if isinstance(result, AsyncGenerator):
+                return _annotated(result, annotate, ticket)
+            return annotate(result, ticket)
+
+        return handle
+
+    def _issue_ticket(self, fields: Mapping[str, Any]) -> Ticket:
+        try:
+            return Ticket(self._resolve(fields), _deadline(fields.get("deadline_ms")))
+        except InvalidOption as error:
+            raise VLLMValidationError(str(error), parameter=error.field) from None
+
+    def _annotate_choices(self, result: Any, ticket: Ticket) -> Any:
+        """`result` is a whole completion, an error, or a piece of an event stream."""
+        if not isinstance(result, str):
+            for choice in getattr(result, "choices", ()):
+                if report := self._finish(ticket, choice.index, choice.finish_reason == "length"):
+                    setattr(choice, FIELD, report)
+            return result
+        # Inside a JSON string these quotes would be escaped, so content cannot match.
+        if '"finish_reason":"' not in result:
+            return result
+        return "\n".join(self._annotate_line(line, ticket) for line in result.split("\n"))
+
+    def _annotate_line(self, line: str, ticket: Ticket) -> str:
+        if not line.startswith("data: {"):
+            return line
+        chunk = json.loads(line.removeprefix("data: "))
+        for choice in chunk.get("choices", ()):
+            reason = choice.get("finish_reason")
+            if reason and (report := self._finish(ticket, choice["index"], reason == "length")):
+                choice[FIELD] = report
+        return "data: " + json.dumps(chunk, ensure_ascii=False, separators=(",", ":"))
+
+    def _annotate_response(self, result: Any, ticket: Ticket) -> Any:
+        """`result` is a whole response, an error, or one event."""
+        response = result.response if getattr(result, "type", "") in _LAST_EVENTS else result
+        status = getattr(response, "status", None)
+        if status in ("completed", "incomplete") and (
+            report := self._finish(ticket, len(ticket.choices) - 1, status == "incomplete")
+        ):
+            setattr(response, FIELD, report)
+        return result
+
+    def _finish(self, ticket: Ticket, index: int, ran_out: bool) -> dict[str, Any] | None:
+        """Count a finished choice, and return its report if the loop ran."""
+        if not ticket.choices or (report := ticket.choices[index].report) is None:
+            return None
+        if ran_out and report.exit != "early":
+            report = replace(report, exit="length")
+        outcome = AdaptiveOutcome(
+            report.exit,
+            report.probes,
+            report.probe_tokens,
+            report.discarded_tokens,
+            report.probe_latencies,
+        )
+        self._usage.add(ticket.choices[index].engine, outcome)
+        return report.as_json()
+
+
+async def _annotated(
+    stream: AsyncGenerator[Any, None], annotate: Callable[[Any, Ticket], Any], ticket: Ticket
+) -> AsyncGenerator[Any, None]:
+    async with aclosing(stream):
+        async for piece in stream:
+            yield annotate(piece, ticket)
+
+
+def _needs_single_tokens(request: Any) -> bool:
+    """Given several tokens at once, some of vLLM's tool parsers lose a call, and its responses
+    route gives the thinking's logprobs to the answer."""
+    if not request.stream:
+        return False
+    has_logprobs = isinstance(request, ResponsesRequest) and request.is_include_output_logprobs()
+    return has_logprobs or bool(getattr(request, "tools", None))
+
+
+def _deadline(milliseconds: Any) -> float | None:
+    if milliseconds is None:
+        return None
+    if type(milliseconds) not in (int, float) or not 0 < milliseconds <= MAX_DEADLINE_MS:
+        raise InvalidOption("deadline_ms", f"must be a number above 0, up to {MAX_DEADLINE_MS}")
+    return time.time() + milliseconds / 1000

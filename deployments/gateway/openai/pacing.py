@@ -1,0 +1,83 @@
+"""Merge tokens into fewer chunks once a Gateway has many to send.
+
+A chunk costs many times what a token does, above all as a Ray message to Serve's proxy. Without
+a limit, a busy Gateway spends its core on them and its streams fall behind the engines.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from deployments.gateway.openai.request_context import TICKET_KEY, Ticket
+
+MAX_HOLD_S = 0.5
+"""No token waits longer than this to be merged, whatever the load."""
+
+_BURST_S = 0.25
+
+
+class ChunkBudget:
+    """Turns to send, shared by all streams. Within the rate, every turn has already come."""
+
+    def __init__(self, chunks_per_s: float) -> None:
+        self._spacing_s = 1 / chunks_per_s
+        self._last_turn = -float("inf")
+
+    def next_turn(self, now: float) -> float:
+        """Count a chunk sent at `now`, and return when its stream may send another."""
+        turn = max(self._last_turn, now - _BURST_S) + self._spacing_s
+        self._last_turn = min(turn, now + MAX_HOLD_S)
+        return self._last_turn
+
+
+def may_merge(params: SamplingParams) -> bool:
+    """With `n>1`, one choice's first token would wait for another's turn."""
+    ticket = (params.extra_args or {}).get(TICKET_KEY)
+    return (
+        params.output_kind is RequestOutputKind.DELTA
+        and params.n == 1
+        and params.stream_interval is None
+        and not (isinstance(ticket, Ticket) and ticket.keeps_chunks)
+    )
+
+
+class PacedCollector(RequestOutputCollector):
+    """vLLM merges what a reader has not yet taken, so holding a stream back is all it takes.
+
+    The first token, the last and an error are never held. Nor is anything without a `budget`.
+    """
+
+    def __init__(self, output_kind: RequestOutputKind, request_id: str) -> None:
+        super().__init__(output_kind, request_id)
+        self.budget: ChunkBudget | None = None
+        self._turn = -float("inf")
+        self._ended = asyncio.Event()
+        self._error: Exception | None = None
+
+    def put(self, output: Any) -> None:
+        failed = isinstance(output, Exception)
+        if failed and self.output is not None:
+            self._error = output  # vLLM would put it in the place of the held tokens.
+        else:
+            super().put(output)
+        if failed or output.finished:
+            self._ended.set()
+
+    def get_nowait(self) -> None:
+        """Sends vLLM on to `get`."""
+
+    async def get(self) -> Any:
+        if (wait_s := self._turn - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._ended.wait()
+        output = await super().get()
+        if self._error is not None:
+            super().put(self._error)
+        if self.budget is not None:
+            self._turn = self.budget.next_turn(time.monotonic())
+        return output

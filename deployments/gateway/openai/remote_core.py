@@ -1,0 +1,96 @@
+"""What vLLM's front end takes for its engine core: in truth, token streams from other actors."""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import aclosing
+from copy import copy
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+
+from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
+from deployments.gateway.openai.request_context import TICKET_KEY, Choice, Ticket
+
+logger = logging.getLogger("ray.serve")
+
+
+class RemoteCore:
+    """The part of `EngineCoreClient` that `AsyncLLM` needs in order to generate."""
+
+    engine_ranks_managed = (0,)
+    # One engine's death is not the Gateway's: it fails, or fails over, only its own requests.
+    resources = SimpleNamespace(engine_dead=False)
+
+    def __init__(self, source: TokenSource) -> None:
+        self._source = source
+        self._streams: dict[str, asyncio.Task[None]] = {}
+        self._deltas: deque[Delta] = deque()
+        self._arrived = asyncio.Event()
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    async def add_request_async(self, core: EngineCoreRequest) -> None:
+        request, choice = _redeem_ticket(core)
+        self._streams[request.id] = asyncio.create_task(self._relay(request, choice))
+        self._streams[request.id].add_done_callback(lambda _: self._streams.pop(request.id, None))
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if stream := self._streams.get(request_id):
+                stream.cancel()
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        """The deltas of one step of one engine, whose id stands in for vLLM's engine index."""
+        deltas = self._deltas
+        while not deltas:
+            self._arrived.clear()
+            await self._arrived.wait()
+        engine, timestamp, outputs = deltas[0].engine, deltas[0].timestamp, []
+        while deltas and deltas[0].timestamp == timestamp and deltas[0].engine == engine:
+            outputs.append(deltas.popleft().output)
+        return EngineCoreOutputs(engine_index=engine, outputs=outputs, timestamp=timestamp)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """The engines are Serve's to stop."""
+
+    async def _relay(self, request: GenerationRequest, choice: Choice) -> None:
+        request_id = request.id
+        try:
+            async with aclosing(self._source.generate(request)) as deltas:
+                async for delta in deltas:
+                    delta.output.request_id = request_id
+                    choice.engine = delta.engine
+                    choice.report = delta.report or choice.report
+                    self._deliver(delta)
+        except GenerationFailed as failure:
+            self._deliver(_failed(request_id, failure))
+        except Exception:
+            logger.exception("A stream failed.")
+            self._deliver(_failed(request_id, GenerationFailed("Internal error.", "internal")))
+
+    def _deliver(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self._arrived.set()
+
+
+def _redeem_ticket(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:
+    choice = Choice()
+    extra_args: dict[str, Any] = core.sampling_params.extra_args or {}
+    if not isinstance(ticket := extra_args.get(TICKET_KEY), Ticket):
+        return GenerationRequest(core), choice
+    ticket.choices.append(choice)
+    core = copy(core)
+    core.sampling_params = copy(core.sampling_params)
+    core.sampling_params.extra_args = {k: v for k, v in extra_args.items() if k != TICKET_KEY}
+    return GenerationRequest(core, deadline=ticket.deadline, adaptive=ticket.options), choice
+
+
+def _failed(request_id: str, failure: GenerationFailed) -> Delta:
+    code = "validation_error" if failure.kind == "invalid" else failure.kind
+    error = RequestError(code, failure.message, retryable=failure.kind == "unavailable")
+    output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+    return Delta(output, engine="", timestamp=0)

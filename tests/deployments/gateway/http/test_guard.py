@@ -1,0 +1,71 @@
+import json
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.requests import Request
+from starlette.responses import Response
+
+from deployments.gateway.config import MAX_NESTING
+from deployments.gateway.http.guard import Guard, _nests_too_deeply
+
+MODEL_ROUTES = [
+    *(f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "models")),
+    *("/v1/responses/resp_1", "/v1/responses/resp_1/cancel", "/tokenize", "/detokenize"),
+]
+
+
+async def echo(scope, receive, send):
+    await Response(await Request(scope, receive).body())(scope, receive, send)
+
+
+def client(api_keys=("user",), admin_key="admin"):
+    guard = Guard(echo, echo, api_keys=api_keys, admin_key=admin_key, max_body_bytes=1024)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://gateway")
+
+
+async def status(path, key=None, **guard):
+    headers = {} if key is None else {"Authorization": f"Bearer {key}"}
+    return (await client(**guard).post(path, headers=headers)).status_code
+
+
+@pytest.mark.parametrize("path", MODEL_ROUTES)
+async def test_every_route_to_the_model_or_tokenizer_needs_the_api_key(path):
+    assert [await status(path, key) for key in (None, "", "admin", "user")] == [401, 401, 401, 200]
+    assert await status(path, api_keys=()) == 200
+
+
+async def test_only_the_admin_key_opens_admin():
+    keys = (None, "", "user", "admin")
+    assert [await status("/admin/scheduler", key) for key in keys] == [401, 401, 401, 200]
+
+
+async def test_with_no_admin_key_admin_is_closed():
+    assert await status("/admin/scheduler", "", admin_key="") == 401
+
+
+@pytest.mark.parametrize("path", ["/invocations", "/collective_rpc", "/v1/load_lora_adapter", "/"])
+async def test_other_routes_do_not_exist(path):
+    assert await status(path, "user") == 404
+
+
+async def test_the_size_limit_holds_without_a_content_length():
+    async def chunks(count):
+        for _ in range(count):
+            yield b"x" * 256
+
+    within = await client(api_keys=()).post("/tokenize", content=chunks(4))
+    assert within.content == b"x" * 1024
+    over = await client(api_keys=()).post("/tokenize", content=chunks(5))
+    assert over.status_code == 413
+    assert "gateway.max_body_bytes" in over.json()["error"]["message"]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(MAX_NESTING - 2, MAX_NESTING + 2), st.text('[]{}"\\ a', max_size=200))
+def test_nesting_counts_brackets_outside_strings_only(depth, text):
+    value = text
+    for level in range(depth):
+        value = [text, value] if level % 2 else {text: value}
+    assert _nests_too_deeply(json.dumps(value).encode()) == (depth > MAX_NESTING)

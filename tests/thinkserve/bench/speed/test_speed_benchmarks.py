@@ -1,0 +1,73 @@
+"""That the speed benchmarks measure what they say. No test here asserts a speed."""
+
+import json
+
+import pytest
+
+from cluster.vllm_options import from_command_line, parse
+from deployments.defaults import default_options
+from tests.support.server import wait_until
+from tests.thinkserve.scripted_openai import run_json
+from thinkserve.bench.speed import overhead_output
+from thinkserve.bench.speed.contenders import CONTENDERS
+from thinkserve.bench.speed.stream_load import StreamLoad
+from thinkserve.cli import main
+from thinkserve.errors import UserError
+
+
+def test_vllm_and_thinkserve_are_given_the_same_engine_options():
+    options = default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
+    for name in ("vllm", "thinkserve"):
+        command = CONTENDERS[name].command(options)
+        args = parse(from_command_line(command[command.index("serve") + 1 :]))
+        assert {option: getattr(args, option) for option in options} == options
+    assert json.loads(CONTENDERS["ray-llm"].command(options)[-1]) == options
+
+
+def test_ratios_are_to_bare_vllm_or_to_the_servers_own_32_streams():
+    def cases(first_token_ms, **speeds):
+        one = {"1 stream": {"first_token_ms": first_token_ms}}
+        return {"cases": one | {f"{n[1:]} streams": {"tokens_per_s": s} for n, s in speeds.items()}}
+
+    servers = {"vllm": cases(10, _32=1000), "ours": cases(15, _32=800, _320=1600)}
+    expected = {"1 stream": 1.5, "32 streams": 0.8, "320 streams": 2}
+    assert overhead_output.ratios(servers)["ours"] == expected
+    assert overhead_output.ratios({"ours": servers["ours"]}) == {"ours": {"320 streams": 2}}
+
+
+def test_an_unknown_server_is_refused_with_the_choices(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "overhead", "--servers", "vllm,tgi"])
+    assert "'tgi' is not one of vllm, ray-llm" in capsys.readouterr().err
+
+
+def test_the_load_sends_what_it_counts(server):
+    before = server.metric("vllm:generation_tokens_total")
+    figures = StreamLoad(server.url, "tiny").run(streams=2, requests=3, tokens=5)
+    assert 1 <= figures.tokens_per_chunk <= 5
+    wait_until(lambda: server.metric("vllm:generation_tokens_total") >= before + 15)
+
+
+def test_a_refused_request_is_not_taken_for_a_quick_one(server):
+    with pytest.raises(UserError, match="0 of 5 tokens, with status 404"):
+        StreamLoad(server.url, "no such model").run(streams=1, requests=1, tokens=5)
+
+
+def test_replicas_are_timed_at_each_count_and_labelled_simulated(tmp_path, capsys):
+    result = run_json(capsys, "bench", "replicas", "--replicas=2,5", f"--output={tmp_path}")
+    assert result["simulated"]
+    assert [row["replicas"] for row in result["rows"]] == [2, 5]
+    assert (tmp_path / "replicas.png").exists()
+
+
+@pytest.mark.slow
+def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(tmp_path, capsys):
+    options = "--servers=thinkserve", "--repeats=1", "--memory-requests=20", f"--output={tmp_path}"
+    result = run_json(capsys, "bench", "overhead", *options)
+    ours = result["servers"]["thinkserve"]
+    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 5
+    assert [sample["requests"] for sample in ours["memory"]] == list(range(0, 21, 2))
+    busy = ours["cases"]["32 streams"]
+    assert busy["gateway_us_per_token"] > busy["proxy_us_per_token"] == 0
+    assert ours["memory"][0]["mb"] > 1000  # Several processes hold torch.
+    assert (tmp_path / "overhead.png").exists()

@@ -1,0 +1,106 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.methods import Logprob
+from tests.thinkserve.scripted_openai import refusal, run_json, write_problems
+from thinkserve.bench.traces.format import read_traces
+from thinkserve.bench.traces.recorder import Recorder, tokens_before
+from thinkserve.client.openai_client import Reply
+
+
+def test_a_recorded_trace_replays_the_exit_that_the_live_loop_takes(server, tmp_path, capsys):
+    record = [
+        *("bench", "record", write_problems(tmp_path, 1), "--output", tmp_path),
+        *("--max-tokens", 64, "--temperature", 0, "--instruction", "", "--cut-interval", 40),
+        *("--method", "prompting", "--prompt", "Sum?", "--token-interval", 24),
+    ]
+    result = run_json(capsys, *record)
+    (trace,) = read_traces(tmp_path / "traces.jsonl")
+    assert (trace.tokens, trace.answer_tokens, trace.gold, trace.correct) == (64, 0, "0", False)
+    assert [probe.position for probe in trace.probes] == [24, 48]
+    assert [position for position, _ in trace.cuts] == [40]
+    assert run_json(capsys, *record) == result
+    assert len(read_traces(tmp_path / "traces.jsonl")) == 1
+
+    loop = {"method": "prompting", "prompt": "Sum?", "window": 1, "token_interval": 24}
+    live = run_json(
+        capsys,
+        *("chat", "Say 0", "--max-tokens", 64, "--temperature", 0),
+        *("--adaptive-compute", json.dumps(loop)),
+    )["report"]
+    replayed = run_json(
+        capsys, "bench", "replay", result["traces"], "--window", 1, "--token-interval", 24
+    )
+    assert (live["exit"], replayed["exit_rate"]) == ("early", 1)
+    assert replayed["tokens_saved"] == pytest.approx(1 - (24 + live["probe_tokens"]) / 64)
+    assert replayed["fixed_budget"] is not None
+
+
+def test_live_logprob_probes_are_asked_for_by_token_id(server, tmp_path, capsys):
+    run_json(
+        capsys,
+        *("bench", "record", write_problems(tmp_path, 1), "--output", tmp_path, "--no-cuts"),
+        *("--max-tokens", 12, "--token-interval", 8, "--method", f"{__name__}:Anywhere"),
+    )
+    (trace,) = read_traces(tmp_path / "traces.jsonl")
+    (probe,) = trace.probes
+    assert (probe.position, probe.cost, len(probe.logprobs), trace.cuts) == (8, 20, 20, [])
+    assert "".join(probe.tokens) == probe.text
+
+
+class Anywhere(Logprob):
+    """The tiny model never says "Wait"."""
+
+    is_rationed = False
+
+    def is_probe_point(self, before, upcoming, waited):
+        return True
+
+
+class SureOfSeven:
+    """A client whose token ids are the tokens' own text, and whose model always boxes 7."""
+
+    model = SimpleNamespace(context=200)
+
+    async def pieces(self, token_ids):
+        return list(token_ids)
+
+    async def decode(self, token_ids):
+        return "".join(token_ids)
+
+    async def encode(self, text):
+        return [text]
+
+    async def complete(self, prompt, **_):
+        tokens = ["{", "7", "}\n", "</think>", "Seven"]
+        logprobs = {"token_logprobs": [-0.5, -0.001, -0.002, -0.1, -2]}
+        choice = {"text": "".join(tokens), "token_ids": tokens, "finish_reason": "length"}
+        return choice | {"logprobs": logprobs}
+
+
+@pytest.mark.parametrize(("model", "cost"), [("R1-Distill", 3), ("Qwen3", 4)])
+async def test_probes_stand_at_wait_and_end_where_the_live_ones_would(model, cost):
+    tokens = ["a"] * 260 + ["</think>", "7"]
+    tokens[10] = tokens[130] = tokens[140] = tokens[250] = "Wait"  # Early, due, too soon, no room.
+    recorder = Recorder(
+        SureOfSeven(), Logprob(options_for(AdaptiveSettings(), model)), "</think>", 64
+    )
+
+    trace = await recorder.examine(Reply(thinking="a", token_ids=tokens))
+
+    (probe,) = trace["probes"]
+    assert (probe.position, probe.answer, probe.cost) == (130, "7", cost)
+    assert probe.closed_thinking == (model == "Qwen3")
+    assert (trace["answer_tokens"], trace["cuts"]) == (2, [(64, "7"), (128, "7")])
+
+
+def test_a_marker_may_span_tokens():
+    assert tokens_before("</think>", ["So", " 7", ".</", "think", ">", "7"]) == 2
+
+
+def test_prompts_without_answers_are_refused(tmp_path, capsys):
+    (tmp_path / "chat.jsonl").write_text('{"prompt": "Hello"}')
+    assert "has no answers" in refusal(capsys, "bench", "record", tmp_path / "chat.jsonl")

@@ -1,0 +1,177 @@
+import argparse
+import json
+import math
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.methods import Prompting, load_method
+from thinkserve.bench.traces import replay
+from thinkserve.bench.traces.format import read_traces
+from thinkserve.bench.traces.scoring import score
+from thinkserve.errors import UserError
+
+RECORDED = Path(__file__).parents[5] / "shared" / "data" / "traces"
+needs_traces = pytest.mark.skipif(not RECORDED.is_dir(), reason=f"no recorded runs in {RECORDED}")
+
+
+def made_up(id, *probes, **fields):
+    """A right run of 1,000 tokens, 100 of them its answer. Each probe costs 4."""
+    return {
+        "id": id,
+        "model": "any",
+        "gold": "1/2",
+        "final_answer": "0.5",
+        "correct": True,
+        "tokens": 1000,
+        "answer_tokens": 100,
+        "probes": [
+            {"position": at, "cost": 4, "answer": answer, "logprobs": [-9, *[math.log(p)] * 3]}
+            for at, answer, p in probes
+        ],
+        "cuts": [[at, "0.5" if at > 700 else "3"] for at in range(100, 900, 100)],
+    } | fields
+
+
+RUNS = [
+    made_up("a", (200, "3", 0.9935), (220, "3", 0.9999), (400, "\\frac12", 0.9999)),
+    made_up("b", (300, "3", 0.5)),
+]
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    def run(*flags, runs=RUNS):
+        path = tmp_path / "runs.jsonl"
+        path.write_text("".join(json.dumps(each) + "\n" for each in runs))
+        parser = argparse.ArgumentParser()
+        replay.add_arguments(parser)
+        assert replay.run(parser.parse_args([str(path), *flags])) == 0
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in flags else printed
+
+    return run
+
+
+def test_probes_and_the_written_answer_are_charged(bench):
+    result = bench("--effort", "medium", "--json")
+    # The probe at 220 comes too soon after the one at 200 to be sent.
+    assert result["tokens_saved"] == pytest.approx(1 - (400 + 8 + 100 + 1004) / 2000)
+    assert (result["accuracy"], result["baseline_accuracy"]) == (1, 1)
+    assert result["overhead_without_exit"] == pytest.approx(4 / 1004)
+
+
+def test_the_probes_answer_is_graded(bench):
+    assert bench("--effort", "heavy", "--json")["accuracy"] == 0.5
+    assert bench("--every-probe", "--json")["accuracy"] == 0.5
+
+
+def test_the_fixed_budget_gets_at_least_as_many_tokens(bench):
+    budget = bench("--json")["fixed_budget"]
+    assert (budget["thinking_token_budget"], budget["accuracy"]) == (700, 0)
+    assert budget["tokens_saved"] == pytest.approx(0.2)
+
+
+def test_the_full_run_is_graded_as_kindly_as_the_probes(bench):
+    assert bench("--json", runs=[made_up("a", correct=False)])["baseline_accuracy"] == 1
+
+
+def test_a_probe_that_the_loop_could_not_afford_is_cut_short(bench):
+    run = made_up("a", (130, "0.5", 1))
+    tokens = ["{", *"0.500000", "}"]
+    run["probes"][0] |= {"cost": 10, "tokens": tokens, "logprobs": [0] * 10}
+    result = bench("--json", runs=[run])
+    assert result["tokens_saved"] == pytest.approx(-6 / 1000)
+
+
+def test_max_loss_recommends_the_threshold_that_saves_most_within_it(bench):
+    assert 0.9935 < bench("--max-loss", "1", "--json")["recommended"]["threshold"] < 0.9999
+    assert bench("--max-loss", "50", "--json")["recommended"]["threshold"] < 0.9935
+    assert "No setting" in bench("--max-loss", "1", runs=[made_up("a", (200, "3", 1))])
+
+
+def test_the_held_out_figure_exposes_a_choice_that_does_not_carry_over(bench):
+    runs = [made_up("a", (200, "0.5", 0.975)), made_up("b", (200, "3", 0.975), (400, "0.5", 1))]
+    recommended = bench("--max-loss", "0", "--json", runs=runs)["recommended"]
+    assert (recommended["accuracy"], recommended["held_out"]["accuracy"]) == (1, 0.5)
+
+
+def test_output_holds_the_json_and_a_plot(bench, tmp_path):
+    result = bench("--json", "--output", str(tmp_path / "out"))
+    assert json.loads((tmp_path / "out" / "replay.json").read_text()) == result
+    assert (tmp_path / "out" / "replay.png").read_bytes().startswith(b"\x89PNG")
+
+
+TEXT_ONLY = [made_up("a", probes=[{"position": 128, "cost": 2, "text": "0.5}"}])]
+
+
+def test_probes_without_logprobs_are_replayed_with_prompting(bench):
+    result = bench("--window", "1", "--json", runs=TEXT_ONLY)
+    assert (result["method"], result["exit_rate"], result["accuracy"]) == ("prompting", 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "runs", "message"),
+    [
+        ([], [], "holds no runs"),
+        ([], [*RUNS, made_up("c", model="other")], "mixes runs of any and other"),
+        (["--method", "logprob"], TEXT_ONLY, "without logprobs"),
+        (["--method", "absent:Rule"], RUNS, "--method: .*cannot be imported"),
+        (["--threshold", "99.5"], RUNS, "--threshold: "),
+        (["--window", "2"], RUNS, "--window does not apply"),
+        (["--max-loss", "-1"], RUNS, "--max-loss must be"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(bench, flags, runs, message):
+    with pytest.raises(UserError, match=message):
+        bench(*flags, runs=runs)
+
+
+@cache
+def recorded(name):
+    return read_traces(RECORDED / f"{name}.jsonl.gz")
+
+
+def replayed(name, every_probe=False, **settings):
+    options = options_for(AdaptiveSettings(**settings), recorded(name)[0].model)
+    return score(recorded(name), load_method(options.method)(options), every_probe)
+
+
+@needs_traces
+@pytest.mark.parametrize(
+    ("name", "effort", "saved", "points"),
+    [
+        ("r1-qwen-7b", "light", 0.233, -0.5),
+        ("r1-qwen-7b", "medium", 0.280, -1.3),
+        ("r1-qwen-7b", "heavy", 0.310, -2.2),
+        ("qwen3-8b", "light", 0.271, +0.1),
+        ("qwen3-8b", "medium", 0.315, -0.5),
+        ("qwen3-8b", "heavy", 0.335, -0.7),
+    ],
+)
+def test_the_plain_rule_reproduces_the_reference_figures(name, effort, saved, points):
+    exact, scheduled = replayed(name, True, effort=effort), replayed(name, effort=effort)
+    assert (round(exact.saved(), 3), round(exact.points(), 1)) == (saved, points)
+    assert scheduled.saved() == pytest.approx(saved, abs=0.01)
+    assert scheduled.points() == pytest.approx(points, abs=0.3)
+    assert 0 < scheduled.overhead < 0.05
+
+
+@needs_traces
+@pytest.mark.parametrize(("name", "at_least"), [("r1-qwen-7b", 0.27), ("qwen3-8b", 0.31)])
+def test_medium_meets_its_targets_and_agreement_saves_more(name, at_least):
+    plain, agreement = replayed(name), replayed(name, method="agreement")
+    assert agreement.saved() > plain.saved() >= at_least
+    assert min(plain.points(), agreement.points()) >= -1.5
+
+
+@needs_traces
+def test_prompting_owes_its_accuracy_to_the_hedge_after_the_brace(monkeypatch):
+    with_hedges = replayed("r1-qwen-7b-prompting", method="prompting")
+    monkeypatch.setattr(Prompting, "HEDGE", re.compile("(?!)"))
+    without = replayed("r1-qwen-7b-prompting", method="prompting")
+    assert with_hedges.saved() > 0
+    assert with_hedges.points() - without.points() > 10

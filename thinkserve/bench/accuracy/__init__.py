@@ -1,0 +1,1 @@
+"""Tokens and time against right answers, on a live server: `batch` and `online`."""

@@ -1,0 +1,108 @@
+"""The figures of `bench batch`: each arm on its own, and paired against the loop off."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from thinkserve.bench.accuracy.arms import OFF, Arm
+from thinkserve.bench.common.grading import final_answer, is_correct
+from thinkserve.bench.common.intervals import paired_interval, ratio_interval, share_interval
+from thinkserve.bench.common.problems import Problem
+from thinkserve.bench.common.publishing import Result
+from thinkserve.client.openai_client import Reply
+
+EXITS = ("early", "natural", "length")
+
+
+@dataclass(frozen=True, slots=True)
+class ArmRun:
+    arm: Arm
+    replies: Sequence[Reply]
+    wall_s: float
+    was_resumed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class _ByProblem:
+    """Means over each problem's samples, which are not independent of one another."""
+
+    tokens: list[float]
+    exited: list[float]
+    right: list[float] | None
+
+
+def compare(runs: Sequence[ArmRun], problems: Sequence[Problem]) -> list[Result]:
+    """Each run's replies answer `problems`, in order. A problem may come more than once."""
+    means = {run.arm.name: _by_problem(run.replies, problems) for run in runs}
+    return [
+        _totals(run)
+        | _averages(means[run.arm.name])
+        | (
+            _against(means[run.arm.name], means[OFF])
+            if OFF in means.keys() - {run.arm.name}
+            else {}
+        )
+        for run in runs
+    ]
+
+
+def _totals(run: ArmRun) -> Result:
+    replies = run.replies
+    return {
+        "arm": run.arm.name,
+        "thinking_token_budget": run.arm.budget,
+        "runs": len(replies),
+        "wall_s": run.wall_s,
+        "resumed": run.was_resumed,
+        "tokens": sum(reply.tokens_spent for reply in replies),
+        "delivered_tokens": sum(reply.tokens for reply in replies),
+        "probe_tokens": sum(reply.probe_tokens for reply in replies),
+        "discarded_tokens": sum(reply.discarded_tokens for reply in replies),
+        "loop_runs": sum(reply.report is not None for reply in replies),
+        "probes": sum(reply.report["probes"] for reply in replies if reply.report),
+        "exits": {kind: sum(reply.exit == kind for reply in replies) for kind in EXITS},
+    }
+
+
+def _averages(arm: _ByProblem) -> Result:
+    figures = {
+        "mean_tokens": fmean(arm.tokens),
+        "mean_tokens_95": ratio_interval(arm.tokens, [1] * len(arm.tokens)),
+        "exit_rate": fmean(arm.exited),
+        "exit_rate_95": share_interval(arm.exited),
+    }
+    if arm.right:
+        figures |= {"accuracy": fmean(arm.right), "accuracy_95": share_interval(arm.right)}
+    return figures
+
+
+def _against(arm: _ByProblem, off: _ByProblem) -> Result:
+    saved = [full - spent for full, spent in zip(off.tokens, arm.tokens, strict=True)]
+    figures: Result = {
+        "tokens_saved": sum(saved) / sum(off.tokens),
+        "tokens_saved_95": ratio_interval(saved, off.tokens),
+    }
+    if arm.right and off.right:
+        figures["accuracy_points"] = 100 * (fmean(arm.right) - fmean(off.right))
+        figures["accuracy_points_95"] = [100 * end for end in paired_interval(arm.right, off.right)]
+    return figures
+
+
+def _by_problem(replies: Sequence[Reply], problems: Sequence[Problem]) -> _ByProblem:
+    def means(values: Iterable[float]) -> list[float]:
+        groups = defaultdict(list)
+        for problem, value in zip(problems, values, strict=True):
+            groups[problem.id].append(value)
+        return [fmean(group) for group in groups.values()]
+
+    grades = [
+        is_correct(final_answer(reply.content), problem.gold)
+        for reply, problem in zip(replies, problems, strict=True)
+        if problem.gold is not None
+    ]
+    return _ByProblem(
+        tokens=means(reply.tokens_spent for reply in replies),
+        exited=means(reply.exit == "early" for reply in replies),
+        right=means(grades) if grades else None,
+    )

@@ -1,0 +1,80 @@
+"""Showing the result of `bench batch`."""
+
+from typing import Any
+
+from thinkserve.bench.accuracy.arms import EFFORTS
+from thinkserve.bench.common.publishing import Result, error_bars, table, with_interval
+
+_WITH_INTERVALS = (
+    ("tokens_saved", "tokens saved (95%)", ".1%"),
+    ("accuracy", "accuracy (95%)", ".0%"),
+    ("accuracy_points", "points against off (95%)", "+.1f"),
+)
+
+
+def as_text(result: Result) -> str:
+    arms = result["arms"]
+    parts = [_title(result), table([_costs(arm) for arm in arms])]
+    if any(name in arm for arm in arms for name, _, _ in _WITH_INTERVALS):
+        parts.append(table([_estimates(arm) for arm in arms]))
+    notes = [note for arm in arms for note in _notes(arm)]
+    return "\n\n".join([*parts, *notes])
+
+
+def draw(axes: Any, result: Result) -> None:
+    """Accuracy against tokens. Without gold answers, the exit rate stands in."""
+    is_graded = "accuracy" in result["arms"][0]
+    name, label = ("accuracy", "Accuracy") if is_graded else ("exit_rate", "Early exits")
+    for arm in result["arms"]:
+        axes.errorbar(
+            arm["mean_tokens"],
+            100 * arm[name],
+            xerr=error_bars([arm], "mean_tokens"),
+            yerr=error_bars([arm], name, scale=100),
+            fmt="o" if arm["thinking_token_budget"] is None else "s",
+            elinewidth=0.8,
+            capsize=3,
+            label=_name(arm),
+        )
+    axes.set(
+        title=_title(result),
+        xlabel="Tokens a run, probe and discarded tokens charged",
+        ylabel=f"{label} (%, 95% interval)",
+    )
+    axes.legend()
+
+
+def _title(result: Result) -> str:
+    return f"{result['model']}, {result['problems']:,} problems of {result['dataset']}, live"
+
+
+def _name(arm: Result) -> str:
+    is_matched = arm["arm"].partition(":")[2] in EFFORTS
+    return f"{arm['arm']} ({arm['thinking_token_budget']:,})" if is_matched else arm["arm"]
+
+
+def _costs(arm: Result) -> dict[str, str]:
+    return {
+        "arm": _name(arm),
+        "wall, s": f"{arm['wall_s']:,.1f}",
+        "tokens": f"{arm['tokens']:,}",
+        "of them probe": f"{arm['probe_tokens']:,}",
+        "discarded": f"{arm['discarded_tokens']:,}",
+        **{kind: str(number) for kind, number in arm["exits"].items()},
+    }
+
+
+def _estimates(arm: Result) -> dict[str, str]:
+    shown = {
+        h: with_interval(arm, name, style) for name, h, style in _WITH_INTERVALS if name in arm
+    }
+    return {"arm": _name(arm), **shown}
+
+
+def _notes(arm: Result) -> list[str]:
+    notes = []
+    if arm["resumed"]:
+        notes.append(f"{arm['arm']} was resumed: its wall time is the sum of its parts.")
+    if arm["arm"] in EFFORTS and not arm["loop_runs"]:
+        notes.append(f"{arm['arm']}: the loop never ran. Is thinking off, or is this plain vLLM?")
+    return notes

@@ -1,0 +1,1 @@
+"""Step time against the number of microbatches: `overlap`."""

@@ -1,0 +1,168 @@
+"""Time engine steps against the microbatch count and the batch size, and recommend settings.
+
+This starts its own expert-parallel group on this machine. A CPU has no link to hide, so there it
+also times a simulated one: a delay in proportion to the bytes, one transfer at a time.
+"""
+
+import argparse
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from thinkserve import flag_types
+from thinkserve.bench.overlap import advice, output, random_moe
+from thinkserve.client.live_settings import sigterm_as_interrupt
+from thinkserve.errors import UserError
+from thinkserve.reporting import (
+    Result,
+    add_output_arguments,
+    make_folder,
+    progress_bar,
+    publish,
+)
+
+_CPU_LINK_SHARE = 0.5
+_PREFILL_TOKENS = "128,512,1024,2048"
+_LOW_LATENCY_PREFILL_TOKENS = "64,128,256"
+"""Up to the budget that vLLM gives that backend."""
+_ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", help="An MoE model. Default, on a CPU: a small random one.")
+    for flag, default, meaning in (
+        ("--ubatches", "2,3,4", "Microbatch counts to compare with an unsplit step."),
+        ("--decode-tokens", "8,32,128", "Requests a rank in a step of decodes."),
+    ):
+        add(
+            flag,
+            type=flag_types.counts,
+            default=default,
+            metavar="N,N",
+            help=f"{meaning} ({default})",
+        )
+    add(
+        "--prefill-tokens",
+        type=flag_types.counts,
+        metavar="N,N",
+        help=f"Tokens a rank in a step of prefills. ({_PREFILL_TOKENS}; on DeepEP's low-latency "
+        f"backend, {_LOW_LATENCY_PREFILL_TOKENS})",
+    )
+    add(
+        "--rounds",
+        type=flag_types.count,
+        default=3,
+        help="Times each case is measured. Default: 3.",
+    )
+    add(
+        "--engine-options",
+        default="",
+        metavar="'OPTIONS'",
+        help="Of `vllm serve`, such as '-dp 8 --all2all-backend deepep_high_throughput'.",
+    )
+    link = parser.add_mutually_exclusive_group().add_argument
+    link(
+        "--link-share",
+        type=float,
+        metavar="SHARE",
+        help="Simulate a link that takes this share of the largest unsplit prefill step. "
+        f"0 is none. Default, on a CPU: {_CPU_LINK_SHARE}.",
+    )
+    link(
+        "--link-mb-per-s",
+        type=flag_types.positive,
+        metavar="MB",
+        help="Simulate a link of this bandwidth.",
+    )
+    add_output_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check(args)
+    make_folder(args.output)
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    with sigterm_as_interrupt(), _stdout_to_stderr(), tempfile.TemporaryDirectory() as scratch:
+        result = _measure(args, Path(scratch))
+    publish("overlap", result, args, output.show, output.plot)
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    prefills = args.prefill_tokens or flag_types.counts(_LOW_LATENCY_PREFILL_TOKENS)
+    most, smallest = max(args.ubatches), min(prefills + args.decode_tokens)
+    if most < 2:
+        raise UserError("--ubatches needs a count of 2 or more.")
+    if smallest < most:
+        raise UserError(f"A step of {smallest} tokens cannot split in {most}.")
+    if args.link_share is not None and not 0 <= args.link_share < 1:
+        raise UserError(f"--link-share must be at least 0 and below 1, not {args.link_share}.")
+
+
+def _measure(args: argparse.Namespace, scratch: Path) -> Result:
+    from vllm.platforms import current_platform
+
+    from thinkserve.bench.overlap import options
+    from thinkserve.bench.overlap.runs import Experiment
+
+    on_cpu = current_platform.is_cpu()
+    if not on_cpu and (args.link_share or args.link_mb_per_s):
+        raise UserError("A link can be simulated only on a CPU. GPUs are timed on their own.")
+    if not on_cpu and args.model is None:
+        raise UserError("On GPUs, name the model.")
+    given = options.given_options(args.engine_options, on_cpu)
+    usual = _LOW_LATENCY_PREFILL_TOKENS if options.is_low_latency(given) else _PREFILL_TOKENS
+    sizes = [("prefill", n) for n in args.prefill_tokens or flag_types.counts(usual)]
+    sizes += [("decode", n) for n in args.decode_tokens]
+    model = {"model": args.model} if args.model else random_moe.write(scratch)
+    options = options.engine_options(model, given, sizes, max(args.ubatches))
+
+    bandwidth = args.link_mb_per_s and 1e6 * args.link_mb_per_s
+    with progress_bar() as progress:
+        experiment = Experiment(options, sorted({1, *args.ubatches}), sizes, args.rounds, progress)
+        if on_cpu:
+            timeline = args.output / "overlap.trace.json"
+            share = _CPU_LINK_SHARE if args.link_share is None else args.link_share
+            bandwidth = asyncio.run(experiment.on_cpu(share, bandwidth, timeline))
+        else:
+            timeline = args.output.resolve() / "overlap-traces"
+            asyncio.run(experiment.on_gpus(timeline))
+
+    rows = advice.tabulate(experiment.seconds)
+    return {
+        "model": args.model or random_moe.NAME,
+        "device": "CPU" if on_cpu else current_platform.get_device_name(),
+        "ranks": int(options["data_parallel_size"]),
+        "all2all_backend": None if on_cpu else options["all2all_backend"],
+        "link_mb_per_s": bandwidth and bandwidth / 1e6,
+        "recommended": {
+            link: advice.recommend([row for row in rows if row["link"] == link])
+            for link in dict.fromkeys(row["link"] for row in rows)
+        },
+        "timeline": str(timeline),
+        "rows": rows,
+    }
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The engines' processes inherit our stdout, and would log into the result."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -1,0 +1,1 @@
+"""The serving layer's cost: `overhead`, `startup`, `cpu` and `replicas`."""

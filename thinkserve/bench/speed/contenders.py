@@ -1,0 +1,76 @@
+"""The servers that benchmarks compare, started on this machine with the same engine options."""
+
+import json
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from thinkserve.bench.common.server_process import Started, started
+
+_START_TIMEOUT_S = 1800
+_THROUGH_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    module: str
+    """With any words that come before the options."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    extra_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_ray_llm(self) -> bool:
+        return self.module == _RAY_LLM
+
+    @property
+    def is_ours(self) -> bool:
+        return self.module == _OURS
+
+    def command(self, options: Mapping[str, Any]) -> list[str]:
+        options = {**options, **self.extra_options}
+        words = [json.dumps(options)] if self.is_ray_llm else _command_line(options)
+        python = [sys.executable, "-m"]
+        return [*python, "deployments.local.loopback", *python, *self.module.split(), *words]
+
+
+_OURS = "thinkserve serve"
+_RAY_LLM = "thinkserve.bench.speed.ray_llm"
+
+CONTENDERS = {
+    "vllm": Contender("vllm.entrypoints.cli.main serve", extra_options={"host": "127.0.0.1"}),
+    "ray-llm": Contender(_RAY_LLM),
+    "ray-llm-direct": Contender(
+        _RAY_LLM,
+        _THROUGH_HAPROXY | {"RAY_SERVE_LLM_ENABLE_DIRECT_STREAMING": "1"},
+        {"stream_batching_interval_ms": 0},
+    ),
+    "thinkserve": Contender(_OURS),
+    "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
+    "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
+}
+
+
+@contextmanager
+def serving(name: str, options: Mapping[str, Any], log: Path) -> Iterator[tuple[str, Started]]:
+    """Gives the server's URL and its processes. It has a Ray of its own, and a free port."""
+    contender = CONTENDERS[name]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, command = f"http://127.0.0.1:{port}", contender.command({**options, "port": port})
+    environment = {"RAY_ADDRESS": "local", "VLLM_API_KEY": "", **contender.environment}
+    route = "/v1/models" if contender.is_ray_llm else "/health"
+    with started(command, url, environment, log, _START_TIMEOUT_S, route) as process:
+        yield url, process
+
+
+def _command_line(options: Mapping[str, Any]) -> list[str]:
+    words = [options["model"]]
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if name != "model" and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    return words

@@ -1,0 +1,103 @@
+"""Time thinkserve on a CPU against transformers' `generate`: same model, float32, same cores.
+
+thinkserve is timed from outside, through HTTP. transformers gets each batch in one call.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from deployments.defaults import default_options
+from thinkserve import flag_types
+from thinkserve.bench.speed.contenders import serving
+from thinkserve.bench.speed.stream_load import StreamLoad, prompts
+from thinkserve.client.live_settings import sigterm_as_interrupt
+from thinkserve.reporting import (
+    Result,
+    add_output_arguments,
+    add_repeats_argument,
+    make_folder,
+    progress_bar,
+    publish,
+    table,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", help="Serve this on one rank. Default: the default app, on two.")
+    add("--streams", type=flag_types.counts, default="8", metavar="N,N", help="Default: 8.")
+    add("--tokens", type=flag_types.count, default=32, help="Tokens a stream. Default: 32.")
+    add_repeats_argument(parser)
+    add_output_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    make_folder(args.output)
+    default = default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
+    options = {"model": args.model} if args.model else default
+    options |= {"dtype": "float32", "device": "cpu"}
+    with sigterm_as_interrupt(), progress_bar() as progress:
+        with serving("thinkserve", options, args.output / "cpu.log") as (url, _):
+            load = StreamLoad(url, options["model"])
+            ours = _repeat(lambda n: load.run(n, n, args.tokens).tokens_per_s, args, progress)
+        theirs = _repeat(_transformers(options["model"], args.tokens), args, progress)
+    rows = [
+        {
+            "streams": streams,
+            "thinkserve": median(ours[streams]),
+            "transformers": median(theirs[streams]),
+            "ratio": median(ours[streams]) / median(theirs[streams]),
+            "runs": {"thinkserve": ours[streams], "transformers": theirs[streams]},
+        }
+        for streams in args.streams
+    ]
+    publish("cpu", {"options": options, "tokens": args.tokens, "rows": rows}, args, _show, _plot)
+    return 0
+
+
+def _repeat(
+    tokens_per_s: Callable[[int], float], args: argparse.Namespace, progress: Progress
+) -> dict[int, list[float]]:
+    runs: dict[int, list[float]] = {streams: [] for streams in args.streams}
+    for streams in progress.track(args.streams * (1 + args.repeats), description="batches"):
+        runs[streams].append(tokens_per_s(streams))
+    return {streams: figures[1:] for streams, figures in runs.items()}  # The first warms up.
+
+
+def _transformers(name: str, tokens: int) -> Callable[[int], float]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    exactly = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+
+    def tokens_per_s(streams: int) -> float:
+        batch, began = torch.tensor(prompts(streams, seed=0)), time.perf_counter()
+        model.generate(batch, attention_mask=torch.ones_like(batch), pad_token_id=0, **exactly)
+        return streams * tokens / (time.perf_counter() - began)
+
+    return tokens_per_s
+
+
+def _show(result: Result, console: Console) -> None:
+    rows = table("streams", "thinkserve tokens/s", "transformers tokens/s", "ratio")
+    for row in result["rows"]:
+        speeds = (f"{row[name]:,.1f}" for name in ("thinkserve", "transformers"))
+        rows.add_row(str(row["streams"]), *speeds, f"{row['ratio']:.2f}")
+    console.print(result["options"]["model"], rows)
+
+
+def _plot(result: Result, figure: Any) -> None:
+    axes, rows = figure.subplots(), result["rows"]
+    for shift, name in ((-0.2, "transformers"), (0.2, "thinkserve")):
+        places = [place + shift for place in range(len(rows))]
+        axes.bar_label(axes.bar(places, [row[name] for row in rows], 0.4, label=name), fmt="%.1f")
+    axes.set_xticks(range(len(rows)), [str(row["streams"]) for row in rows])
+    axes.set(title=result["options"]["model"], xlabel="Streams", ylabel="Tokens/s")
+    axes.legend()

@@ -1,0 +1,140 @@
+"""Time a reconfiguration's fan-out and a routing choice over many simulated replicas.
+
+The Controller's fan-out, the pool and the loopback links are real. The replicas are stand-ins in
+this process that answer at once, so no engine step and no network is in the figures.
+"""
+
+import argparse
+import asyncio
+import logging
+import resource
+import time
+from contextlib import ExitStack
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+
+from rich.console import Console
+
+from cluster.control.fanout import Fanout
+from cluster.routing.pool import EnginePool
+from cluster.stream import GenerationRequest
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Endpoint
+from scheduler_plugin.config import (
+    Ceiling,
+    Limits,
+    LiveConfig,
+    SchedulerReconfigure,
+    SchedulerStatus,
+)
+from thinkserve import flag_types
+from thinkserve.errors import UserError
+from thinkserve.reporting import (
+    Result,
+    add_output_arguments,
+    add_repeats_argument,
+    make_folder,
+    publish,
+    table,
+)
+
+_CEILING = Ceiling(max_num_seqs=256, max_num_batched_tokens=8192)
+_TIMEOUT_S = 30
+_CHOICES = 1000
+_FILES_PER_REPLICA = 3  # A listening socket, and both ends of a link.
+_SPARE_FILES = 64
+
+
+class _StandIn:
+    def __init__(self) -> None:
+        boot = LiveConfig(**dict(_CEILING), long_prefill_token_threshold=0, policy="fcfs")
+        limits = Limits(ceiling=_CEILING, max_model_len=4096)
+        self._status = SchedulerStatus(
+            version=0, config=boot, boot=boot, limits=limits, running=0, waiting=0, steps=0
+        )
+
+    async def last_status(self) -> SchedulerStatus:
+        return self._status
+
+    async def reconfigure(self, config: LiveConfig, version: int) -> SchedulerStatus:
+        self._status = self._status.model_copy(update={"config": config, "version": version})
+        return self._status
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--replicas",
+        type=flag_types.counts,
+        default="8,64,256",
+        metavar="N,N",
+        help="Default: 8,64,256.",
+    )
+    add_repeats_argument(parser)
+    add_output_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    files = _FILES_PER_REPLICA * max(args.replicas) + _SPARE_FILES
+    if files > (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]):
+        raise UserError(f"That needs {files} open files, and `ulimit -n` is {limit}.")
+    make_folder(args.output)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    rows = [asyncio.run(_measure(replicas, args.repeats)) for replicas in args.replicas]
+    publish("replicas", {"simulated": True, "rows": rows}, args, _show, _plot)
+    return 0
+
+
+async def _measure(replicas: int, repeats: int) -> dict[str, float]:
+    with ExitStack() as stack:
+        members = []
+        for index in range(replicas):
+            endpoint = Endpoint(_StandIn())
+            await endpoint.start("127.0.0.1")
+            stack.callback(endpoint.close)
+            endpoint.publish({"another pool": index})
+            members.append(Member(str(index), endpoint.address, group=str(index)))
+        fleet = Fleet()
+        stack.callback(fleet.close)
+        fleet.update(members)
+        fanout = Fanout(fleet, SchedulerReconfigure(), _TIMEOUT_S)
+        await fanout.recover()
+        pool = EnginePool(fleet)
+        return {
+            "replicas": replicas,
+            "fanout_ms": median([await _change_ms(fanout, turn) for turn in range(repeats)]),
+            "route_us": median(_route_us(pool) for _ in range(repeats)),
+        }
+
+
+async def _change_ms(fanout: Fanout, turn: int) -> float:
+    began = time.perf_counter()
+    reply = await fanout.change(SchedulerReconfigure(max_num_seqs=1 + turn % 2), None)
+    if reply.status != 200:
+        raise UserError(f"A change did not reach every stand-in within {_TIMEOUT_S} s.")
+    return 1e3 * (time.perf_counter() - began)
+
+
+def _route_us(pool: EnginePool) -> float:
+    request, began = (
+        GenerationRequest(SimpleNamespace(data_parallel_rank=None)),
+        time.perf_counter(),
+    )
+    for _ in range(_CHOICES):
+        pool.route(request)
+    return 1e6 * (time.perf_counter() - began) / _CHOICES
+
+
+def _show(result: Result, console: Console) -> None:
+    rows = table("simulated replicas", "reconfiguration ms", "routing choice µs")
+    for row in result["rows"]:
+        rows.add_row(str(row["replicas"]), f"{row['fanout_ms']:.1f}", f"{row['route_us']:.1f}")
+    console.print(rows)
+
+
+def _plot(result: Result, figure: Any) -> None:
+    titles = {"fanout_ms": "A reconfiguration (ms)", "route_us": "A routing choice (µs)"}
+    rows = result["rows"]
+    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        axes.plot([row["replicas"] for row in rows], [row[name] for row in rows], "o-")
+        axes.set(title=title, xlabel="Simulated replicas", ylim=(0, None))

@@ -1,0 +1,114 @@
+"""The trace format: one full, uninterrupted run a line, with what probes found along the way."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from thinkserve.bench.common.jsonl import read_jsonl
+from thinkserve.errors import UserError
+
+VERSION = 1
+
+# Rounding can leave a certain token's logprob a hair above zero.
+Logprob = Annotated[float, Field(le=1e-3)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+
+class RecordedProbe(_Record):
+    """Holds either `text`, or `answer` with `tokens` and `logprobs`."""
+
+    position: NonNegativeInt
+    """How many tokens into the run it stands."""
+    cost: NonNegativeInt
+    """How many tokens it generated."""
+    text: str | None = None
+    answer: str | None = None
+    tokens: list[str] | None = None
+    logprobs: list[Logprob] | None = None
+    closed_thinking: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_reply(self) -> Self:
+        if self.text is None and self.logprobs is None:
+            raise ValueError("needs either text, or answer and logprobs")
+        if self.text is None and self.answer is None and self.tokens is None:
+            raise ValueError("has logprobs but no answer")
+        if self.tokens and self.logprobs is not None and len(self.tokens) != len(self.logprobs):
+            raise ValueError(f"has {len(self.tokens)} tokens but {len(self.logprobs)} logprobs")
+        return self
+
+
+class Trace(_Record):
+    version: int = VERSION
+    id: str
+    """Names the problem. Runs that share it are resampled and held out together."""
+    seed: int | None = None
+    dataset: str = ""
+    model: str
+    gold: str
+    final_answer: str
+    correct: bool
+    tokens: PositiveInt
+    answer_tokens: NonNegativeInt
+    """How many of `tokens` follow the thinking."""
+    probes: list[RecordedProbe]
+    cuts: list[tuple[NonNegativeInt, str]] = []
+    """Positions, and what a fixed thinking budget would have answered at each."""
+    prompt: str | None = None
+    """The suffix that the probes used, if not the method's own."""
+    problem: str | None = None
+    text: str | None = None
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self.tokens - self.answer_tokens
+
+    @field_validator("final_answer", mode="before")
+    @classmethod
+    def _null_is_no_answer(cls, answer: object) -> object:
+        return "" if answer is None else answer
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.answer_tokens > self.tokens:
+            raise ValueError(f"answer_tokens {self.answer_tokens} is above tokens {self.tokens}")
+        self.probes.sort(key=lambda probe: probe.position)
+        self.cuts.sort()
+        return self
+
+    def as_line(self) -> str:
+        """The line to write to a trace file, with its newline."""
+        return self.model_dump_json(exclude_none=True) + "\n"
+
+
+def read_traces(path: Path) -> list[Trace]:
+    """Every run in the file, which may be empty. Anything wrong raises `UserError`."""
+    traces = []
+    for number, record in read_jsonl(path):
+        version = record.get("version", 1)  # The first files had no such field.
+        if version != VERSION:
+            raise UserError(
+                f"{path}, line {number}: trace version {version!r} is not supported; "
+                f"this thinkserve reads version {VERSION}"
+            )
+        try:
+            traces.append(Trace.model_validate(record))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "trace"
+            reason = first["msg"].removeprefix("Value error, ")
+            raise UserError(f"{path}, line {number}: {field}: {reason}") from None
+    return traces

@@ -1,0 +1,171 @@
+"""Record full runs from a server, with the probes and cuts that `bench replay` scores.
+
+Writes traces.jsonl. Run the same command again to resume.
+"""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import ValidationError
+
+from deployments.adaptive.config import AdaptiveSettings, InvalidOption, options_for
+from deployments.adaptive.methods import METHODS, load_method
+from thinkserve.bench.common.grading import final_answer, is_correct
+from thinkserve.bench.common.journal import Journal
+from thinkserve.bench.common.publishing import Result, publish
+from thinkserve.bench.common.running import for_each, progress_bar
+from thinkserve.bench.common.workload import (
+    Sample,
+    Workload,
+    add_sample_arguments,
+    add_workload_arguments,
+)
+from thinkserve.bench.traces.format import Trace
+from thinkserve.bench.traces.recorder import Recorder
+from thinkserve.client.openai_client import connect
+from thinkserve.errors import UserError
+from thinkserve.flag_types import count
+
+_SETTINGS = ("method", "token_interval", "prompt")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_workload_arguments(parser, "record")
+    add_sample_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--method",
+        default="logprob",
+        help=f"whose probes to send: {', '.join(METHODS)} or package.module:Class "
+        "(default: logprob, whose traces serve agreement too)",
+    )
+    add("--token-interval", type=count, default=64, help="fewest between probes (default: 64)")
+    add("--prompt", help="what a probe appends to the thinking (default: the method's)")
+    add("--cut-interval", type=count, default=64, help="tokens between cuts (default: 64)")
+    add("--no-cuts", action="store_true", help="quicker, but replay cannot score a fixed budget")
+    add("--end-marker", default="</think>", help="what ends the thinking (default: </think>)")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, workload = _settings(args), Workload(args)
+    if not workload.is_graded:
+        raise UserError(f"{args.problems} has no answers, which a trace needs")
+    publish(args, asyncio.run(_record(args, workload, settings)), _as_text, _draw)
+    return 0
+
+
+def _settings(args: argparse.Namespace) -> AdaptiveSettings:
+    if not args.end_marker:
+        raise UserError("--end-marker cannot be empty")
+    try:
+        settings = AdaptiveSettings(**{name: getattr(args, name) for name in _SETTINGS})
+        settings.check_method()
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = str(first["loc"][0]).replace("_", "-")
+        raise UserError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}") from None
+    except InvalidOption as error:
+        raise UserError(f"--method: {error.reason}") from None
+    return settings
+
+
+async def _record(
+    args: argparse.Namespace, workload: Workload, settings: AdaptiveSettings
+) -> Result:
+    samples = workload.samples(args.samples * len(workload.problems))
+    path = args.output / "traces.jsonl"
+    async with connect(args) as client:
+        method = load_method(settings.method)(options_for(settings, client.model.source))
+        recorder = Recorder(
+            client, method, args.end_marker, 0 if args.no_cuts else args.cut_interval
+        )
+        own = ("samples", *_SETTINGS, "cut_interval", "no_cuts", "end_marker")
+        with Journal(args.output, "record", workload.options(client.model, *own)) as journal:
+            try:
+                await _fill(journal, recorder, workload, samples, args.concurrency)
+            finally:  # What a stopped run has finished can be replayed already.
+                traces = _write_traces(journal, path)
+    return {
+        "model": client.model.name,
+        "dataset": workload.name,
+        "problems": len(workload.problems),
+        "options": journal.options,
+        "traces": str(path),
+        **_figures(traces),
+    }
+
+
+async def _fill(
+    journal: Journal, recorder: Recorder, workload: Workload, samples: list[Sample], at_once: int
+) -> None:
+    async def record(sample: Sample) -> None:
+        fields = {"adaptive_compute": False, "return_token_ids": True}
+        reply = await recorder.client.chat(workload.request(sample) | fields, bar.listen)
+        answer, gold = final_answer(reply.content), sample.problem.gold or ""
+        trace = Trace(
+            id=f"{workload.name}/{sample.problem.id}",
+            seed=sample.seed,
+            dataset=workload.name,
+            model=recorder.client.model.source,
+            problem=sample.problem.text,
+            gold=gold,
+            final_answer=answer,
+            correct=is_correct(answer, gold),
+            **await recorder.examine(reply),
+        )
+        journal.add(trace.model_dump(exclude_none=True))
+
+    done = {row["seed"] for row in journal.rows}
+    with progress_bar("recording", len(samples), len(done)) as bar:
+        await for_each([each for each in samples if each.seed not in done], record, at_once, bar)
+
+
+def _write_traces(journal: Journal, path: Path) -> list[Trace]:
+    traces = [Trace.model_validate(row) for row in sorted(journal.rows, key=lambda r: r["seed"])]
+    try:
+        if traces:
+            path.write_text("".join(trace.as_line() for trace in traces), "utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write to {path}: {error.strerror}") from None
+    return traces
+
+
+def _figures(traces: Sequence[Trace]) -> Result:
+    return {
+        "runs": len(traces),
+        "accuracy": fmean(trace.correct for trace in traces),
+        "tokens": sum(trace.tokens for trace in traces),
+        "probes": sum(len(trace.probes) for trace in traces),
+        "cuts": sum(len(trace.cuts) for trace in traces),
+        "lengths": {
+            "right": [trace.tokens for trace in traces if trace.correct],
+            "wrong": [trace.tokens for trace in traces if not trace.correct],
+        },
+    }
+
+
+def _as_text(result: Result) -> str:
+    return (
+        "Recorded {runs:,} runs of {model} on {problems:,} problems, {accuracy:.1%} right: "
+        "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.\n"
+        "Score them with: thinkserve bench replay {traces}"
+    ).format_map(result)
+
+
+def _draw(axes: Any, result: Result) -> None:
+    lengths = result["lengths"]
+    longest = max(lengths["right"] + lengths["wrong"])
+    axes.hist(
+        list(lengths.values()), bins=24, range=(0, longest), stacked=True, label=list(lengths)
+    )
+    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.set(
+        title=f"{result['model']}, {result['runs']:,} full runs on {result['dataset']}",
+        xlabel="Tokens",
+        ylabel="Runs",
+    )
+    axes.legend()

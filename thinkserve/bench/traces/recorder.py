@@ -1,0 +1,120 @@
+"""Making one trace: the probes and cuts of a full run, sent from the client side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from deployments.adaptive.answers import BOX, first_box, read_answer
+from deployments.adaptive.methods import Method, Probe, Prompting
+from deployments.adaptive.schedule import Schedule
+from thinkserve.bench.traces.format import RecordedProbe
+from thinkserve.client.openai_client import Client, Reply
+
+_CUT_CUE = "\n\n**Final Answer**\n\\boxed"
+_CUT_TOKENS = 32
+_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    client: Client
+    method: Method
+    end_marker: str
+    cut_interval: int
+    """0 for no cuts."""
+
+    async def examine(self, run: Reply) -> dict[str, Any]:
+        """The fields of a trace that come from `run`, which must have its token ids."""
+        pieces = await self.client.pieces(run.token_ids)
+        thinking = pieces[: tokens_before(self.end_marker, pieces)]
+        return {
+            "tokens": len(pieces),
+            "answer_tokens": len(pieces) - len(thinking),
+            "probes": await self._probes(run, thinking),
+            "cuts": await self._cuts(run, len(thinking)),
+            "prompt": self.method.options.prompt,
+            "text": await self.client.decode(run.token_ids),
+        }
+
+    async def _probes(self, run: Reply, thinking: Sequence[str]) -> list[RecordedProbe]:
+        """Probe where the live loop would, were it never to exit."""
+        suffix = await self.client.encode(self.method.options.prompt)
+        schedule = Schedule(self.method)
+        recorded = []
+        for position, upcoming in enumerate(thinking):
+            if position < schedule.due_at:
+                continue
+            before = "".join(thinking[max(0, position - 4) : position])
+            if not self.method.is_probe_point(before, upcoming, position - schedule.last_at):
+                continue
+            prompt = [*run.prompt_token_ids, *run.token_ids[:position], *suffix]
+            allowance = schedule.allowance(position)
+            if self._fits(prompt, allowance) and not await self._splits_character(run, position):
+                probe, tokens = await self._ask(prompt, position, allowance)
+                schedule.record(probe)
+                recorded.append(self._as_recorded(probe, tokens))
+        return recorded
+
+    async def _ask(
+        self, prompt: list[int], position: int, allowance: int
+    ) -> tuple[Probe, list[str]]:
+        """The probe and its tokens, up to where the live loop would have ended it."""
+        choice = await self._continue(prompt, allowance, logprobs=0, return_token_ids=True)
+        token_ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        spoken = token_ids[:-1] if choice["finish_reason"] == "stop" else token_ids
+        probe = Probe(position, cost=0)
+        for cost in range(1, len(token_ids) + 1):
+            text = await self.client.decode(spoken[:cost])
+            said, end, _ = text.partition(self.end_marker)
+            answer = read_answer(self.method.options.prompt, said)
+            probe = Probe(position, cost, text, answer, tuple(logprobs[:cost]), bool(end))
+            if probe.closed_thinking or self.method.has_seen_enough(probe):
+                break
+        return probe, await self.client.pieces(token_ids[: probe.cost])
+
+    def _as_recorded(self, probe: Probe, tokens: list[str]) -> RecordedProbe:
+        if isinstance(self.method, Prompting):
+            # Text alone: `bench replay` then picks this method, and reads the answer as it would.
+            return RecordedProbe(position=probe.position, cost=probe.cost, text=probe.text)
+        return RecordedProbe(
+            position=probe.position,
+            cost=probe.cost,
+            text=probe.text,
+            answer=probe.answer,
+            tokens=tokens,
+            logprobs=list(probe.logprobs),
+            closed_thinking=probe.closed_thinking,
+        )
+
+    async def _cuts(self, run: Reply, thinking_tokens: int) -> list[tuple[int, str]]:
+        """What the model boxes when its thinking is closed at each multiple of the interval."""
+        if not self.cut_interval:
+            return []
+        suffix = await self.client.encode((self.end_marker if run.thinking else "") + _CUT_CUE)
+        cuts = []
+        for position in range(self.cut_interval, thinking_tokens, self.cut_interval):
+            prompt = [*run.prompt_token_ids, *run.token_ids[:position], *suffix]
+            if self._fits(prompt, _CUT_TOKENS):
+                choice = await self._continue(prompt, _CUT_TOKENS)
+                cuts.append((position, first_box(BOX + choice["text"])))
+        return cuts
+
+    async def _continue(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
+        # A model's own defaults may hold a penalty, which a live probe never has.
+        greedy = {"temperature": 0, "repetition_penalty": 1, "adaptive_compute": False}
+        return await self.client.complete(prompt, max_tokens=tokens, **greedy, **fields)
+
+    async def _splits_character(self, run: Reply, position: int) -> bool:
+        text = await self.client.decode(run.token_ids[max(0, position - 4) : position])
+        return text.endswith(_BROKEN_CHARACTER)
+
+    def _fits(self, prompt: Sequence[int], tokens: int) -> bool:
+        context = self.client.model.context
+        return context is None or len(prompt) + tokens <= context
+
+
+def tokens_before(marker: str, pieces: Sequence[str]) -> int:
+    """How many of `pieces` end before `marker` starts. All of them if it never comes."""
+    start = "".join(pieces).find(marker)
+    return len(pieces) if start < 0 else sum(end <= start for end in accumulate(map(len, pieces)))

@@ -1,0 +1,169 @@
+"""Score a stop rule on recorded runs: tokens saved against accuracy. Needs no server."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import track
+
+from deployments.adaptive.config import AdaptiveSettings, InvalidOption, Options, options_for
+from deployments.adaptive.methods import METHODS, Logprob, Prompting, load_method
+from deployments.adaptive.presets import Effort
+from thinkserve.bench.traces import replay_output
+from thinkserve.bench.traces.format import Trace, read_traces
+from thinkserve.bench.traces.scoring import (
+    ALL,
+    Runs,
+    Score,
+    budget_for,
+    cross_validate,
+    fixed_budget,
+    score,
+)
+from thinkserve.errors import UserError
+
+_THRESHOLDS = (
+    *(0.99999, 0.9999, 0.9998, 0.9997, 0.9995, 0.9993, 0.999, 0.9985, 0.998, 0.997, 0.996),
+    *(0.995, 0.993, 0.99, 0.985, 0.98, 0.97, 0.96, 0.95, 0.93, 0.9),
+)
+_WINDOWS = (8, 7, 6, 5, 4, 3, 2, 1)
+_SETTINGS = ("method", "effort", "threshold", "window", "token_interval")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="a trace file, as `bench record` writes; may be gzipped")
+    add(
+        "--method",
+        help=f"{', '.join(METHODS)} or package.module:Class "
+        "(default: logprob, or prompting if the probes have no logprobs)",
+    )
+    add("--effort", choices=get_args(Effort), help="how hard to cut (default: medium)")
+    add("--threshold", type=float, help="the confidence above which to stop (default: by effort)")
+    add("--window", type=int, help="for prompting, equal answers in a row (default: by effort)")
+    add("--token-interval", type=int, help="the fewest tokens between probes (default: 64)")
+    add("--every-probe", action="store_true", help="use all recorded probes, not the schedule's")
+    add(
+        "--max-loss",
+        type=float,
+        metavar="POINTS",
+        help="recommend the setting that saves most and loses at most this much accuracy",
+    )
+    add("--output", type=Path, metavar="FOLDER", help="write replay.json and replay.png there")
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.max_loss is not None and not 0 <= args.max_loss <= 100:
+        raise UserError(f"--max-loss must be between 0 and 100 points, not {args.max_loss}")
+    traces = read_traces(args.file)
+    options = _options(args, traces)
+    method = load_method(options.method)
+    knob, values = (
+        ("window", _WINDOWS) if issubclass(method, Prompting) else ("threshold", _THRESHOLDS)
+    )
+
+    chosen = score(traces, method(options), args.every_probe)
+    result = {
+        "source": "replayed",
+        "model": traces[0].model,
+        "runs": len(traces),
+        "problems": len({trace.id for trace in traces}),
+        "method": options.method,
+        knob: getattr(options, knob),
+        "baseline_accuracy": float(chosen.full_correct.mean()),
+        **_figures(chosen),
+        "exit_rate": chosen.exit_rate,
+        "overhead_without_exit": chosen.overhead,
+        "fixed_budget": _fixed_budget(traces, chosen.tokens.sum()),
+    }
+
+    if args.max_loss is not None or args.output:
+        sweep = {
+            value: score(traces, method(replace(options, **{knob: value})), args.every_probe)
+            for value in _progress(values, f"Sweeping the {knob}")
+        }
+        result["sweep"] = [{knob: value, **_figures(each)} for value, each in sweep.items()]
+        if args.max_loss is not None:
+            result["recommended"] = _recommend(sweep, knob, args.max_loss)
+    if args.output:
+        shares = _progress((0.95, 0.9, 0.8, 0.7, 0.6, 0.5), "Grading fixed budgets")
+        budgets = (_fixed_budget(traces, share * chosen.full_tokens.sum()) for share in shares)
+        result["fixed_budget_sweep"] = [each for each in budgets if each]
+        replay_output.save(result, args.output)
+
+    print(json.dumps(result) if args.json else replay_output.as_text(result))
+    return 0
+
+
+def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> Options:
+    """The options that a server for the recorded model would resolve these flags to."""
+    models = sorted({trace.model for trace in traces})
+    if not models:
+        raise UserError(f"{args.file} holds no runs")
+    if len(models) > 1:
+        raise UserError(f"{args.file} mixes runs of {' and '.join(models)}: replay one at a time")
+
+    has_logprobs = all(probe.logprobs is not None for trace in traces for probe in trace.probes)
+    given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    try:
+        settings = AdaptiveSettings.model_validate(
+            {"method": "logprob" if has_logprobs else "prompting", "prompt": traces[0].prompt}
+            | given
+        )
+        settings.check_method()
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = str(first["loc"][0]).replace("_", "-")
+        raise UserError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}") from None
+    except InvalidOption as error:
+        raise UserError(f"--method: {error.reason}") from None
+
+    method = load_method(settings.method)
+    if issubclass(method, Logprob) and not has_logprobs:
+        raise UserError(f"{args.file} has probes without logprobs, which {settings.method} needs")
+    unused = "threshold" if issubclass(method, Prompting) else "window"
+    if unused in given and settings.method in METHODS:
+        raise UserError(f"--{unused} does not apply to the method {settings.method}")
+    return options_for(settings, models[0])
+
+
+def _figures(score: Score) -> dict[str, Any]:
+    return {
+        "tokens_saved": score.saved(),
+        "tokens_saved_95": score.interval(score.full_tokens - score.tokens, score.full_tokens),
+        "accuracy": float(score.correct.mean()),
+        "accuracy_points": score.points(),
+        "accuracy_points_95": score.interval(100 * (score.correct - score.full_correct)),
+    }
+
+
+def _fixed_budget(traces: Sequence[Trace], tokens: float) -> dict[str, Any] | None:
+    budget = budget_for(traces, tokens)
+    if budget is None:
+        return None
+    outcomes = [fixed_budget(trace, budget) for trace in traces]
+    return {"thinking_token_budget": budget, **_figures(Score(traces, outcomes))}
+
+
+def _recommend(sweep: dict[Any, Score], knob: str, max_loss: float) -> dict[str, Any] | None:
+    """The best setting, and what choosing that way gives on problems that it has not seen."""
+
+    def best(runs: Runs) -> Score | None:
+        allowed = [s for s in sweep.values() if s.points(runs) >= -max_loss and s.saved(runs) > 0]
+        return max(allowed, key=lambda each: each.saved(runs), default=None)
+
+    winner = best(ALL)
+    if winner is None:
+        return None
+    value = next(value for value, each in sweep.items() if each is winner)
+    return {knob: value, **_figures(winner), "held_out": _figures(cross_validate(winner, best))}
+
+
+def _progress(steps: Sequence[Any], description: str) -> Any:
+    return track(steps, description, console=Console(stderr=True), transient=True)

@@ -1,0 +1,154 @@
+"""What a stop rule, or a fixed budget, would have spent and answered on recorded runs."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deployments.adaptive.answers import is_value, read_answer
+from deployments.adaptive.methods import Logprob, Method, Probe, Prompting
+from deployments.adaptive.schedule import Schedule
+from thinkserve.bench.common.grading import is_correct
+from thinkserve.bench.traces.format import RecordedProbe, Trace
+
+Runs = NDArray[np.bool_] | NDArray[np.intp] | slice
+ALL = slice(None)
+
+_FOLDS = 5
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One run under one policy."""
+
+    tokens: int
+    """All that was generated, probes included."""
+    correct: bool
+    probe_tokens: int = 0
+    exited: bool = False
+
+
+def full_run(trace: Trace, probe_tokens: int = 0) -> Outcome:
+    # A recorder's grader may be stricter than ours. Unless the full run gets the benefit of ours
+    # too, every exit looks better than it is.
+    correct = trace.correct or is_correct(trace.final_answer, trace.gold)
+    return Outcome(trace.tokens + probe_tokens, correct, probe_tokens)
+
+
+def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
+    """Follow the recorded probes that the live schedule would have sent, or `every_probe`."""
+    schedule = Schedule(method)
+    spent = 0
+    for recorded in trace.probes:
+        position = recorded.position
+        if not every_probe and not schedule.due_at <= position <= trace.thinking_tokens:
+            continue
+        allowance = recorded.cost if every_probe else schedule.allowance(position)
+        probe = _as_probe(recorded, allowance, trace.prompt)
+        spent += probe.cost
+        schedule.record(probe)
+        if method.is_settled(schedule.probes):
+            tokens = position + spent + trace.answer_tokens
+            return Outcome(tokens, is_correct(probe.answer, trace.gold), spent, exited=True)
+    return full_run(trace, spent)
+
+
+def fixed_budget(trace: Trace, budget: int) -> Outcome:
+    """Close the thinking after `budget` tokens, and take the answer of the last cut before."""
+    if trace.thinking_tokens <= budget:
+        return full_run(trace)
+    cuts_before = bisect_right(trace.cuts, budget, key=lambda cut: cut[0])
+    answer = trace.cuts[cuts_before - 1][1] if cuts_before else ""
+    return Outcome(budget + trace.answer_tokens, is_correct(answer, trace.gold), exited=True)
+
+
+def budget_for(traces: Sequence[Trace], tokens: float) -> int | None:
+    """The smallest fixed budget that spends at least `tokens`. None if there are no cuts."""
+    budgets = sorted({position for trace in traces for position, _ in trace.cuts})
+
+    def spent(budget: int) -> int:
+        return sum(min(budget, trace.thinking_tokens) + trace.answer_tokens for trace in traces)
+
+    if not budgets:
+        return None
+    index = bisect_left(budgets, tokens, key=spent)
+    return budgets[index] if index < len(budgets) else max(t.thinking_tokens for t in traces)
+
+
+class Score:
+    """The outcomes of one policy, beside the full runs."""
+
+    def __init__(self, traces: Sequence[Trace], outcomes: Sequence[Outcome]) -> None:
+        self.traces = traces
+        self.outcomes = outcomes
+        self.tokens = np.array([outcome.tokens for outcome in outcomes])
+        self.correct = np.array([outcome.correct for outcome in outcomes], float)
+        self.full_tokens = np.array([trace.tokens for trace in traces])
+        self.full_correct = np.array([full_run(trace).correct for trace in traces], float)
+        self.problems = np.unique([trace.id for trace in traces], return_inverse=True)[1]
+
+    def saved(self, runs: Runs = ALL) -> float:
+        """The share of all tokens saved."""
+        return float(1 - self.tokens[runs].sum() / self.full_tokens[runs].sum())
+
+    def points(self, runs: Runs = ALL) -> float:
+        """The change in accuracy, in percentage points."""
+        return float(100 * (self.correct[runs] - self.full_correct[runs]).mean())
+
+    @property
+    def exit_rate(self) -> float:
+        return float(np.mean([outcome.exited for outcome in self.outcomes]))
+
+    @property
+    def overhead(self) -> float:
+        """The probes' share of all tokens, over the runs that never exit."""
+        stayed = [outcome for outcome in self.outcomes if not outcome.exited]
+        return sum(o.probe_tokens for o in stayed) / max(1, sum(o.tokens for o in stayed))
+
+    def interval(self, numerator: NDArray, denominator: NDArray | float = 1) -> tuple[float, float]:
+        """A 95% bootstrap interval for a ratio of sums. Problems are resampled, not runs."""
+        above = np.bincount(self.problems, numerator)
+        below = np.bincount(self.problems, np.broadcast_to(denominator, numerator.shape))
+        samples = np.random.default_rng(0).integers(len(above), size=(_RESAMPLES, len(above)))
+        low, high = np.quantile(above[samples].sum(1) / below[samples].sum(1), [0.025, 0.975])
+        return float(low), float(high)
+
+    def folds(self) -> list[NDArray[np.bool_]]:
+        """Masks that split the runs for cross-validation, with each problem's runs together."""
+        shuffled = np.random.default_rng(0).permutation(self.problems.max() + 1)
+        fold = shuffled[self.problems] % _FOLDS
+        return [fold == each for each in np.unique(fold)]
+
+
+def score(traces: Sequence[Trace], method: Method, every_probe: bool = False) -> Score:
+    return Score(traces, [replay(trace, method, every_probe) for trace in traces])
+
+
+def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> Score:
+    """Each run's outcome under the policy that `choose` picks without seeing its problem."""
+    outcomes = [full_run(trace) for trace in any_score.traces]
+    for held_out in any_score.folds():
+        if not held_out.all() and (chosen := choose(~held_out)):
+            for run in np.flatnonzero(held_out):
+                outcomes[run] = chosen.outcomes[run]
+    return Score(any_score.traces, outcomes)
+
+
+def _as_probe(recorded: RecordedProbe, allowance: int, prompt: str | None) -> Probe:
+    """The probe as the loop would have seen it, cut short if it cost more than its allowance."""
+    cost, text, tokens = min(recorded.cost, allowance), recorded.text, recorded.tokens
+    is_whole = cost == recorded.cost
+    if text is None or (tokens and not is_whole):
+        text = "".join((tokens or [])[:cost])
+    if is_whole and recorded.answer is not None:
+        answer = recorded.answer if is_value(recorded.answer) else ""
+    else:
+        usual = Prompting if recorded.logprobs is None else Logprob
+        answer = read_answer(prompt or usual.default_prompt, text)
+    logprobs = tuple(recorded.logprobs or ())
+    if not is_whole:
+        return Probe(recorded.position, cost, text, answer, logprobs[:cost])
+    return Probe(recorded.position, cost, text, answer, logprobs, recorded.closed_thinking)

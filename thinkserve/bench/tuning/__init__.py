@@ -1,0 +1,1 @@
+"""Scheduler settings against load, and the cost of changing them: `sweep` and `reconfigure`."""

@@ -1,0 +1,34 @@
+"""What a live change costs: how soon it lands, and how it compares with a restart."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from thinkserve.bench.tuning import landing, restarts
+from thinkserve.errors import UserError
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m thinkserve.bench.tuning.reconfigure", description=__doc__
+    )
+    commands = parser.add_subparsers(required=True, metavar="BENCHMARK")
+    for name, module in (("landing", landing), ("restarts", restarts)):
+        summary = str(module.__doc__).splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except UserError as error:
+        print(f"thinkserve: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,110 @@
+"""`vllm bench serve` as a load generator. It runs in this process, to import vLLM only once."""
+
+import argparse
+import copy
+import io
+import logging
+import shlex
+import time
+import uuid
+import warnings
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+from thinkserve import flag_types
+from thinkserve.bench.tuning.grid import LATENCIES, PERCENTILES, THROUGHPUT
+from thinkserve.client.api_key import add_api_key_argument
+from thinkserve.client.completions import Completions
+from thinkserve.errors import UserError
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    add_api_key_argument(parser)
+    add = parser.add_argument_group("load", "Each point gets the same requests.").add_argument
+    add("--num-prompts", type=flag_types.count, default=64, help="Requests a point. Default: 64.")
+    add("--input-len", type=flag_types.count, help="Tokens in a prompt. Default: vLLM's, 1024.")
+    add("--output-len", type=flag_types.count, help="Tokens in an answer. Default: vLLM's, 128.")
+    add(
+        "--max-concurrency",
+        type=flag_types.count,
+        help="The most requests in flight. Default: all.",
+    )
+    add(
+        "--load-options",
+        default="",
+        metavar="'OPTIONS'",
+        help="Any others of `vllm bench serve`, such as '--request-rate 4 --tokenizer NAME'.",
+    )
+
+
+class ServeLoad:
+    def __init__(self, args: argparse.Namespace) -> None:
+        from vllm.benchmarks import serve
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        class Parser(FlexibleArgumentParser):
+            def error(self, message: str) -> NoReturn:
+                raise ValueError(message)
+
+        words = ["--num-warmups=1", "--temperature=0"]
+        for name in ("num_prompts", "input_len", "output_len", "max_concurrency"):
+            if (value := getattr(args, name)) is not None:
+                words.append(f"--{name.replace('_', '-')}={value}")
+        parser = Parser(add_help=False)
+        serve.add_cli_args(parser)
+        try:
+            self._options = parser.parse_args(words + shlex.split(args.load_options))
+        except ValueError as error:
+            raise UserError(f"--load-options: {error}") from None
+        self._main = serve.main
+        # Its remarks on the random prompts would repeat for every point.
+        logging.getLogger("vllm.benchmarks").setLevel(logging.ERROR)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Chosen options only, since a header may hold a key."""
+        names = "dataset_name num_prompts input_len output_len max_concurrency seed"
+        rate = {"request_rate": str(self._options.request_rate)}  # JSON has no infinity.
+        return {name: getattr(self._options, name) for name in names.split()} | rate
+
+    def run(self, server: Completions) -> dict[str, Any]:
+        began = time.monotonic()
+        try:
+            with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+                figures = self._main(self._options_for(server))
+        except (ValueError, OSError) as error:
+            raise UserError(
+                f"vllm bench serve failed: {error}\nIf this machine cannot read the server's "
+                "tokenizer, name one: --load-options '--tokenizer NAME'."
+            ) from None
+        if not figures["completed"]:
+            cause = next(filter(None, figures["errors"]), "no reply").strip().splitlines()[-1]
+            raise UserError(
+                f"Every request failed: {cause}. "
+                f"Do the prompt and answer fit the context of {server.max_model_len} tokens?"
+            )
+        return {
+            THROUGHPUT: figures["output_throughput"],
+            "requests_per_s": figures["request_throughput"],
+            **{name: float(figures[name]) for name in LATENCIES},
+            "completed": figures["completed"],
+            "failed": figures["failed"],
+            "load_s": figures["duration"],
+            "load_setup_s": time.monotonic() - began - figures["duration"],
+        }
+
+    def _options_for(self, server: Completions) -> argparse.Namespace:
+        options = copy.deepcopy(self._options)
+        options.base_url = server.url
+        options.model = options.model or server.model
+        options.tokenizer = options.tokenizer or server.model_source
+        options.percentile_metrics = "ttft,itl,e2el"
+        options.metric_percentiles = ",".join(map(str, PERCENTILES))
+        options.disable_tqdm = options.save_detailed = True
+        # A rank with other traffic refuses to reset its cache. The salt keeps points apart anyway.
+        # An explicit interval stops the Gateway merging tokens, whose gaps are being timed.
+        ours = {"cache_salt": uuid.uuid4().hex, "stream_interval": 1}
+        options.extra_body = ours | (options.extra_body or {})
+        if server.api_key:
+            options.header = [f"Authorization=Bearer {server.api_key}", *(options.header or ())]
+        return options

@@ -1,0 +1,118 @@
+"""Try a grid of scheduler settings on a running server, under load from `vllm bench serve`.
+
+The settings are restored at the end, also on Ctrl-C, unless --apply keeps the best.
+Exit codes: 0, done; 1, the server cannot be used; 2, the grid is invalid; 5, no point meets
+the targets.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+
+from thinkserve.bench.tuning import grid, sweep_output
+from thinkserve.bench.tuning.grid import Point, Settings
+from thinkserve.bench.tuning.serve_load import ServeLoad, add_load_arguments
+from thinkserve.client.admin import REFUSED, AdminClient, add_url_argument
+from thinkserve.client.completions import Completions
+from thinkserve.client.live_settings import apply_everywhere, describe, restoring
+from thinkserve.errors import UserError
+from thinkserve.reporting import add_output_arguments, make_folder, progress_bar, publish
+
+NONE_ON_TARGET = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_grid_argument(parser)
+    parser.add_argument(
+        "--target",
+        action="append",
+        default=[],
+        metavar="LATENCY=MS",
+        help=f"A limit that the best point must meet; may repeat. On {', '.join(grid.LATENCIES)}.",
+    )
+    parser.add_argument("--apply", action="store_true", help="Keep the best point's settings.")
+    add_url_argument(parser)
+    add_output_arguments(parser)
+    add_load_arguments(parser)
+
+
+def add_grid_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "grid",
+        nargs="+",
+        metavar="NAME=VALUE,VALUE",
+        help="A live setting and its values. Every combination is tried.",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, targets = grid.parse_grid(args.grid), grid.parse_targets(args.target)
+    if args.apply and not targets:
+        raise UserError("--apply needs a --target, such as p99_ttft_ms=500.", REFUSED)
+    make_folder(args.output)
+
+    points: list[Point] = []
+    with AdminClient(args.url) as admin, Completions(args.url, args.api_key) as server:
+        original = admin.get_scheduler()["config"]
+        load = ServeLoad(args)
+        result = {"model": server.model, "load": load.summary, "original": original}
+        result |= {"targets": targets, "best": None, "applied": False, "complete": False}
+        try:
+            with restoring(admin):
+                points.extend(sweep(admin, server, load, settings))
+            result["complete"] = True
+            if targets and (best := grid.best_within(points, targets)):
+                result["best"] = best["settings"]
+                if args.apply:
+                    apply_everywhere(admin, best["settings"])
+                    result["applied"] = True
+        finally:
+            if grid.measured(points):  # An interrupted sweep keeps what it has measured.
+                result["points"] = _with_front_marked(points)
+                publish("sweep", result, args, sweep_output.show, sweep_output.plot)
+    return NONE_ON_TARGET if targets and result["best"] is None else 0
+
+
+def sweep(
+    admin: AdminClient, server: Completions, load: ServeLoad, points: Sequence[Settings]
+) -> Iterator[Point]:
+    """Measure each of `points`. The last one's settings stay in force."""
+    refusals = []
+    with progress_bar() as progress:
+        task = progress.add_task("", total=len(points))
+        for done, settings in enumerate(points):
+            progress.update(task, completed=done, description=describe(settings))
+            try:
+                overhead = _prepare(admin, settings)
+            except UserError as error:
+                if error.exit_code != REFUSED:
+                    raise
+                refusals.append(str(error))
+                yield {"settings": settings, "refused": str(error)}
+            else:
+                yield {"settings": settings, **overhead, **load.run(server)}
+    if len(refusals) == len(points):
+        raise UserError(f"The server refused every point. The first: {refusals[0]}", REFUSED)
+
+
+def _prepare(admin: AdminClient, settings: Settings) -> dict[str, float | bool]:
+    began = time.monotonic()
+    apply_everywhere(admin, settings)
+    reconfigured = time.monotonic()
+    try:
+        admin.reset_prefix_cache()
+        was_reset = True
+    except UserError:  # Other clients' requests hold blocks. The report says so.
+        was_reset = False
+    ready = time.monotonic()
+    return {
+        "reconfigure_s": reconfigured - began,
+        "cache_reset_s": ready - reconfigured,
+        "overhead_s": ready - began,
+        "cache_was_reset": was_reset,
+    }
+
+
+def _with_front_marked(points: list[Point]) -> list[Point]:
+    front = grid.pareto_front(points, "p99_ttft_ms", "p99_itl_ms")
+    return [point | {"pareto": point in front} for point in points]

@@ -1,0 +1,1 @@
+"""Clients of a running server, which the commands and the benchmarks share."""

@@ -1,0 +1,1 @@
+"""The commands of `thinkserve`, apart from the benchmarks."""

@@ -1,0 +1,151 @@
+"""Chat with a server. Shows the thinking, how it ended and the tokens spent.
+
+Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.
+"""
+
+import argparse
+import asyncio
+import json
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, get_args
+
+from rich.console import Console
+
+from deployments.adaptive.presets import Effort
+from thinkserve.client.openai_client import Listener, Model, Reply, add_server_arguments, connect
+from thinkserve.errors import UserError
+from thinkserve.flag_types import count, json_object, non_negative
+
+# A model's words must not be able to steer the terminal.
+_CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))
+_ENDINGS = {
+    "early": "Stopped thinking early",
+    "natural": "Ran to its own end",
+    "length": "Ran out of tokens",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("message", nargs="?", help="ask this and leave (default: converse, or read piped input)")
+    add(
+        "--effort",
+        choices=("off", *get_args(Effort)),
+        help="how hard to cut the thinking (default: the server's effort, with the loop on)",
+    )
+    add(
+        "--adaptive-compute",
+        type=json_object,
+        default={},
+        metavar="JSON",
+        help='more fields for the loop, as {"method": "agreement"}',
+    )
+    add("--system", help="a system message")
+    add("--max-tokens", type=count, help="for each reply (default: up to the context length)")
+    add("--temperature", type=non_negative, help="default: the server's")
+    add("--seed", type=int, help="makes replies repeat")
+    add("--json", action="store_true", help="print each reply as JSON once it is finished")
+    add_server_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.effort == "off" and args.adaptive_compute:
+        raise UserError("--adaptive-compute does not apply with --effort off")
+    conversation = Conversation(args)
+    if args.message is None and sys.stdin.isatty():
+        _converse(conversation, asyncio.run(_find_model(args)))
+        return 0
+    message = (sys.stdin.read() if args.message is None else args.message).strip()
+    if not message:
+        raise UserError("the message is empty")
+    asyncio.run(conversation.say(message))
+    return 0
+
+
+class Conversation:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self.turns: list[dict[str, str]] = []
+
+    async def say(self, message: str) -> None:
+        """A turn that fails or is stopped leaves no trace in the conversation."""
+        question = {"role": "user", "content": message}
+        listener = None if self._args.json else self._printer()
+        started = time.monotonic()
+        async with connect(self._args) as client:
+            reply = await client.chat(self._request(question), listener)
+        if self._args.json:
+            print(json.dumps({**asdict(reply), "tokens_spent": reply.tokens_spent}))
+        else:
+            self._console.print(f"\n\n{summary(reply, time.monotonic() - started)}", style="cyan")
+        # Reasoning models are trained on conversations that leave out the earlier thinking.
+        self.turns += [question, {"role": "assistant", "content": reply.content}]
+
+    def _request(self, question: dict[str, str]) -> dict[str, Any]:
+        args = self._args
+        system = [{"role": "system", "content": args.system}] if args.system else []
+        loop = args.adaptive_compute | ({"effort": args.effort} if args.effort else {})
+        return {
+            "messages": [*system, *self.turns, question],
+            "adaptive_compute": False if args.effort == "off" else loop,
+            **{name: getattr(args, name) for name in ("max_tokens", "temperature", "seed")},
+        }
+
+    def _printer(self) -> Listener:
+        """Prints the thinking dimmed and the answer plain, each under a heading."""
+        section = ""
+
+        def show(thinking: str, content: str) -> None:
+            nonlocal section
+            for heading, text, style in (("Thinking", thinking, "dim"), ("Answer", content, "")):
+                if heading != section:
+                    if not (text := text.lstrip()):
+                        continue
+                    self._console.print(("\n\n" if section else "") + heading, style="bold")
+                    section = heading
+                self._console.print(text.translate(_CONTROL_CHARACTERS), style=style, end="")
+
+        return show
+
+
+def summary(reply: Reply, seconds: float) -> str:
+    ending = _ENDINGS[reply.exit]
+    parts = [
+        f"{reply.thinking_tokens:,} thinking",
+        f"{reply.tokens - reply.thinking_tokens:,} answer",
+    ]
+    if report := reply.report:
+        probes = report["probes"]
+        ending += f" after {probes} probe{'' if probes == 1 else 's'}"
+        ending += f", at confidence {report['confidence']:.4f}" if probes else ""
+        parts += [f"{reply.probe_tokens:,} probe", f"{reply.discarded_tokens:,} discarded"]
+    else:
+        ending += ", with the loop off"
+    return f"{ending}.\n{reply.tokens_spent:,} tokens in {seconds:.1f} s: {', '.join(parts)}."
+
+
+async def _find_model(args: argparse.Namespace) -> Model:
+    async with connect(args) as client:
+        return client.model
+
+
+def _converse(conversation: Conversation, model: Model) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Gives `input` line editing and a history.
+
+    print(f"Chatting with {model.name}. /clear starts again; /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while (message := input("\n> ").strip()) != "/exit":
+            try:
+                if message == "/clear":
+                    conversation.turns.clear()
+                elif message:
+                    asyncio.run(conversation.say(message))
+            except KeyboardInterrupt:
+                print("\nStopped.")
+            except UserError as error:
+                print(f"\nthinkserve: {error}", file=sys.stderr)

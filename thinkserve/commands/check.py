@@ -1,0 +1,174 @@
+"""Test a running server from outside: do split steps give the answers of unsplit ones?
+
+It sends the same prompts alone and together, reads from the metrics how the steps split, compares
+the logprobs, and makes and undoes one scheduler change. Run it while the server is otherwise idle.
+Exit codes: 0, pass; 1, fail, or the server cannot be used; 3, inconclusive.
+"""
+
+import argparse
+import math
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+from thinkserve import flag_types
+from thinkserve.client.admin import AdminClient, add_url_argument
+from thinkserve.client.api_key import add_api_key_argument
+from thinkserve.client.completions import Completions
+from thinkserve.client.live_settings import apply_everywhere, describe, harmless_change, restoring
+from thinkserve.commands import agreement, findings
+from thinkserve.commands.agreement import Answer, Differences
+from thinkserve.commands.findings import Finding, Status, Steps
+from thinkserve.errors import UserError
+from thinkserve.reporting import (
+    Result,
+    add_output_arguments,
+    make_folder,
+    progress_bar,
+    publish,
+)
+
+PROMPTS = [
+    "A train leaves at 9:40 and covers 210 km at 84 km an hour. When does it arrive? First,",
+    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if",
+    "The keeper of the lighthouse had not seen a ship for eleven days when, just before dawn,",
+    "Water expands as it freezes, which is why ice floats and pipes burst. The reason is that",
+    "Pour faire du pain, il faut de la farine, de l'eau, du sel et de la patience. D'abord,",
+    "The primes below fifty are 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43 and 47. Their",
+]
+ANSWER_TOKENS = 24
+REQUESTS_PER_RANK = 48
+"""Enough to pass vLLM's default thresholds: 32 decodes, and 512 tokens of prefill."""
+
+_EXIT_CODES = {Status.PASS: 0, Status.FAIL: 1, Status.INCONCLUSIVE: 3}
+_STYLES = {Status.PASS: "green", Status.FAIL: "red", Status.INCONCLUSIVE: "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--requests-per-rank",
+        type=flag_types.count,
+        help=f"Prompts sent together. Default: {REQUESTS_PER_RANK}, or max_num_seqs if lower.",
+    )
+    add(
+        "--dtype",
+        choices=list(agreement.TOLERANCES),
+        help="The model's, which sets the tolerance. Default: inferred from the logprobs.",
+    )
+    add(
+        "--tolerance",
+        type=flag_types.positive,
+        help="The most that logprobs may differ on average, in nats.",
+    )
+    add_url_argument(parser)
+    add_api_key_argument(parser)
+    add_output_arguments(parser, default=None)
+
+
+def run(args: argparse.Namespace) -> int:
+    make_folder(args.output)
+    with AdminClient(args.url) as admin, Completions(args.url, args.api_key) as server:
+        ranks = findings.ranks(admin.metric("thinkserve_engine_up"))
+        copies = _copies(admin, args.requests_per_rank)
+        with progress_bar() as progress:
+            at_start = Steps.read(admin)
+            one_by_one = progress.track(PROMPTS, description="alone")
+            alone = [_ask(server, [prompt])[0] for prompt in one_by_one]
+            midway = Steps.read(admin)
+            together = _ask_together(server, copies, progress)
+            at_end = Steps.read(admin)
+        reconfiguration = _reconfigure_and_undo(admin)
+
+    dtype = args.dtype or agreement.infer_dtype(alone)
+    tolerance = args.tolerance or agreement.TOLERANCES[dtype]
+    differences = [d for copy in together for d in map(Differences.between, alone, copy)]
+    means = agreement.summarise(differences)
+    found = {
+        "ranks": ranks,
+        "microbatches": findings.splitting(midway - at_start, at_end - midway),
+        "logprobs": findings.logprobs(means, dtype, tolerance),
+        "reconfiguration": reconfiguration,
+    }
+    verdict = findings.verdict(found.values())
+    result = {
+        "model": server.model,
+        "verdict": verdict,
+        "findings": {name: finding._asdict() for name, finding in found.items()},
+        "dtype": dtype,
+        "tolerance": tolerance,
+        "difference": means,
+        "steps": {"alone": (midway - at_start).counts, "together": (at_end - midway).counts},
+        "requests": [
+            {"prompt": fmean(d.prompt), "generated": fmean(d.generated)} for d in differences
+        ],
+    }
+    publish("check", result, args, _show, _plot)
+    return _EXIT_CODES[verdict]
+
+
+def _copies(admin: AdminClient, requests_per_rank: int | None) -> int:
+    """How many times over the prompts must be sent to fill every rank."""
+    slots = [value for _, value in admin.metric("thinkserve_scheduler_max_num_seqs")]
+    if not slots:
+        raise UserError(f"No thinkserve engine reports to {admin.url}/metrics.")
+    wanted = sum(requests_per_rank or min(limit, REQUESTS_PER_RANK) for limit in slots)
+    return math.ceil(wanted / len(PROMPTS))
+
+
+def _ask(server: Completions, prompts: list[str]) -> list[Answer]:
+    # With a salt of its own, a request reuses no block that another has computed.
+    fields = agreement.REQUEST_FIELDS | {"cache_salt": uuid.uuid4().hex}
+    return [Answer.of(choice) for choice in server.greedy(prompts, ANSWER_TOKENS, **fields)]
+
+
+def _ask_together(server: Completions, copies: int, progress: Progress) -> Sequence[list[Answer]]:
+    with ThreadPoolExecutor(copies) as pool:
+        replies = pool.map(lambda _: _ask(server, PROMPTS), range(copies))
+        return list(progress.track(replies, total=copies, description="together"))
+
+
+def _reconfigure_and_undo(admin: AdminClient) -> Finding:
+    try:
+        admin.get_scheduler()
+    except UserError as error:
+        return Finding(Status.INCONCLUSIVE, f"Not tried. {error}")
+    try:
+        with restoring(admin) as original:
+            change = harmless_change(original)
+            changed = apply_everywhere(admin, change)["replicas"]
+        restored = admin.get_scheduler()["replicas"]
+    except UserError as error:
+        return Finding(Status.FAIL, str(error))
+    for rows, expected in ((changed, original | change), (restored, original)):
+        if wrong := [row["id"] for row in rows if row["config"] != expected]:
+            return Finding(Status.FAIL, f"Not {describe(expected)} on {', '.join(wrong)}.")
+    return Finding(Status.PASS, f"{describe(change)} reached every rank, and was undone.")
+
+
+def _show(result: Result, console: Console) -> None:
+    rows = Table.grid(padding=(0, 2))
+    for name, finding in result["findings"].items():
+        status = Text(finding["status"], _STYLES.get(finding["status"], "dim"))
+        rows.add_row(status, name, Text(finding["detail"]))
+    console.print(rows)
+    verdict = result["verdict"]
+    console.print(f"\n{result['model']}: {verdict.upper()}", style=f"bold {_STYLES[verdict]}")
+
+
+def _plot(result: Result, figure: Any) -> None:
+    axes = figure.subplots()
+    for part in ("prompt", "generated"):
+        axes.plot([request[part] for request in result["requests"]], ".", label=f"{part} tokens")
+    axes.axhline(result["tolerance"], color="grey", linestyle="--", label="tolerance")
+    axes.set_yscale("symlog", linthresh=1e-7)
+    axes.set(title=f"{result['model']}: {result['verdict']}", xlabel="Request sent together")
+    axes.set(ylabel="Mean logprob difference from alone (nats)", ylim=(0, 100))
+    axes.legend()

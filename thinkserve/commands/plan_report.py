@@ -1,0 +1,88 @@
+"""What `thinkserve serve --dry-run` prints."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from cluster import vllm_options
+from cluster.config import EngineSpec
+from cluster.engine import boot
+from deployments.plan import Plan
+
+_SECRETS = ("api_key", "hf_token")
+_LABEL_WIDTH = 18
+
+
+def describe(plan: Plan) -> str:
+    spec = plan.spec
+    most = spec.settings.max_groups
+    rows = {
+        "Model": [plan.args.model],
+        "Groups": [f"{spec.groups}" + (f", growing to {most}" if most > spec.groups else "")],
+        "Ranks": [f"{spec.group_size} in each group, {spec.ranks} in all"],
+        "GPUs": [_gpus(plan)],
+        "Reasoning parser": [_parser(plan)],
+        "Adaptive compute": list(_adaptive_compute(plan)),
+        "vLLM options": list(_options(plan)),
+        "Scheduler": [f"live, with {spec.settings.probe_slots} more slots for probes"],
+        "Set for each rank": list(_placement(plan)),
+    }
+    return "\n".join(
+        f"{'' if index else label:{_LABEL_WIDTH}} {line}"
+        for label, lines in rows.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def _gpus(plan: Plan) -> str:
+    spec = plan.spec
+    if spec.device == "cpu":
+        return "none: the engines run on the CPU"
+    return f"{spec.gpus_per_rank} for each rank, {spec.ranks * spec.gpus_per_rank} in all"
+
+
+def _parser(plan: Plan) -> str:
+    thinking = plan.thinking
+    markers = ", thinking from {!r} to {!r}".format(*thinking.markers) if thinking.markers else ""
+    return (thinking.parser or "none") + markers
+
+
+def _adaptive_compute(plan: Plan) -> Iterator[str]:
+    loop, thinking = plan.settings.adaptive_compute, plan.thinking
+    if not loop.enabled:
+        yield "off" if thinking.why_off else "off, unless a request asks for it"
+    elif thinking.why_off:
+        yield thinking.why_off
+    else:
+        yield f"on: method {loop.method}, effort {loop.effort}"
+        yield from filter(None, [thinking.note])
+
+
+def _options(plan: Plan) -> Iterator[str]:
+    for name, value in _rank_options(plan.spec).items():
+        shown = "HIDDEN" if name in _SECRETS and not isinstance(value, bool) else value
+        if words := vllm_options.command_line({name: shown}):
+            yield shlex.join(words)
+
+
+def _rank_options(spec: EngineSpec) -> dict[str, Any]:
+    options = spec.options | {"data_parallel_size": spec.group_size}
+    try:
+        given = vars(AsyncEngineArgs.from_cli_args(vllm_options.parse(options)))
+        final = vars(boot.engine_args(spec, {"data_parallel_size": spec.group_size}))
+    except Exception:  # The refusal that follows the plan says why.
+        return options
+    if final["enable_dbo"]:  # Two microbatches reach vLLM under this name alone.
+        del final["ubatch_size"]
+        options.pop("ubatch_size", None)
+    scalars = {name: value for name, value in final.items() if isinstance(value, str | int)}
+    return options | {name: value for name, value in scalars.items() if value != given[name]}
+
+
+def _placement(plan: Plan) -> Iterator[str]:
+    if plan.spec.device == "gpu":
+        yield "--device-ids: the GPUs that Ray gives it"
+    if plan.spec.group_size > 1:
+        yield "--data-parallel-rank, --data-parallel-address and --data-parallel-rpc-port"

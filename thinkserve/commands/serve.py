@@ -1,0 +1,91 @@
+"""Start the server. Any option of `vllm serve` may be given too: see `vllm serve --help=all`."""
+
+import argparse
+import os
+import signal
+from typing import Any
+
+from deployments.problems import Problems, SettingsError
+from deployments.settings import declared_fields
+from thinkserve.errors import UserError
+
+
+def flag_for(setting: str) -> str:
+    if setting == "adaptive_compute.enabled":
+        return "--enable-adaptive-compute"
+    return "--" + setting.replace(".", "-").replace("_", "-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options] [vllm serve options]"
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
+    )
+    for name, field in declared_fields():
+        if name == "model":  # It is the bare word among vLLM's options.
+            continue
+        meaning = " ".join(field.description.split()).replace("%", "%%")
+        how: dict[str, Any] = {"action": "store_true"}
+        if field.annotation is not bool:
+            how = {"metavar": name.rpartition(".")[2].upper()}
+            meaning += "" if field.default is None else f" Default: {field.default}."
+        parser.add_argument(
+            flag_for(name), dest=name, default=argparse.SUPPRESS, help=meaning, **how
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        return _dry_run(args) if args.dry_run else _serve(args)
+    except SettingsError as error:
+        raise UserError(str(error)) from None
+
+
+def _dry_run(args: argparse.Namespace) -> int:
+    # Only the plan goes to stdout.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    from deployments.builder import review
+
+    problems = Problems()
+    plan = review(settings_from(args, problems), problems)
+    from thinkserve.commands.plan_report import describe
+
+    print(describe(plan), flush=True)
+    problems.refuse()
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from ray import serve
+
+    from deployments.builder import build
+
+    problems = Problems()
+    application = build(settings_from(args, problems), owns_serve=True, problems=problems)
+    try:
+        serve.start()
+        # Only now: Ray installs a handler of its own when it starts.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        serve.run(application, blocking=True)
+    except KeyboardInterrupt:
+        pass
+    except RuntimeError as error:
+        raise UserError(str(error)) from None
+    finally:
+        serve.shutdown()
+    return 0
+
+
+def settings_from(args: argparse.Namespace, problems: Problems | None = None) -> dict[str, Any]:
+    """What vLLM cannot read is added to `problems`, or raised if that is not given."""
+    from cluster.vllm_options import from_command_line
+
+    unread: list[str] = []
+    engine = from_command_line(args.vllm_words, unread)
+    if problems is None:
+        Problems(*unread).refuse()
+    else:
+        problems.add(*unread)
+    ours = {name: getattr(args, name) for name, _ in declared_fields() if hasattr(args, name)}
+    return {**ours, "engine": engine}
