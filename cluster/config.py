@@ -62,8 +62,8 @@ class EngineSpec:
     settings: ClusterSettings
 
     @property
-    def edition(self) -> str:
-        """Differs between engines that a redeploy has given other options."""
+    def config_hash(self) -> str:
+        """Tells engines from before a redeploy from those after it, if their options differ."""
         options = json.dumps(self.options, sort_keys=True, default=str)
         return hashlib.sha256(options.encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Every series lives in an Engine, so whichever Gateway answers `/metrics` shows the same."""
+"""Our Prometheus series. The Engines keep them all, so every Gateway's `/metrics` is the same."""
 
 from collections import Counter as Tally
 from collections.abc import Iterable, Mapping
@@ -8,21 +8,11 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from cluster.messages import AdaptiveOutcome
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import SchedulerStatus
 
 _PROBE_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-
-
-@dataclass(frozen=True)
-class AdaptiveOutcome:
-    """How one choice that went through the loop ended, and what its probes cost."""
-
-    exit: str
-    probes: int
-    probe_tokens: int
-    discarded_tokens: int
-    probe_seconds: tuple[float, ...]
 
 
 class AdaptiveMetrics:

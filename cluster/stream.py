@@ -1,7 +1,7 @@
 """The one stream interface: `generate(GenerationRequest) -> deltas`.
 
-It carries token ids, not text. Text is made once, in the Gateway, so a stream can be
-spliced from several engine requests without a client seeing the seam.
+It carries token ids, not text. Text is made once, in the Gateway, so a stream that is joined from
+several engine requests reads to a client like one.
 """
 
 from __future__ import annotations
@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
+from cluster.messages import LoopOptions, LoopReport
 from scheduler_plugin.hints import Lane
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class GenerationRequest:
     """The id of the engine to prefer. A probe runs there or fails."""
     parent: str | None = None
     """The id of the request that this one replaces. The engine ends it and hands over its slot."""
-    adaptive: Any = None
+    adaptive: LoopOptions | None = None
     """Options for AdaptiveCompute. An EnginePool ignores them."""
 
     @property
@@ -72,8 +73,8 @@ class Delta:
     """The id of the engine that made it."""
     timestamp: float
     """When the step ended, in seconds since the epoch."""
-    report: Any = None
-    """What AdaptiveCompute has spent on the request so far. The last one sent holds."""
+    report: LoopReport | None = None
+    """What AdaptiveCompute has spent on the request so far. Each report replaces the last."""
 
 
 class GenerationFailed(Exception):

@@ -57,7 +57,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         health_check_period_s=2,
         **_scaling(front.replicas, front.max_replicas, spec.settings),
         **shared,
-    ).bind(settings.adaptive_compute, spec.edition, front.streams_per_replica, engines)
+    ).bind(settings.adaptive_compute, spec.config_hash, front.streams_per_replica, engines)
 
     return serve.deployment(
         serve.ingress()(Gateway),

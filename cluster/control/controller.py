@@ -3,45 +3,57 @@
 import asyncio
 import logging
 from collections.abc import Container
+from typing import Any
 
 import ray
+from pydantic import BaseModel
 
 from cluster.config import ENGINE, EngineSpec
-from cluster.control.desired import Versioned
-from cluster.control.fanout import Fanout, Reply
+from cluster.control.fanout import ResourceFanout
+from cluster.control.scheduler import SchedulerFanout
+from cluster.messages import OPERATOR, AdminReply, Versioned
+from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
 from cluster.transport.fleet import Member
-from scheduler_plugin.config import SchedulerReconfigure, SchedulerStatus
+from scheduler_plugin.config import LiveConfig, SchedulerStatus
 
 logger = logging.getLogger("ray.serve")
 
 _CAPACITY_PERIOD_S = 30
 
 
-class Controller:
+class Controller(ControllerService):
     async def __init__(self, spec: EngineSpec) -> None:  # type: ignore[misc]
-        self._fanout = Fanout(discovery.follow(ENGINE), spec.scheduler, spec.settings.ack_timeout_s)
-        await self._fanout.recover()
-        self._converging = asyncio.create_task(self._fanout.converge())
-        self._waiting = asyncio.create_task(_say_while_short_of_gpus(spec))
+        engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
+        self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
+        self._resources: dict[str, ResourceFanout[Any, Any, Any]] = {SCHEDULER: self._scheduler}
 
-    async def join(self, member: Member, status: SchedulerStatus) -> Versioned:
-        return self._fanout.join(member, status)
+        fanouts = self._resources.values()
+        await asyncio.gather(*(fanout.recover() for fanout in fanouts))
+        self._converging = asyncio.gather(*(fanout.converge() for fanout in fanouts))
+        self._waiting = asyncio.create_task(_warn_while_short_of_gpus(spec))
 
-    async def read(self) -> Reply:
-        return await self._fanout.read()
+    async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
+        return self._scheduler.join(member, status)
+
+    async def read(self, resource: str = SCHEDULER) -> AdminReply:
+        return await self._resources[resource].read()
 
     async def change(
-        self, change: SchedulerReconfigure | None, if_version: Container[int] | None
-    ) -> Reply:
-        return await self._fanout.change(change, if_version)
+        self,
+        change: BaseModel | None,
+        if_version: Container[int] | None,
+        resource: str = SCHEDULER,
+        author: str = OPERATOR,
+    ) -> AdminReply:
+        return await self._resources[resource].change(change, if_version, author)
 
     async def check_health(self) -> None:
         if self._converging.done():
             self._converging.result()
 
 
-async def _say_while_short_of_gpus(spec: EngineSpec) -> None:
+async def _warn_while_short_of_gpus(spec: EngineSpec) -> None:
     needed = spec.ranks * spec.gpus_per_rank
     while (present := ray.cluster_resources().get("GPU", 0)) < needed:
         logger.warning(

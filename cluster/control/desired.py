@@ -1,82 +1,79 @@
-"""The versioned scheduler settings that every engine core should run with."""
+"""The versioned settings that every replica of a live resource should run with."""
 
 import logging
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Generic
 
-from scheduler_plugin.config import (
-    LiveConfig,
-    ReconfigureError,
-    SchedulerReconfigure,
-    SchedulerStatus,
-)
+from pydantic import BaseModel
+
+from cluster.messages import OPERATOR, START, Config, Versioned
 
 logger = logging.getLogger("ray.serve")
-
-
-@dataclass(frozen=True)
-class Versioned:
-    version: int
-    config: LiveConfig
 
 
 class StaleVersion(Exception):
     pass
 
 
-class DesiredState:
-    def __init__(self, start: SchedulerReconfigure, engine: SchedulerStatus) -> None:
-        self._start_values = start
+class DesiredConfig(Generic[Config]):
+    """Override `check` to refuse settings that are valid alone, but not on these replicas."""
+
+    def __init__(self, resource: str, start: Config) -> None:
+        self.start = start
+        self.current = Versioned(0, start, START)
+        self._resource = resource
         self._changed_here = False
-        self.current = Versioned(0, engine.boot)
-        self.admit(engine)
 
-    def admit(self, engine: SchedulerStatus) -> None:
-        """Take the limits of the newest engine. After a redeploy they may differ."""
-        start = engine.boot.merged(self._start_values)
-        engine.limits.check(start)
-        self.limits, self.start = engine.limits, start
-        if self.current.version == 0:
-            self.current = Versioned(0, start)
-        try:
-            self.limits.check(self.current.config)
-        except ReconfigureError as error:
-            logger.warning("Resetting the scheduler, as a new engine refuses %s.", error)
-            self._advance(start)
-
-    def observe(self, engine: SchedulerStatus) -> None:
-        """Learn of a version that an earlier Controller issued."""
-        if engine.version <= self.current.version:
-            return
-        if self._changed_here:
-            # That version is higher but older: ours must outrank it.
-            self.current = Versioned(engine.version + 1, self.current.config)
-        else:
-            logger.info("Recovered scheduler version %d: %s", engine.version, engine.config)
-            self.current = Versioned(engine.version, engine.config)
+    def check(self, config: Config) -> None:
+        """Raise `ReconfigureError` unless the replicas can run with `config`."""
 
     def change(
-        self, change: SchedulerReconfigure | LiveConfig, if_version: Container[int] | None = None
+        self, change: BaseModel, if_version: Container[int] | None = None, author: str = OPERATOR
     ) -> None:
-        """Raises `StaleVersion` or `ReconfigureError`, and then changes nothing."""
+        """Apply the fields that `change` sets.
+
+        Raises `StaleVersion` or `ReconfigureError`, and then changes nothing.
+        """
+        self._check_version(if_version)
+        values = {name: value for name, value in change if value is not None}
+        self._advance(self.current.config.model_copy(update=values), author)
+
+    def reset(self, if_version: Container[int] | None = None, author: str = OPERATOR) -> None:
+        """As `change`, back to the starting values."""
+        self._check_version(if_version)
+        self._advance(self.start, author)
+
+    def learn(self, applied: Versioned[Config]) -> None:
+        """A replica may hold a version that an earlier Controller issued."""
+        if applied.version <= self.current.version:
+            return
+        if self._changed_here:
+            # The replica's version has a higher number but is older, so ours is renumbered.
+            self.current = replace(self.current, version=applied.version + 1)
+        else:
+            logger.info(
+                "Recovered %s version %d: %s", self._resource, applied.version, applied.config
+            )
+            self.current = applied
+
+    def _check_version(self, if_version: Container[int] | None) -> None:
         if if_version is not None and self.current.version not in if_version:
             raise StaleVersion(
                 f"If-Match does not name the current version, {self.current.version}."
             )
-        config = self.current.config.merged(change)
-        self.limits.check(config)
-        self._advance(config)
 
-    def is_applied(self, engine: SchedulerStatus) -> bool:
-        return Versioned(engine.version, engine.config) == self.current
-
-    def _advance(self, config: LiveConfig) -> None:
+    def _advance(self, config: Config, author: str) -> None:
+        self.check(config)
         old, version = self.current.config, self.current.version + 1
-        changes = [
+        changes = ", ".join(
             f"{name} {getattr(old, name)!r} -> {value!r}"
             for name, value in config
             if value != getattr(old, name)
-        ]
-        logger.info("Scheduler version %d: %s", version, ", ".join(changes) or "no value changed")
-        self.current = Versioned(version, config)
+        )
+        logger.info(
+            "%s version %d: %s (by %s)",
+            *(self._resource.capitalize(), version, changes or "no value changed", author),
+        )
+        self.current = Versioned(version, config, author)
         self._changed_here = True

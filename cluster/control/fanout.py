@@ -1,131 +1,157 @@
-"""Bring every engine core to the desired scheduler settings, and report who has got there."""
+"""Bring every replica to a live resource's desired settings, and report which have got there."""
 
 import asyncio
-from collections.abc import Container
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from cluster.control.desired import DesiredState, StaleVersion, Versioned
+from pydantic import BaseModel
+
+from cluster.control.desired import DesiredConfig, StaleVersion
+from cluster.messages import OPERATOR, AdminReply, Config, Versioned
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import Peer, PeerLost
-from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure, SchedulerStatus
+from cluster.transport.rpc import Peer, PeerLost, Service
+from scheduler_plugin.config import ReconfigureError
+
+Status = TypeVar("Status")
 
 _CONVERGE_PERIOD_S = 2
 
 
-@dataclass(frozen=True)
-class Reply:
-    """An admin call's outcome. Refusals are data, as Ray puts tracebacks into exceptions' text."""
+class ResourceFanout(ABC, Generic[Service, Config, Status]):
+    """A subclass says how to ask its replicas for their `Status`, and how to send them a version.
 
-    status: int
-    body: dict[str, Any]
+    The replicas also store the settings, so a new Controller recovers the newest from them.
+    """
 
-
-class Fanout:
-    def __init__(self, fleet: Fleet, start: SchedulerReconfigure, timeout_s: float) -> None:
+    def __init__(self, fleet: Fleet[Service], timeout_s: float) -> None:
         self._fleet = fleet
-        self._start = start
         self._timeout_s = timeout_s
-        self._desired: DesiredState | None = None
-        self._statuses: dict[str, SchedulerStatus] = {}
+        self._statuses: dict[str, Status] = {}
+
+    @property
+    @abstractmethod
+    def desired(self) -> DesiredConfig[Config] | None:
+        """None while the starting values depend on a replica that has not yet answered."""
+
+    @abstractmethod
+    async def ask_status(self, peer: Peer[Service]) -> Status: ...
+
+    @abstractmethod
+    async def send(self, peer: Peer[Service], target: Versioned[Config]) -> Status:
+        """The replica must ignore a version below its own."""
+
+    @abstractmethod
+    def applied_in(self, status: Status) -> Versioned[Config]: ...
+
+    async def ask_last_status(self, peer: Peer[Service]) -> Status:
+        """Override this if a fresh status takes long."""
+        return await self.ask_status(peer)
+
+    def hear(self, status: Status) -> None:
+        if self.desired is not None:
+            self.desired.learn(self.applied_in(status))
+
+    def more_in_reply(self) -> dict[str, Any]:
+        return {}
+
+    def more_in_row(self, status: Status | None) -> dict[str, Any]:
+        return {}
 
     async def recover(self) -> None:
         """Learn the newest version from the replicas that are already running."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._fleet.wait_until(self._fleet.is_complete), self._timeout_s)
-        await self._ask_all("last_status")
+        await self._ask_all(self.ask_last_status)
 
-    def join(self, member: Member, status: SchedulerStatus) -> Versioned:
-        """What a new replica must apply. It gets every later change, listed by Serve or not."""
-        self._desired = self._desired or DesiredState(self._start, status)
-        self._desired.admit(status)
-        self._fleet.link(member)
-        return self._desired.current
-
-    async def read(self) -> Reply:
-        await self._ask_all("read_status")
+    async def read(self) -> AdminReply:
+        await self._ask_all(self.ask_status)
         return self._report()
 
     async def change(
-        self, change: SchedulerReconfigure | None, if_version: Container[int] | None
-    ) -> Reply:
+        self, change: BaseModel | None, if_version: Container[int] | None, author: str = OPERATOR
+    ) -> AdminReply:
         """Apply `change`, or the starting values if it is None."""
-        if (desired := self._desired) is None:
+        if (desired := self.desired) is None:
             return self._report()
         try:
             # Nothing is awaited before the version is taken, so concurrent changes are ordered.
-            desired.change(desired.start if change is None else change, if_version)
+            if change is None:
+                desired.reset(if_version, author)
+            else:
+                desired.change(change, if_version, author)
         except StaleVersion as error:
-            return Reply(412, {"message": str(error)})
+            return AdminReply(412, {"message": str(error)})
         except ReconfigureError as error:
-            return Reply(422, {"message": str(error), "param": error.field})
+            return AdminReply(422, {"message": str(error), "param": error.field})
         target = desired.current
-        await self._ask_all("reconfigure", target.config, target.version)
+        await self._ask_all(lambda peer: self.send(peer, target))
         return self._report(target)
 
     async def converge(self) -> None:
-        """Repeat the desired settings to any core that missed them."""
+        """Keep sending the desired settings to any replica that missed them."""
         while True:
             await asyncio.sleep(_CONVERGE_PERIOD_S)
-            await self._ask_all("last_status")
+            await self._ask_all(self.ask_last_status)
             self._statuses = {m.id: s for m, s in self._rows() if s is not None}
-            if (desired := self._desired) is None:
-                continue
-            target = desired.current
-            await asyncio.gather(
-                *(
-                    self._ask(member, peer, "reconfigure", target.config, target.version)
-                    for member, peer in self._fleet.linked.values()
-                    if member.id in self._statuses
-                    and not desired.is_applied(self._statuses[member.id])
-                )
-            )
+            if self.desired is not None:
+                await self._send_to_those_behind(self.desired.current)
 
-    async def _ask_all(self, method: str, *args: Any) -> None:
+    async def _send_to_those_behind(self, target: Versioned[Config]) -> None:
+        behind = [
+            self._ask(member, self.send(peer, target))
+            for member, peer in self._fleet.linked.values()
+            if member.id in self._statuses and self.applied_in(self._statuses[member.id]) != target
+        ]
+        await asyncio.gather(*behind)
+
+    async def _ask_all(self, ask: Callable[[Peer[Service]], Awaitable[Status]]) -> None:
         linked = self._fleet.linked.values()
-        await asyncio.gather(*(self._ask(member, peer, method, *args) for member, peer in linked))
+        await asyncio.gather(*(self._ask(member, ask(peer)) for member, peer in linked))
 
-    async def _ask(self, member: Member, peer: Peer, method: str, *args: Any) -> None:
+    async def _ask(self, member: Member, answer: Awaitable[Status]) -> None:
         try:
-            status = await asyncio.wait_for(peer.call(method, *args), self._timeout_s)
+            status = await asyncio.wait_for(answer, self._timeout_s)
         except (TimeoutError, PeerLost, GenerationFailed):
-            return  # Its row shows that it lags.
+            return  # The replica's row in the reply shows that it is behind.
         self._statuses[member.id] = status
-        try:
-            self._desired = self._desired or DesiredState(self._start, status)
-        except ReconfigureError:
-            return  # An engine from before a redeploy, too small for the new starting values.
-        self._desired.observe(status)
+        self.hear(status)
 
-    def _rows(self) -> list[tuple[Member, SchedulerStatus | None]]:
+    def _rows(self) -> list[tuple[Member, Status | None]]:
         members = self._fleet.listed | {m.id: m for m, _ in self._fleet.linked.values()}
         ordered = sorted(members.values(), key=lambda member: (member.group, member.rank))
         return [(member, self._statuses.get(member.id)) for member in ordered]
 
-    def _report(self, target: Versioned | None = None) -> Reply:
-        if (desired := self._desired) is None:
-            return Reply(503, {"message": "No engine has started yet."})
-        target = target or desired.current
+    def _report(self, target: Versioned[Config] | None = None) -> AdminReply:
+        if self.desired is None:
+            return AdminReply(503, {"message": "No engine has started yet."})
+        target = target or self.desired.current
         rows = self._rows()
-        applied = all(status is not None and _has_reached(status, target) for _, status in rows)
+        is_applied = all(self._has_reached(status, target) for _, status in rows)
         body = {
             "version": target.version,
+            "author": target.author,
             "config": target.config.model_dump(),
-            "ceiling": desired.limits.ceiling.model_dump(),
-            "replicas": [_row(member, status) for member, status in rows],
+            **self.more_in_reply(),
+            "replicas": [self._row(member, status) for member, status in rows],
         }
-        return Reply(200 if rows and applied else 202, body)
+        return AdminReply(200 if rows and is_applied else 202, body)
 
+    def _has_reached(self, status: Status | None, target: Versioned[Config]) -> bool:
+        if status is None:
+            return False
+        applied = self.applied_in(status)
+        return applied == target or applied.version > target.version  # A later change includes it.
 
-def _has_reached(status: SchedulerStatus, target: Versioned) -> bool:
-    """A later change, made while this one travelled, includes it."""
-    return status.version > target.version or Versioned(status.version, status.config) == target
-
-
-def _row(member: Member, status: SchedulerStatus | None) -> dict[str, Any]:
-    fields = ("version", "config", "running", "waiting", "steps", "applied_at_step")
-    known = status.model_dump() if status else {}
-    place = {"id": member.id, "group": member.group, "rank": member.rank}
-    return place | {name: known.get(name) for name in fields}
+    def _row(self, member: Member, status: Status | None) -> dict[str, Any]:
+        applied = None if status is None else self.applied_in(status)
+        return {
+            "id": member.id,
+            "group": member.group,
+            "rank": member.rank,
+            "version": applied and applied.version,
+            "config": applied and applied.config.model_dump(),
+            **self.more_in_row(status),
+        }

@@ -137,7 +137,7 @@ def choose_loading_threads(gpus: int) -> None:
 
 
 def choose_cpu_threads(spec: EngineSpec) -> None:
-    """Ray sets OMP_NUM_THREADS to the actor's CPU reservation, which is only a token."""
+    """Ray sets OMP_NUM_THREADS to the actor's CPU reservation, which is only nominal."""
     if spec.settings.cpu_threads or spec.groups > 1:
         threads = spec.settings.cpu_threads or _share_of_cores(spec.ranks)
         os.environ["OMP_NUM_THREADS"] = str(threads)

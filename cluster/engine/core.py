@@ -21,7 +21,7 @@ class Core:
         self._engine_id = engine_id
         self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
         if isinstance(client, DPAsyncMPClient):
-            # Built off the event loop, it would not follow its group until its own first request.
+            # The client was built off the event loop, so it has not yet started to follow its group.
             client._ensure_stats_update_task()
 
     @property

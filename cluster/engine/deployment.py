@@ -19,8 +19,10 @@ from cluster.engine import boot, gang
 from cluster.engine.core import Core
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import watch_steps
+from cluster.services import ControllerService, EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Member
+from cluster.transport.handle import Handle
 from cluster.transport.rpc import Endpoint
 
 logger = logging.getLogger("ray.serve")
@@ -35,28 +37,31 @@ class Engine:
 
     async def __init__(self, spec: EngineSpec, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         self._spec = spec
-        seat = await gang.take_seat()
-        config, client = await self._boot(seat)
+        placement = await gang.find_placement()
+        config, client = await self._boot(placement)
         gang.forget_arrival()
 
         self._core = Core(client, discovery.replica_id())
         self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))
-        self._endpoint = Endpoint(self._rank)
+        self._endpoint = Endpoint[EngineService](self._rank)
         await self._endpoint.start(discovery.node_ip())
         self._member = Member(
             discovery.replica_id(),
             self._endpoint.address,
-            seat.group,
-            seat.rank,
+            placement.group,
+            placement.rank,
             spec.group_size,
-            spec.edition,
+            spec.config_hash,
         )
         self._supervisor = asyncio.create_task(self._supervise(self._core))
 
-        # Serve sends no traffic until this returns, so none meets outdated settings.
-        desired = await controller.join.remote(self._member, await self._rank.read_status())
-        await self._rank.reconfigure(desired.config, desired.version)
-        logger.info("Rank %d of group %s is ready.", seat.rank, seat.group)
+        # Serve sends no traffic until this returns, so no request runs with old settings.
+        status = await self._rank.read_status()
+        desired = await Handle[ControllerService](controller).call(
+            ControllerService.join, self._member, status
+        )
+        await self._rank.reconfigure(desired.config, desired.version, desired.author)
+        logger.info("Rank %d of group %s is ready.", placement.rank, placement.group)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return discovery.metadata_of(self._member)
@@ -73,7 +78,7 @@ class Engine:
         return autoscaling.report(demand)
 
     async def __del__(self) -> None:
-        """Serve sees no requests on a link, so the drain is ours."""
+        """Wait for our requests: they came over links, so Serve does not wait for them."""
         if self._core is not None:
             while not self._core.is_idle:  # noqa: ASYNC110
                 await asyncio.sleep(_LOAD_PERIOD_S)
@@ -82,20 +87,20 @@ class Engine:
             await asyncio.to_thread(self._core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
         _kill_children()
 
-    async def _boot(self, seat: gang.Seat) -> tuple[Any, Any]:
+    async def _boot(self, placement: gang.Placement) -> tuple[Any, Any]:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        placement = dict(seat.options)
+        options = dict(placement.options)
         if self._spec.device == "gpu":
-            placement["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
-            boot.prepare_gpu_process(placement["device_ids"])
+            options["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
+            boot.prepare_gpu_process(options["device_ids"])
             boot.choose_loading_threads(self._spec.gpus_per_rank)
         else:
             boot.choose_cpu_threads(self._spec)
 
         def start() -> tuple[Any, Any]:
-            config = boot.engine_config(self._spec, placement)
-            boot.check_nodes(config, seat.nodes)
+            config = boot.engine_config(self._spec, options)
+            boot.check_nodes(config, placement.nodes)
             executor = Executor.get_class(config)
             return config, EngineCoreClient.make_async_mp_client(config, executor, True)
 
@@ -103,7 +108,7 @@ class Engine:
         starting = asyncio.create_task(asyncio.to_thread(start))
         while not starting.done():
             logger.info(
-                "Rank %d is loading %s (%.0f s).", seat.rank, model, time.monotonic() - began
+                "Rank %d is loading %s (%.0f s).", placement.rank, model, time.monotonic() - began
             )
             await asyncio.wait([starting], timeout=_PROGRESS_PERIOD_S)
         return starting.result()

@@ -31,7 +31,7 @@ class Arrival(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """One replica's place in its group."""
 
     group: str
@@ -42,10 +42,10 @@ class Seat:
     """Where each rank of the group runs."""
 
 
-async def take_seat() -> Seat:
+async def find_placement() -> Placement:
     gang = serve.get_replica_context().gang_context
     if gang is None:
-        return Seat(group=replica_id())
+        return Placement(group=replica_id())
     node = ray.get_runtime_context().get_node_id()
     gpus = [int(gpu) for gpu in ray.get_gpu_ids() if str(gpu).isdecimal()]
     # Held until all have chosen theirs, so that no other replica is given the same port.
@@ -53,10 +53,10 @@ async def take_seat() -> Seat:
         arrival = Arrival(node, gpus, replica_id(), node_ip(), reserved.getsockname()[1])
         internal_kv._internal_kv_put(_key(gang.rank), json.dumps(arrival), namespace=_NAMESPACE)
         arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
-    return seat_of(replica_id(), gang.gang_id, arrivals)
+    return placement_of(replica_id(), gang.gang_id, arrivals)
 
 
-def seat_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Seat:
+def placement_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Placement:
     ranks = sorted(arrivals)
     rank = [arrival.replica for arrival in ranks].index(replica)
     options = {
@@ -64,7 +64,7 @@ def seat_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Seat:
         "data_parallel_address": ranks[0].host,
         "data_parallel_rpc_port": ranks[0].port,
     }
-    return Seat(group, rank, options, tuple(arrival.node for arrival in ranks))
+    return Placement(group, rank, options, tuple(arrival.node for arrival in ranks))
 
 
 def forget_arrival() -> None:

@@ -1,4 +1,4 @@
-"""What one data-parallel rank answers over its link."""
+"""One data-parallel rank's answers to the calls of `EngineService`."""
 
 import asyncio
 import time
@@ -11,12 +11,15 @@ from prometheus_client.core import Metric
 from ray import cloudpickle
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_factories
 from vllm.v1.metrics.stats import IterationStats
 
 from cluster import metrics
 from cluster.engine.core import Core
+from cluster.messages import OPERATOR, AdaptiveOutcome
 from cluster.routing.choice import Load
+from cluster.services import UsageEntry
 from cluster.stream import Delta, GenerationRequest
 from scheduler_plugin.client import read_status_async, reconfigure_async
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
@@ -41,6 +44,8 @@ class Rank:
         self._adaptive = metrics.AdaptiveMetrics()
         self._ubatch_steps: list[tuple[int, str, int]] = []
         self._counts_steps = True
+        # The core keeps a version and its settings, but not who issued them.
+        self._authored_version, self._author = 0, ""
         self._answered_at = time.monotonic()
 
     async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
@@ -53,20 +58,24 @@ class Rank:
     async def pickled_config(self) -> bytes:
         return cloudpickle.dumps(self._config)
 
-    async def add_lora(self, lora_request: Any) -> bool:
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
         return await self._core.client.add_lora_async(lora_request)
 
     async def reset_prefix_cache(self) -> bool:
         return await self._core.client.reset_prefix_cache_async()
 
     async def read_status(self) -> SchedulerStatus:
-        return self._heard(*await read_status_async(self._core.client))
+        return self._remember(*await read_status_async(self._core.client))
 
     async def last_status(self) -> SchedulerStatus:
         return self.status
 
-    async def reconfigure(self, config: LiveConfig, version: int) -> SchedulerStatus:
-        return self._heard(*await reconfigure_async(self._core.client, config, version))
+    async def reconfigure(
+        self, config: LiveConfig, version: int, author: str = OPERATOR
+    ) -> SchedulerStatus:
+        if version >= self._authored_version:
+            self._authored_version, self._author = version, author
+        return self._remember(*await reconfigure_async(self._core.client, config, version))
 
     async def read_counters(self) -> None:
         await self.read_status()
@@ -74,11 +83,12 @@ class Rank:
             return
         try:
             self._ubatch_steps, *_ = await self._core.client.collective_rpc_async("ubatch_steps")
-        except Exception:  # vLLM sends no type. A dead core is reported by `Core.run`.
-            self._counts_steps = False  # A user's own worker need not.
+        except Exception:
+            # A user's own worker may lack the method. If the core died, `Core.run` reports it.
+            self._counts_steps = False
 
     async def metrics(self) -> list[Metric]:
-        with suppress(TimeoutError):  # A long step must not cost the scrape.
+        with suppress(TimeoutError):  # During a long step, the scrape gets the last values.
             await asyncio.wait_for(self.read_counters(), _FRESH_METRICS_WAIT_S)
         return [
             *(family for family in REGISTRY.collect() if family.name.startswith("vllm:")),
@@ -87,15 +97,14 @@ class Rank:
             *metrics.ubatch_metrics(self._ubatch_steps),
         ]
 
-    async def record_usage(self, usage: list[Any]) -> None:
-        """Take a Gateway's figures. Only a Gateway sees requests as users do, without probes."""
+    async def record_usage(self, usage: list[UsageEntry]) -> None:
         for entry in usage:
             if isinstance(entry, IterationStats):
                 self._vllm_stats.record(None, entry, engine_idx=self._index)
-            elif isinstance(entry, metrics.AdaptiveOutcome):
+            elif isinstance(entry, AdaptiveOutcome):
                 self._adaptive.record(entry)
             else:
-                self._vllm_stats.record_admission_rejection(entry)
+                self._vllm_stats.record_admission_rejection(entry.reason)
 
     def record_step(self, scheduler_stats: Any) -> None:
         self.kv_cache_usage = scheduler_stats.kv_cache_usage
@@ -106,7 +115,9 @@ class Rank:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             self._vllm_stats.log()
 
-    def _heard(self, status: SchedulerStatus) -> SchedulerStatus:
+    def _remember(self, status: SchedulerStatus) -> SchedulerStatus:
+        if status.version == self._authored_version:
+            status = status.model_copy(update={"author": self._author})
         self.status = status
         self._answered_at = time.monotonic()
         return status

@@ -1,4 +1,7 @@
-"""Which rank gets a request. The lightest rank decides whether a step splits, so keep them even."""
+"""Which rank gets a request.
+
+A step splits into microbatches only if every rank has enough tokens, so loads are kept even.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

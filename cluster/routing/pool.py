@@ -4,26 +4,27 @@ import asyncio
 import itertools
 import pickle
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
 from cluster.routing.choice import Load, in_whole_groups, least_loaded
 from cluster.routing.failover import with_failover
+from cluster.services import EngineService
 from cluster.stream import Delta, GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import PeerLost
+from cluster.transport.rpc import Args, PeerLost, Reply
 from scheduler_plugin.hints import Lane
 
 NO_ENGINE = "No engine group is running. Retry the request shortly."
 
 
 class EnginePool:
-    """Generates only on engines of `edition`: during a redeploy, others may run another model."""
+    """Uses only the engines with `config_hash`. During a redeploy, others may run another model."""
 
-    def __init__(self, fleet: Fleet, edition: str = "") -> None:
+    def __init__(self, fleet: Fleet[EngineService], config_hash: str = "") -> None:
         self.fleet = fleet
-        self._edition = edition
+        self._config_hash = config_hash
         self._id = uuid.uuid4().hex
         self._sent = Load()
         self._turns = itertools.count()
@@ -40,7 +41,7 @@ class EnginePool:
 
     def route(self, request: GenerationRequest) -> str:
         """The id of the engine that should serve `request`."""
-        # A pin outlasts the engine's listing: a draining engine still serves its own chains.
+        # A draining engine is no longer listed, but still serves the requests pinned to it.
         if request.engine is not None and self._can_continue_on(request.engine):
             return request.engine
         if request.lane is Lane.PROBE:
@@ -56,10 +57,15 @@ class EnginePool:
             await self.fleet.wait_until(lambda: self._routable)
             _, peer = self.fleet.linked[self._routable[0].id]
             with suppress(PeerLost):
-                return pickle.loads(await peer.call("pickled_config"))
+                return pickle.loads(await peer.call(EngineService.pickled_config))
             await asyncio.sleep(0.1)
 
-    async def call_all(self, method: str, *args: Any, timeout_s: float) -> dict[Member, Any]:
+    async def call_all(
+        self,
+        method: Callable[[EngineService, *Args], Awaitable[Reply]],
+        *args: *Args,
+        timeout_s: float,
+    ) -> dict[Member, Reply | BaseException]:
         """Call every engine at once. One that fails or is late answers with the exception."""
         linked = list(self.fleet.linked.values())
         replies = await asyncio.gather(
@@ -71,7 +77,9 @@ class EnginePool:
             member: reply for (member, _), reply in zip(linked, replies, strict=True)
         }
 
-    def tell(self, engine: str, method: str, *args: Any) -> None:
+    def tell(
+        self, engine: str, method: Callable[[EngineService, *Args], Awaitable[None]], *args: *Args
+    ) -> None:
         """Call one engine without waiting, if it is still there."""
         if engine in self.fleet.linked:
             self.fleet.linked[engine][1].tell(method, *args)
@@ -80,7 +88,7 @@ class EnginePool:
         engine = self.route(request)
         _, peer = self.fleet.linked[engine]
         with self._sent.add(engine, request.new_prompt_tokens) as claim:
-            async with aclosing(peer.stream("generate", request, self._id)) as deltas:
+            async with aclosing(peer.stream(EngineService.generate, request, self._id)) as deltas:
                 async for delta in deltas:
                     claim.prefilled()
                     yield delta
@@ -97,4 +105,4 @@ class EnginePool:
 
     def _refresh(self) -> None:
         running = (m for m in self.fleet.listed.values() if m.id in self.fleet.linked)
-        self._routable = in_whole_groups(m for m in running if m.edition == self._edition)
+        self._routable = in_whole_groups(m for m in running if m.config_hash == self._config_hash)

@@ -30,9 +30,9 @@ def metadata_of(member: Member) -> dict[str, Any]:
     return {_METADATA_KEY: member}
 
 
-def follow(deployment: str) -> Fleet:
+def follow(deployment: str) -> Fleet[Any]:
     """A fleet that tracks the running replicas of a deployment of this application."""
-    fleet = Fleet()
+    fleet: Fleet[Any] = Fleet()
 
     def update(targets: Any) -> None:
         metadata = (replica.replica_metadata for replica in targets.running_replicas)
@@ -40,7 +40,7 @@ def follow(deployment: str) -> Fleet:
 
     application = serve.get_replica_context().app_name
     topic = LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(deployment, application)
-    # Its pending poll keeps the client alive.
+    # We keep no reference to the client, because its pending poll holds one.
     LongPollClient(
         _get_global_client()._controller,
         {topic: update},

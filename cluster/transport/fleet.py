@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Generic
 
 from cluster.transport.link import Address, connect
-from cluster.transport.rpc import Peer
+from cluster.transport.rpc import Peer, Service
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,18 +23,19 @@ class Member:
     group: str = ""
     rank: int = 0
     group_size: int = 1
-    edition: str = ""
+    config_hash: str = ""
+    """`EngineSpec.config_hash` of the options that it was deployed with."""
 
 
-class Fleet:
+class Fleet(Generic[Service]):
     """A replica that is no longer listed keeps its link, so that its streams can finish."""
 
     def __init__(self) -> None:
         self.listed: dict[str, Member] = {}
         """The replicas that Serve says are running."""
-        self.linked: dict[str, tuple[Member, Peer]] = {}
+        self.linked: dict[str, tuple[Member, Peer[Service]]] = {}
         self.on_change: Callable[[], None] = lambda: None
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._link_tasks: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._heard_from_serve = False
 
@@ -46,8 +48,8 @@ class Fleet:
 
     def link(self, member: Member) -> None:
         """Connect to a replica, listed or not."""
-        if member.id not in self._keepers:
-            self._keepers[member.id] = asyncio.create_task(self._keep_linked(member))
+        if member.id not in self._link_tasks:
+            self._link_tasks[member.id] = asyncio.create_task(self._keep_linked(member))
 
     def is_complete(self) -> bool:
         """Whether every running replica is linked."""
@@ -58,8 +60,8 @@ class Fleet:
             await self._changed.wait()
 
     def close(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.cancel()
+        for task in self._link_tasks.values():
+            task.cancel()
 
     async def _keep_linked(self, member: Member) -> None:
         try:
@@ -68,11 +70,11 @@ class Fleet:
                 await asyncio.sleep(_RECONNECT_DELAY_S)
                 await self._hold_link(member)
         finally:
-            del self._keepers[member.id]
+            del self._link_tasks[member.id]
 
     async def _hold_link(self, member: Member) -> None:
         try:
-            peer = Peer(await connect(member.address))
+            peer: Peer[Service] = Peer(await connect(member.address))
         except OSError:
             return
         self.linked[member.id] = member, peer
@@ -87,7 +89,7 @@ class Fleet:
             self._drop_group_of(member)
 
     def _drop_group_of(self, lost: Member) -> None:
-        # The other ranks of a group wait for this one in a collective: their streams are stuck.
+        # The group's other ranks wait for the lost one in a collective, so their streams are stuck.
         if lost.group_size > 1 and lost.id in self.listed:
             for member, peer in self.linked.values():
                 if member.group == lost.group:

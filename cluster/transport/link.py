@@ -41,7 +41,7 @@ class Link:
         self._writer = writer
         self._outbox: list[Any] = []
         self._silent_s = 0
-        self._heartbeat = asyncio.create_task(self._beat())
+        self._heartbeat = asyncio.create_task(self._send_heartbeats())
 
     @property
     def closed(self) -> bool:
@@ -88,8 +88,8 @@ class Link:
         else:
             self._writer.write(_FRAME_LENGTH.pack(len(frame)) + frame)
 
-    async def _beat(self) -> None:
-        # Beats are counted, not timed, so that a pause of our own is not held against the peer.
+    async def _send_heartbeats(self) -> None:
+        # Silence is counted in heartbeats, so pausing this process does not close the link.
         while self._silent_s < SILENCE_LIMIT_S:
             await asyncio.sleep(1)
             self._silent_s += 1
@@ -106,7 +106,7 @@ async def listen(
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs a traceback for each handler that is cancelled as the loop ends.
         with suppress(asyncio.CancelledError):
-            if await _hears(reader, client_secret):
+            if await _receives_secret(reader, client_secret):
                 writer.write(server_secret)
                 await serve(Link(reader, writer))
         writer.close()
@@ -121,13 +121,13 @@ async def connect(address: Address) -> Link:
     async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
         reader, writer = await asyncio.open_connection(address.host, address.port)
     writer.write(address.client_secret)
-    if not await _hears(reader, address.server_secret):
+    if not await _receives_secret(reader, address.server_secret):
         writer.close()
         raise ConnectionError(f"{address.host}:{address.port} failed the handshake")
     return Link(reader, writer)
 
 
-async def _hears(reader: asyncio.StreamReader, secret: bytes) -> bool:
+async def _receives_secret(reader: asyncio.StreamReader, secret: bytes) -> bool:
     try:
         async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
             return hmac.compare_digest(await reader.readexactly(len(secret)), secret)

@@ -1,17 +1,25 @@
-"""Calls and streams over a link. `Endpoint` serves an object's methods; `Peer` calls them."""
+"""Calls and streams over a link. `Endpoint` serves an object's methods; `Peer` calls them.
+
+Both are generic in the Protocol that lists those methods: see `cluster/services.py`.
+"""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from enum import IntEnum, auto
-from typing import Any
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
+from cluster.messages import LoadByPool
 from cluster.stream import GenerationFailed
 from cluster.transport.link import Address, Link, listen
 
 logger = logging.getLogger("ray.serve")
+
+Service = TypeVar("Service")
+Args = TypeVarTuple("Args")
+Reply = TypeVar("Reply")
 
 
 class PeerLost(ConnectionError):
@@ -19,6 +27,8 @@ class PeerLost(ConnectionError):
 
 
 class _Kind(IntEnum):
+    """A message is a plain tuple, which pickles fastest: (kind, call id, payload)."""
+
     CALL = auto()
     STREAM = auto()
     CANCEL = auto()
@@ -28,20 +38,20 @@ class _Kind(IntEnum):
     NOTICE = auto()
 
 
-class Endpoint:
+class Endpoint(Generic[Service]):
     """Serves `service`'s methods. What a client started is cancelled when its link closes."""
 
     address: Address
 
-    def __init__(self, service: object) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
         self._links: set[Link] = set()
-        self._notice: Any = None
+        self._notice: LoadByPool | None = None
 
     async def start(self, host: str) -> None:
         self._server, self.address = await listen(host, self._serve)
 
-    def publish(self, notice: Any) -> None:
+    def publish(self, notice: LoadByPool) -> None:
         """Set `Peer.notice` at every client, present and future."""
         self._notice = notice
         for link in self._links:
@@ -93,11 +103,12 @@ class Endpoint:
             link.send((_Kind.ERROR, call_id, GenerationFailed(str(error), "internal")))
 
 
-class Peer:
+class Peer(Generic[Service]):
     """The client of one `Endpoint`. Replies arrive only while `run` does."""
 
     def __init__(self, link: Link) -> None:
-        self.notice: Any = None
+        self.notice: LoadByPool | None = None
+        """What the endpoint last published."""
         self._link = link
         self._call_ids = itertools.count(1)
         self._inboxes: dict[int, asyncio.Queue[tuple[_Kind, Any]]] = {}
@@ -118,12 +129,14 @@ class Peer:
     def close(self) -> None:
         self._link.abort()
 
-    def tell(self, method: str, *args: Any) -> None:
+    def tell(self, method: Callable[[Service, *Args], Awaitable[None]], *args: *Args) -> None:
         """Call without waiting. The call is lost if the link is."""
-        self._link.send((_Kind.CALL, next(self._call_ids), (method, args)))
+        self._link.send((_Kind.CALL, next(self._call_ids), (_name_of(method), args)))
 
-    async def call(self, method: str, *args: Any) -> Any:
-        call_id, inbox = self._open(_Kind.CALL, method, args)
+    async def call(
+        self, method: Callable[[Service, *Args], Awaitable[Reply]], *args: *Args
+    ) -> Reply:
+        call_id, inbox = self._open(_Kind.CALL, _name_of(method), args)
         try:
             kind, payload = await inbox.get()
         finally:
@@ -132,9 +145,11 @@ class Peer:
             raise payload
         return payload
 
-    async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
+    async def stream(
+        self, method: Callable[[Service, *Args], AsyncGenerator[Reply, None]], *args: *Args
+    ) -> AsyncGenerator[Reply, None]:
         """Yield what the remote generator yields. Closing this one closes that one."""
-        call_id, inbox = self._open(_Kind.STREAM, method, args)
+        call_id, inbox = self._open(_Kind.STREAM, _name_of(method), args)
         kind = _Kind.ITEM
         try:
             while kind == _Kind.ITEM:
@@ -157,3 +172,8 @@ class Peer:
         self._inboxes[call_id] = asyncio.Queue()
         self._link.send((kind, call_id, (method, args)))
         return call_id, self._inboxes[call_id]
+
+
+def _name_of(method: Callable[..., object] | str) -> str:
+    """A bare name works too, but mypy cannot check the call."""
+    return method if isinstance(method, str) else method.__name__

@@ -1,11 +1,11 @@
-"""The server's settings, a request's fields, the options they resolve to, and the report."""
+"""The server's settings, a request's fields, and how they resolve to the loop's options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from cluster.messages import LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
 from deployments.adaptive.presets import WINDOWS, Effort, preset_for
 
@@ -53,42 +53,6 @@ class AdaptiveSettings(BaseModel):
             raise InvalidOption("adaptive_compute.method", str(error)) from error
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    """How the loop runs for one request."""
-
-    method: str
-    token_interval: int
-    prompt: str
-    threshold: float
-    window: int
-    must_close_thinking: bool
-    ignores_closing_brace: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Report:
-    """What the loop has spent on one choice."""
-
-    exit: Literal["early", "natural", "length"] = "natural"
-    probes: int = 0
-    probe_tokens: int = 0
-    discarded_tokens: int = 0
-    confidence: float = 0.0
-    """The method's confidence at the last probe."""
-    probe_latencies: tuple[float, ...] = ()
-    """Seconds that each probe took. For metrics only."""
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "exit": self.exit,
-            "probes": self.probes,
-            "probe_tokens": self.probe_tokens,
-            "discarded_tokens": self.discarded_tokens,
-            "confidence": self.confidence,
-        }
-
-
 class InvalidOption(ValueError):
     """A field has a value that we cannot use. The message starts with the field's name."""
 
@@ -103,7 +67,7 @@ class InvalidOption(ValueError):
 
 def resolve(
     settings: AdaptiveSettings, body: Mapping[str, Any], model: str, has_markers: bool
-) -> Options | None:
+) -> LoopOptions | None:
     """The options for a request whose extra fields are `body`. None if the loop does not run."""
     field, dynasor = body.get("adaptive_compute"), body.get("dynasor")
     if not isinstance(field, bool | dict | None):
@@ -120,13 +84,13 @@ def resolve(
     return options_for(_overridden(settings, asked), model, has_markers)
 
 
-def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True) -> Options:
+def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True) -> LoopOptions:
     """Fill in what `settings` leave unset from the model's preset."""
     preset = preset_for(model)
     threshold = settings.threshold
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
-    return Options(
+    return LoopOptions(
         method=settings.method,
         token_interval=settings.token_interval,
         prompt=settings.prompt or load_method(settings.method).default_prompt,

@@ -8,7 +8,7 @@ from typing import Any
 from cluster.autoscaling import report
 from cluster.config import ENGINE
 from cluster.routing.pool import EnginePool
-from cluster.stream import Delta, GenerationRequest
+from cluster.stream import Delta, GenerationRequest, TokenSource
 from cluster.transport import discovery
 from cluster.transport.fleet import Member
 from cluster.transport.rpc import Endpoint
@@ -24,13 +24,13 @@ class AdaptiveCompute:
     _streams = 0
 
     async def __init__(  # type: ignore[misc]
-        self, settings: AdaptiveSettings, edition: str, capacity: int, _engines: object
+        self, settings: AdaptiveSettings, config_hash: str, capacity: int, _engines: object
     ) -> None:
-        self._edition = edition
+        self._config_hash = config_hash
         self._capacity = capacity
-        pool = EnginePool(discovery.follow(ENGINE), edition)
+        pool = EnginePool(discovery.follow(ENGINE), config_hash)
         self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
-        self._endpoint = Endpoint(self)
+        self._endpoint = Endpoint[TokenSource](self)
         await self._endpoint.start(discovery.node_ip())
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
@@ -43,13 +43,15 @@ class AdaptiveCompute:
             self._streams -= 1
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        member = Member(discovery.replica_id(), self._endpoint.address, edition=self._edition)
+        member = Member(
+            discovery.replica_id(), self._endpoint.address, config_hash=self._config_hash
+        )
         return discovery.metadata_of(member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return report(self._streams / self._capacity)
 
     async def __del__(self) -> None:
-        """Serve sees no requests on a link, so the drain is ours."""
+        """Wait for our streams: they came over links, so Serve does not wait for them."""
         while self._streams:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_S)

@@ -1,7 +1,5 @@
 """The stop rules. To add your own, subclass `Method` and name it by import path."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import pkgutil
@@ -11,12 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from cluster.messages import LoopOptions
 from deployments.adaptive.answers import BOX, asks_for_box, same_answer
-
-if TYPE_CHECKING:
-    from deployments.adaptive.config import Options
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +37,7 @@ class Method(ABC):
     is_rationed: ClassVar[bool] = True
     """Whether its probes are held to a small share of the output. See `Schedule`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LoopOptions) -> None:
         self.options = options
 
     def is_probe_point(self, before: str, upcoming: str, waited: int) -> bool:

@@ -12,10 +12,10 @@ import msgspec
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
+from cluster.messages import LoopReport
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
 from deployments.adaptive.answers import read_answer
 from deployments.adaptive.chain import Chain
-from deployments.adaptive.config import Report
 from deployments.adaptive.methods import Probe, load_method
 from deployments.adaptive.schedule import Schedule
 from deployments.adaptive.vocabulary import Vocabulary
@@ -46,8 +46,8 @@ class Prober:
         self._suffix = backend.vocabulary.encode(self._method.options.prompt)
         self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
         self._max_tokens = min(request.core.sampling_params.max_tokens, self._context_left)
-        self._stamped: Report | None = None
-        self.report = Report()
+        self._stamped: LoopReport | None = None
+        self.report = LoopReport()
 
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""

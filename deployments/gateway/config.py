@@ -1,4 +1,4 @@
-"""The front door's size and limits."""
+"""How many Gateways run, and the limits that they put on requests."""
 
 from typing import Literal
 

@@ -36,9 +36,9 @@ class Gateway:
         *_reached_over_links: object,
     ) -> None:
         args = vllm_options.parse(spec.options)
-        pool = EnginePool(discovery.follow(ENGINE), spec.edition)
+        pool = EnginePool(discovery.follow(ENGINE), spec.config_hash)
         adaptive = discovery.follow(ADAPTIVE_COMPUTE)
-        dispatcher = Dispatcher(pool, adaptive, spec.edition)
+        dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
         usage = UsageReporter(pool)
         openai_app = await build_openai_app(args, settings, dispatcher, pool, usage)
         self._front_end = openai_app.state.engine_client
@@ -50,7 +50,7 @@ class Gateway:
             admin_key=admin_key.from_environment() or builder_admin_key.get_secret_value(),
             max_body_bytes=settings.gateway.max_body_bytes,
         )
-        # Or the first requests would go without the loop.
+        # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
         logger.info("thinkserve is ready to serve %s.", args.model)
 

@@ -13,10 +13,12 @@ from cluster.transport.fleet import Fleet
 class Dispatcher:
     """The loop only saves tokens, so without a replica to run it a request goes on without it."""
 
-    def __init__(self, engines: TokenSource, adaptive: Fleet, edition: str = "") -> None:
+    def __init__(
+        self, engines: TokenSource, adaptive: Fleet[TokenSource], config_hash: str = ""
+    ) -> None:
         self._engines = engines
         self._adaptive = adaptive
-        self._edition = edition
+        self._config_hash = config_hash
         self._sent = Load()
         self._turns = itertools.count()
 
@@ -27,7 +29,7 @@ class Dispatcher:
 
     def loop_replicas(self) -> list[str]:
         running = (m for m in self._adaptive.listed.values() if m.id in self._adaptive.linked)
-        return [member.id for member in running if member.edition == self._edition]
+        return [member.id for member in running if member.config_hash == self._config_hash]
 
     async def _through_the_loop(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if not (replicas := self.loop_replicas()):
@@ -35,6 +37,6 @@ class Dispatcher:
         replica = least_loaded(replicas, self._sent.tokens.__getitem__, next(self._turns))
         _, peer = self._adaptive.linked[replica]
         with self._sent.add(replica, 0):
-            async with aclosing(peer.stream("generate", request)) as deltas:
+            async with aclosing(peer.stream(TokenSource.generate, request)) as deltas:
                 async for delta in deltas:
                     yield delta

@@ -70,11 +70,13 @@ def _each_rank(spec, gpus_per_node):
     for index, arrival in enumerate(arrivals):
         first = index - index % spec.group_size
         group = arrivals[first : first + spec.group_size]
-        seat = gang.seat_of(arrival.replica, "", group) if len(group) > 1 else gang.Seat("")
+        placement = (
+            gang.placement_of(arrival.replica, "", group) if len(group) > 1 else gang.Placement("")
+        )
         given = {"device_ids": boot.device_ids(list(map(str, arrival.gpus)))}
         try:
-            config = boot.engine_config(spec, seat.options | (given if arrival.gpus else {}))
-            boot.check_nodes(config, seat.nodes)
+            config = boot.engine_config(spec, placement.options | (given if arrival.gpus else {}))
+            boot.check_nodes(config, placement.nodes)
         except ValueError as error:
             return Outcome(str(error).splitlines(), spec.options)
         outcome.ranks.append(_summary(config))

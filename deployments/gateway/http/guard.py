@@ -1,4 +1,4 @@
-"""The front door: which routes exist, who may use them, and how large a body may be."""
+"""Check each request's route, key and body before an app sees it."""
 
 import hashlib
 import hmac
@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deployments.gateway.config import MAX_NESTING
 from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.routes import App, Key, route_for
 
-_MODEL_ROUTES = re.compile(
-    r"/v1/(chat/completions|completions|models|responses(/[^/]+(/cancel)?)?)|/(de)?tokenize"
+_NEEDS_ADMIN_KEY = (
+    "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
 )
-_OPEN_ROUTES = ("/health", "/metrics")
 _RETRY_AFTER = (b"retry-after", b"1")
 
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -35,41 +35,34 @@ class Guard:
         admin_key: str,
         max_body_bytes: int,
     ) -> None:
-        self._openai_app = openai_app
-        self._operator_app = operator_app
+        self._apps = {App.OPENAI: openai_app, App.OPERATOR: operator_app}
         self._api_keys = [_digest(key.encode()) for key in api_keys]
         self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
         self._max_body_bytes = max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._openai_app(scope, receive, send)
+            return await self._apps[App.OPENAI](scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
 
         app = self._choose_app(scope)
         body = app if isinstance(app, Response) else await self._read_body(scope, receive)
-        if isinstance(body, Response):  # A refusal, by either.
+        if isinstance(body, Response):  # The route check or the body check refused the request.
             return await body(scope, receive, send)
         return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
 
     def _choose_app(self, scope: Scope) -> ASGIApp:
-        path = get_route_path(scope)
-        if _MODEL_ROUTES.fullmatch(path):
-            is_open = not self._api_keys or scope["method"] == "OPTIONS"
-            if is_open or _bears_one_of(self._api_keys, scope):
-                return self._openai_app
-            return JSONResponse({"error": "Unauthorized"}, 401)  # As vLLM words it.
-        if path in _OPEN_ROUTES:
-            return self._operator_app
-        if not path.startswith("/admin/"):
+        route = route_for(get_route_path(scope))
+        if route is None:
             return JSONResponse({"detail": "Not Found"}, 404)
-        if _bears_one_of(self._admin_keys, scope):
-            return self._operator_app
-        message = (
-            "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
-        )
-        return error_response(401, message, headers={"WWW-Authenticate": "Bearer"})
+        # A browser's CORS preflight carries no key.
+        needs_api_key = route.key is Key.API and self._api_keys and scope["method"] != "OPTIONS"
+        if needs_api_key and not _bears_one_of(self._api_keys, scope):
+            return JSONResponse({"error": "Unauthorized"}, 401)  # As vLLM words it.
+        if route.key is Key.ADMIN and not _bears_one_of(self._admin_keys, scope):
+            return error_response(401, _NEEDS_ADMIN_KEY, headers={"WWW-Authenticate": "Bearer"})
+        return self._apps[route.app]
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | Response:
         limit = self._max_body_bytes

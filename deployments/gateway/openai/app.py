@@ -38,7 +38,7 @@ async def build_openai_app(
     chunks = ChunkBudget(settings.gateway.chunks_per_s)
     front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
     app = build_app(args, _TASKS, config.model_config)
-    # Its series would describe one Gateway only. Serve's proxy counts HTTP requests.
+    # vLLM's HTTP series would describe one Gateway only. Serve's proxy counts HTTP requests.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
     app.state.server = SimpleNamespace(should_exit=False)
@@ -51,7 +51,7 @@ async def build_openai_app(
 
 
 def _adapt_to_gateway(config: VllmConfig, args: argparse.Namespace, settings: Settings) -> None:
-    """`config` is one rank's. The Gateway stands before them all, perhaps on a node with no GPU."""
+    """`config` is one rank's. The Gateway serves all ranks, perhaps from a node with no GPU."""
     parallel = config.parallel_config
     parallel.data_parallel_external_lb = False
     parallel.data_parallel_size = parallel.data_parallel_size_local = args.data_parallel_size

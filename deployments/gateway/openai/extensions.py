@@ -10,9 +10,9 @@ from typing import Any
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 
-from cluster.metrics import AdaptiveOutcome
-from deployments.adaptive.config import InvalidOption, Options
-from deployments.gateway.openai.request_context import TICKET_KEY, Ticket
+from cluster.messages import AdaptiveOutcome, LoopOptions
+from deployments.adaptive.config import InvalidOption
+from deployments.gateway.openai.request_context import CONTEXT_KEY, RequestContext
 from deployments.gateway.openai.usage import UsageReporter
 
 FIELD = "adaptive_compute"
@@ -24,7 +24,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete")
 
 class Extensions:
     def __init__(
-        self, resolve: Callable[[Mapping[str, Any]], Options | None], usage: UsageReporter
+        self, resolve: Callable[[Mapping[str, Any]], LoopOptions | None], usage: UsageReporter
     ) -> None:
         self._resolve = resolve
         self._usage = usage
@@ -37,61 +37,61 @@ class Extensions:
         ):
             setattr(serving, method, self._wrap(getattr(serving, method), annotate))
 
-    def _wrap(self, handler: Handler, annotate: Callable[[Any, Ticket], Any]) -> Handler:
+    def _wrap(self, handler: Handler, annotate: Callable[[Any, RequestContext], Any]) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
-            ticket = self._issue_ticket(request.model_extra or {})
-            ticket.keeps_chunks = _needs_single_tokens(request)
-            if ticket.options is None and ticket.deadline is None and not ticket.keeps_chunks:
+            context = self._context_for(request.model_extra or {})
+            context.keeps_chunks = _needs_single_tokens(request)
+            if context.options is None and context.deadline is None and not context.keeps_chunks:
                 return await handler(request, raw_request)
-            request.vllm_xargs = {**(request.vllm_xargs or {}), TICKET_KEY: ticket}
+            request.vllm_xargs = {**(request.vllm_xargs or {}), CONTEXT_KEY: context}
             result = await handler(request, raw_request)
             if isinstance(result, AsyncGenerator):
-                return _annotated(result, annotate, ticket)
-            return annotate(result, ticket)
+                return _annotated(result, annotate, context)
+            return annotate(result, context)
 
         return handle
 
-    def _issue_ticket(self, fields: Mapping[str, Any]) -> Ticket:
+    def _context_for(self, fields: Mapping[str, Any]) -> RequestContext:
         try:
-            return Ticket(self._resolve(fields), _deadline(fields.get("deadline_ms")))
+            return RequestContext(self._resolve(fields), _deadline(fields.get("deadline_ms")))
         except InvalidOption as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
 
-    def _annotate_choices(self, result: Any, ticket: Ticket) -> Any:
+    def _annotate_choices(self, result: Any, context: RequestContext) -> Any:
         """`result` is a whole completion, an error, or a piece of an event stream."""
         if not isinstance(result, str):
             for choice in getattr(result, "choices", ()):
-                if report := self._finish(ticket, choice.index, choice.finish_reason == "length"):
+                if report := self._finish(context, choice.index, choice.finish_reason == "length"):
                     setattr(choice, FIELD, report)
             return result
         # Inside a JSON string these quotes would be escaped, so content cannot match.
         if '"finish_reason":"' not in result:
             return result
-        return "\n".join(self._annotate_line(line, ticket) for line in result.split("\n"))
+        return "\n".join(self._annotate_line(line, context) for line in result.split("\n"))
 
-    def _annotate_line(self, line: str, ticket: Ticket) -> str:
+    def _annotate_line(self, line: str, context: RequestContext) -> str:
         if not line.startswith("data: {"):
             return line
         chunk = json.loads(line.removeprefix("data: "))
         for choice in chunk.get("choices", ()):
             reason = choice.get("finish_reason")
-            if reason and (report := self._finish(ticket, choice["index"], reason == "length")):
+            if reason and (report := self._finish(context, choice["index"], reason == "length")):
                 choice[FIELD] = report
         return "data: " + json.dumps(chunk, ensure_ascii=False, separators=(",", ":"))
 
-    def _annotate_response(self, result: Any, ticket: Ticket) -> Any:
+    def _annotate_response(self, result: Any, context: RequestContext) -> Any:
         """`result` is a whole response, an error, or one event."""
         response = result.response if getattr(result, "type", "") in _LAST_EVENTS else result
         status = getattr(response, "status", None)
         if status in ("completed", "incomplete") and (
-            report := self._finish(ticket, len(ticket.choices) - 1, status == "incomplete")
+            report := self._finish(context, len(context.choices) - 1, status == "incomplete")
         ):
             setattr(response, FIELD, report)
         return result
 
-    def _finish(self, ticket: Ticket, index: int, ran_out: bool) -> dict[str, Any] | None:
+    def _finish(self, context: RequestContext, index: int, ran_out: bool) -> dict[str, Any] | None:
         """Count a finished choice, and return its report if the loop ran."""
-        if not ticket.choices or (report := ticket.choices[index].report) is None:
+        if not context.choices or (report := context.choices[index].report) is None:
             return None
         if ran_out and report.exit != "early":
             report = replace(report, exit="length")
@@ -102,16 +102,18 @@ class Extensions:
             report.discarded_tokens,
             report.probe_latencies,
         )
-        self._usage.add(ticket.choices[index].engine, outcome)
+        self._usage.add(context.choices[index].engine, outcome)
         return report.as_json()
 
 
 async def _annotated(
-    stream: AsyncGenerator[Any, None], annotate: Callable[[Any, Ticket], Any], ticket: Ticket
+    stream: AsyncGenerator[Any, None],
+    annotate: Callable[[Any, RequestContext], Any],
+    context: RequestContext,
 ) -> AsyncGenerator[Any, None]:
     async with aclosing(stream):
         async for piece in stream:
-            yield annotate(piece, ticket)
+            yield annotate(piece, context)
 
 
 def _needs_single_tokens(request: Any) -> bool:

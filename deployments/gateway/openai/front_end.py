@@ -14,6 +14,7 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import async_llm
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
+from cluster.services import EngineService
 from deployments.gateway.openai.pacing import ChunkBudget, PacedCollector, may_merge
 from deployments.gateway.openai.remote_core import RemoteCore
 from deployments.gateway.openai.usage import UsageReporter
@@ -35,7 +36,7 @@ class FrontEnd(async_llm.AsyncLLM):
     ) -> None:
         self._pool = pool
         self._chunks = chunks
-        # For good, since `AsyncLLM` makes a collector for each request.
+        # This patch is never undone, because `AsyncLLM` makes a collector for each request.
         async_llm.RequestOutputCollector = PacedCollector
         with _patch_collaborators(core, usage):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=log_requests)
@@ -55,7 +56,9 @@ class FrontEnd(async_llm.AsyncLLM):
 
     async def add_lora(self, lora_request: Any) -> bool:
         """Load it now to find a bad adapter at start-up. Later engines load it on first use."""
-        replies = await self._pool.call_all("add_lora", lora_request, timeout_s=_LORA_TIMEOUT_S)
+        replies = await self._pool.call_all(
+            EngineService.add_lora, lora_request, timeout_s=_LORA_TIMEOUT_S
+        )
         for reply in replies.values():
             if isinstance(reply, Exception) and not isinstance(reply, ConnectionError):
                 raise reply

@@ -12,7 +12,7 @@ from typing import Any
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from deployments.gateway.openai.request_context import TICKET_KEY, Ticket
+from deployments.gateway.openai.request_context import CONTEXT_KEY, RequestContext
 
 MAX_HOLD_S = 0.5
 """No token waits longer than this to be merged, whatever the load."""
@@ -21,7 +21,7 @@ _BURST_S = 0.25
 
 
 class ChunkBudget:
-    """Turns to send, shared by all streams. Within the rate, every turn has already come."""
+    """A rate limit on chunks, shared by all streams. Below the rate, no stream waits."""
 
     def __init__(self, chunks_per_s: float) -> None:
         self._spacing_s = 1 / chunks_per_s
@@ -36,17 +36,17 @@ class ChunkBudget:
 
 def may_merge(params: SamplingParams) -> bool:
     """With `n>1`, one choice's first token would wait for another's turn."""
-    ticket = (params.extra_args or {}).get(TICKET_KEY)
+    context = (params.extra_args or {}).get(CONTEXT_KEY)
     return (
         params.output_kind is RequestOutputKind.DELTA
         and params.n == 1
         and params.stream_interval is None
-        and not (isinstance(ticket, Ticket) and ticket.keeps_chunks)
+        and not (isinstance(context, RequestContext) and context.keeps_chunks)
     )
 
 
 class PacedCollector(RequestOutputCollector):
-    """vLLM merges what a reader has not yet taken, so holding a stream back is all it takes.
+    """Delays a stream's reader. vLLM then merges the tokens that have not yet been read.
 
     The first token, the last and an error are never held. Nor is anything without a `budget`.
     """
@@ -61,14 +61,14 @@ class PacedCollector(RequestOutputCollector):
     def put(self, output: Any) -> None:
         failed = isinstance(output, Exception)
         if failed and self.output is not None:
-            self._error = output  # vLLM would put it in the place of the held tokens.
+            self._error = output  # vLLM would replace the held tokens with the error.
         else:
             super().put(output)
         if failed or output.finished:
             self._ended.set()
 
     def get_nowait(self) -> None:
-        """Sends vLLM on to `get`."""
+        """Returns nothing, so that vLLM calls `get`."""
 
     async def get(self) -> Any:
         if (wait_s := self._turn - time.monotonic()) > 0:

@@ -1,4 +1,4 @@
-"""What vLLM's front end takes for its engine core: in truth, token streams from other actors."""
+"""Stands in for vLLM's engine core client, and gets its tokens from other actors."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
-from deployments.gateway.openai.request_context import TICKET_KEY, Choice, Ticket
+from deployments.gateway.openai.request_context import CONTEXT_KEY, Choice, RequestContext
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,7 +21,7 @@ class RemoteCore:
     """The part of `EngineCoreClient` that `AsyncLLM` needs in order to generate."""
 
     engine_ranks_managed = (0,)
-    # One engine's death is not the Gateway's: it fails, or fails over, only its own requests.
+    # When an engine dies, only its own requests fail or move. The Gateway lives on.
     resources = SimpleNamespace(engine_dead=False)
 
     def __init__(self, source: TokenSource) -> None:
@@ -34,7 +34,7 @@ class RemoteCore:
         return ("generate",)
 
     async def add_request_async(self, core: EngineCoreRequest) -> None:
-        request, choice = _redeem_ticket(core)
+        request, choice = _unpack_context(core)
         self._streams[request.id] = asyncio.create_task(self._relay(request, choice))
         self._streams[request.id].add_done_callback(lambda _: self._streams.pop(request.id, None))
 
@@ -55,7 +55,7 @@ class RemoteCore:
         return EngineCoreOutputs(engine_index=engine, outputs=outputs, timestamp=timestamp)
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """The engines are Serve's to stop."""
+        """Serve stops the engines."""
 
     async def _relay(self, request: GenerationRequest, choice: Choice) -> None:
         request_id = request.id
@@ -77,16 +77,16 @@ class RemoteCore:
         self._arrived.set()
 
 
-def _redeem_ticket(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:
+def _unpack_context(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:
     choice = Choice()
     extra_args: dict[str, Any] = core.sampling_params.extra_args or {}
-    if not isinstance(ticket := extra_args.get(TICKET_KEY), Ticket):
+    if not isinstance(context := extra_args.get(CONTEXT_KEY), RequestContext):
         return GenerationRequest(core), choice
-    ticket.choices.append(choice)
+    context.choices.append(choice)
     core = copy(core)
     core.sampling_params = copy(core.sampling_params)
-    core.sampling_params.extra_args = {k: v for k, v in extra_args.items() if k != TICKET_KEY}
-    return GenerationRequest(core, deadline=ticket.deadline, adaptive=ticket.options), choice
+    core.sampling_params.extra_args = {k: v for k, v in extra_args.items() if k != CONTEXT_KEY}
+    return GenerationRequest(core, deadline=context.deadline, adaptive=context.options), choice
 
 
 def _failed(request_id: str, failure: GenerationFailed) -> Delta:

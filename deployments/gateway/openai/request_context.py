@@ -1,27 +1,27 @@
-"""What one HTTP request tells the token layer, and hears back, past vLLM's own code."""
+"""What an HTTP request passes through vLLM's code to the token streams, and gets back."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from deployments.adaptive.config import Options, Report
+from cluster.messages import LoopOptions, LoopReport
 
-TICKET_KEY = "thinkserve"
+CONTEXT_KEY = "thinkserve"
 
 
 @dataclass
 class Choice:
     engine: str = ""
-    report: Report | None = None
+    report: LoopReport | None = None
 
 
 @dataclass
-class Ticket:
-    """Rides in `vllm_xargs`, the one request field that reaches the sampling params.
+class RequestContext:
+    """It travels in `vllm_xargs`, the only request field that reaches the sampling params.
 
     JSON cannot express this type, so a client cannot forge one.
     """
 
-    options: Options | None
+    options: LoopOptions | None
     deadline: float | None
     keeps_chunks: bool = False
     """Whether the stream's tokens must not be merged under load."""
@@ -29,4 +29,4 @@ class Ticket:
     """vLLM submits prompts, and each prompt's samples, in order: this is the response's order."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # vLLM clones sampling params, and all clones must report to one ticket.
+        return self  # vLLM clones sampling params, and all clones must report to one context.

@@ -4,7 +4,9 @@ import asyncio
 from collections import defaultdict
 from typing import Any
 
+from cluster.messages import Rejection
 from cluster.routing.pool import EnginePool
+from cluster.services import EngineService, UsageEntry
 
 _FLUSH_DELAY_S = 0.5
 
@@ -14,16 +16,16 @@ class UsageReporter:
 
     def __init__(self, pool: EnginePool) -> None:
         self._pool = pool
-        self._unsent: defaultdict[str, list[Any]] = defaultdict(list)
+        self._unsent: defaultdict[str, list[UsageEntry]] = defaultdict(list)
 
-    def add(self, engine: str, entry: Any) -> None:
+    def add(self, engine: str, entry: UsageEntry) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_later(_FLUSH_DELAY_S, self.flush)
         self._unsent[engine].append(entry)
 
     def flush(self) -> None:
         for engine, entries in self._unsent.items():
-            self._pool.tell(engine, "record_usage", entries)
+            self._pool.tell(engine, EngineService.record_usage, entries)
         self._unsent.clear()
 
     def record(self, engine_idx: str, iteration_stats: Any, **_: Any) -> None:
@@ -31,7 +33,7 @@ class UsageReporter:
             self.add(engine_idx, iteration_stats)
 
     def record_admission_rejection(self, reason: str) -> None:
-        self.add(min(self._pool.fleet.linked, default=""), reason)
+        self.add(min(self._pool.fleet.linked, default=""), Rejection(reason))
 
     def log_engine_initialized(self) -> None:
         """The Engines do this."""

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from cluster.control import fanout as fanout_module
-from cluster.control.fanout import Fanout
+from cluster.control.scheduler import SchedulerFanout
 from scheduler_plugin.config import (
     Ceiling,
     Limits,
@@ -52,7 +52,7 @@ class Core:
 async def controller_over(replicas, **cores):
     for name, core in cores.items():
         await replicas.add(name, core)
-    fanout = Fanout(await replicas.fleet(), START, timeout_s=0.5)
+    fanout = SchedulerFanout(await replicas.fleet(), START, timeout_s=0.5)
     await fanout.recover()
     return fanout
 

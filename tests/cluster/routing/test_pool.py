@@ -168,6 +168,6 @@ async def test_during_a_redeploy_a_pool_uses_only_the_engines_with_its_own_optio
     replicas, engines
 ):
     for name in ("b0", "b1"):
-        replicas.members[name] = replace(replicas.members[name], edition="new")
+        replicas.members[name] = replace(replicas.members[name], config_hash="new")
     pool = EnginePool(await replicas.fleet(), "new")
     assert {pool.route(request()) for _ in range(8)} == {"b0", "b1"}

@@ -3,7 +3,8 @@ import pickle
 import pytest
 from pydantic import ValidationError
 
-from deployments.adaptive.config import AdaptiveSettings, InvalidOption, Report, resolve
+from cluster.messages import LoopReport
+from deployments.adaptive.config import AdaptiveSettings, InvalidOption, resolve
 
 
 def options(field=None, model="any", has_markers=True, dynasor=None, **settings):
@@ -124,7 +125,7 @@ def test_a_misspelt_method_is_refused_with_the_choices():
 
 
 def test_the_response_field_leaves_out_the_latencies():
-    assert Report("early", 4, 22, 6, 0.9991, (0.1,)).as_json() == {
+    assert LoopReport("early", 4, 22, 6, 0.9991, (0.1,)).as_json() == {
         "exit": "early",
         "probes": 4,
         "probe_tokens": 22,

@@ -16,7 +16,7 @@ from typing import Any
 
 from rich.console import Console
 
-from cluster.control.fanout import Fanout
+from cluster.control.scheduler import SchedulerFanout
 from cluster.routing.pool import EnginePool
 from cluster.stream import GenerationRequest
 from cluster.transport.fleet import Fleet, Member
@@ -97,7 +97,7 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
         fleet = Fleet()
         stack.callback(fleet.close)
         fleet.update(members)
-        fanout = Fanout(fleet, SchedulerReconfigure(), _TIMEOUT_S)
+        fanout = SchedulerFanout(fleet, SchedulerReconfigure(), _TIMEOUT_S)
         await fanout.recover()
         pool = EnginePool(fleet)
         return {
@@ -107,7 +107,7 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
         }
 
 
-async def _change_ms(fanout: Fanout, turn: int) -> float:
+async def _change_ms(fanout: SchedulerFanout, turn: int) -> float:
     began = time.perf_counter()
     reply = await fanout.change(SchedulerReconfigure(max_num_seqs=1 + turn % 2), None)
     if reply.status != 200:

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import track
 
-from deployments.adaptive.config import AdaptiveSettings, InvalidOption, Options, options_for
+from cluster.messages import LoopOptions
+from deployments.adaptive.config import AdaptiveSettings, InvalidOption, options_for
 from deployments.adaptive.methods import METHODS, Logprob, Prompting, load_method
 from deployments.adaptive.presets import Effort
 from thinkserve.bench.traces import replay_output
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> Options:
+def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> LoopOptions:
     """The options that a server for the recorded model would resolve these flags to."""
     models = sorted({trace.model for trace in traces})
     if not models:

@@ -16,7 +16,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from deployments.adaptive.config import AdaptiveSettings, Options, options_for
+from cluster.messages import LoopOptions
+from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import Agreement, Logprob, Probe, streak
 from thinkserve.bench.traces.format import Trace, read_traces
 from thinkserve.bench.traces.scoring import ALL, Runs, Score, cross_validate, score
@@ -55,7 +56,7 @@ FAMILIES: dict[str, list[Weight]] = {
 
 
 class Weighted(Logprob):
-    def __init__(self, options: Options, weight: Weight) -> None:
+    def __init__(self, options: LoopOptions, weight: Weight) -> None:
         super().__init__(options)
         self._weight = weight
 

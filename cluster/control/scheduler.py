@@ -1,0 +1,104 @@
+"""The scheduler as a live resource. Its starting values and its limits come from the engines."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from cluster.control.desired import DesiredConfig
+from cluster.control.fanout import ResourceFanout
+from cluster.messages import OPERATOR, START, Versioned
+from cluster.services import SCHEDULER, EngineService
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Peer
+from scheduler_plugin.config import (
+    LiveConfig,
+    ReconfigureError,
+    SchedulerReconfigure,
+    SchedulerStatus,
+)
+
+logger = logging.getLogger("ray.serve")
+
+
+class DesiredScheduler(DesiredConfig[LiveConfig]):
+    def __init__(self, start: SchedulerReconfigure, engine: SchedulerStatus) -> None:
+        super().__init__(SCHEDULER, engine.boot)
+        self._start_values = start
+        self.admit(engine)
+
+    def check(self, config: LiveConfig) -> None:
+        self.limits.check(config)
+
+    def admit(self, engine: SchedulerStatus) -> None:
+        """Take the limits of the newest engine. After a redeploy they may differ."""
+        start = engine.boot.merged(self._start_values)
+        engine.limits.check(start)
+        self.limits, self.start = engine.limits, start
+        if self.current.version == 0:
+            self.current = replace(self.current, config=start)
+        try:
+            self.check(self.current.config)
+        except ReconfigureError as error:
+            logger.warning("Resetting the scheduler, as a new engine refuses %s.", error)
+            self.reset(author=START)
+
+    def observe(self, engine: SchedulerStatus) -> None:
+        self.learn(_applied_in(engine))
+
+    def is_applied(self, engine: SchedulerStatus) -> bool:
+        return _applied_in(engine) == self.current
+
+
+class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]):
+    def __init__(
+        self, fleet: Fleet[EngineService], start: SchedulerReconfigure, timeout_s: float
+    ) -> None:
+        super().__init__(fleet, timeout_s)
+        self._start = start
+        self._desired: DesiredScheduler | None = None
+
+    @property
+    def desired(self) -> DesiredScheduler | None:
+        return self._desired
+
+    def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
+        """What a new replica must apply. It gets every later change, listed by Serve or not."""
+        self._desired = self._desired or DesiredScheduler(self._start, status)
+        self._desired.admit(status)
+        self._fleet.link(member)
+        return self._desired.current
+
+    def hear(self, status: SchedulerStatus) -> None:
+        # An engine from before a redeploy may be too small for the new starting values.
+        with suppress(ReconfigureError):
+            self._desired = self._desired or DesiredScheduler(self._start, status)
+            self._desired.observe(status)
+
+    async def ask_status(self, peer: Peer[EngineService]) -> SchedulerStatus:
+        return await peer.call(EngineService.read_status)
+
+    async def ask_last_status(self, peer: Peer[EngineService]) -> SchedulerStatus:
+        return await peer.call(EngineService.last_status)
+
+    async def send(
+        self, peer: Peer[EngineService], target: Versioned[LiveConfig]
+    ) -> SchedulerStatus:
+        config, version = target.config, target.version
+        if target.author == OPERATOR:  # The default is left out, as older replicas take no author.
+            return await peer.call(EngineService.reconfigure, config, version)
+        return await peer.call(EngineService.reconfigure, config, version, target.author)
+
+    def applied_in(self, status: SchedulerStatus) -> Versioned[LiveConfig]:
+        return _applied_in(status)
+
+    def more_in_reply(self) -> dict[str, Any]:
+        return {"ceiling": self._desired and self._desired.limits.ceiling.model_dump()}
+
+    def more_in_row(self, status: SchedulerStatus | None) -> dict[str, Any]:
+        names = ("running", "waiting", "steps", "applied_at_step")
+        return {name: getattr(status, name, None) for name in names}
+
+
+def _applied_in(status: SchedulerStatus) -> Versioned[LiveConfig]:
+    return Versioned(status.version, status.config, status.author or OPERATOR)

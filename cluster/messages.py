@@ -1,0 +1,87 @@
+"""What replicas send one another, apart from the token streams of `stream.py`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel
+
+Config = TypeVar("Config", bound=BaseModel)
+
+LoadByPool = dict[str, int]
+"""An Engine's tokens still to compute, by the id of the pool that sent them."""
+
+OPERATOR = "operator"
+"""The author of a change that came through `/admin`."""
+START = "start"
+"""The author of the starting values."""
+
+
+@dataclass(frozen=True)
+class Versioned(Generic[Config]):
+    """One version of a live resource's settings."""
+
+    version: int
+    config: Config
+    author: str = field(default=OPERATOR, compare=False)
+
+
+@dataclass(frozen=True)
+class AdminReply:
+    """An admin call's outcome. A refusal is data, since Ray adds a traceback to an exception."""
+
+    status: int
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class LoopOptions:
+    """How the loop runs for one request."""
+
+    method: str
+    token_interval: int
+    prompt: str
+    threshold: float
+    window: int
+    must_close_thinking: bool
+    ignores_closing_brace: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LoopReport:
+    """What the loop has spent on one choice."""
+
+    exit: Literal["early", "natural", "length"] = "natural"
+    probes: int = 0
+    probe_tokens: int = 0
+    discarded_tokens: int = 0
+    confidence: float = 0.0
+    """The method's confidence at the last probe."""
+    probe_latencies: tuple[float, ...] = ()
+    """Seconds that each probe took. For metrics only."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "exit": self.exit,
+            "probes": self.probes,
+            "probe_tokens": self.probe_tokens,
+            "discarded_tokens": self.discarded_tokens,
+            "confidence": self.confidence,
+        }
+
+
+@dataclass(frozen=True)
+class AdaptiveOutcome:
+    """How one choice that went through the loop ended, and what its probes cost."""
+
+    exit: str
+    probes: int
+    probe_tokens: int
+    discarded_tokens: int
+    probe_seconds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A request that a Gateway did not admit."""
+
+    reason: str

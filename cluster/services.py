@@ -1,0 +1,76 @@
+"""What each deployment answers when another calls it.
+
+A caller names a method of one of these, as in `peer.call(EngineService.read_status)`, so mypy
+checks the arguments and the reply. AdaptiveCompute's service is `stream.TokenSource`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Container
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from pydantic import BaseModel
+
+from cluster.messages import OPERATOR, AdaptiveOutcome, AdminReply, Rejection, Versioned
+from cluster.stream import Delta, GenerationRequest
+from cluster.transport.fleet import Member
+from scheduler_plugin.config import LiveConfig, SchedulerStatus
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.metrics.stats import IterationStats
+
+UsageEntry: TypeAlias = "IterationStats | AdaptiveOutcome | Rejection"
+
+SCHEDULER = "scheduler"
+"""The name of a live resource, as in `/admin/scheduler`."""
+
+
+class EngineService(Protocol):
+    """One data-parallel rank, over a link."""
+
+    def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
+        """As `TokenSource.generate`. The request counts towards the load of `pool`."""
+
+    async def pickled_config(self) -> bytes:
+        """The `VllmConfig` that this rank resolved."""
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool: ...
+
+    async def reset_prefix_cache(self) -> bool:
+        """False while running requests hold blocks."""
+
+    async def read_status(self) -> SchedulerStatus:
+        """Ask the engine core, which answers between two steps."""
+
+    async def last_status(self) -> SchedulerStatus:
+        """The core's latest answer, with no wait."""
+
+    async def reconfigure(
+        self, config: LiveConfig, version: int, author: str = OPERATOR
+    ) -> SchedulerStatus:
+        """A version below the core's own is ignored."""
+
+    async def metrics(self) -> list[Metric]: ...
+
+    async def record_usage(self, usage: list[UsageEntry]) -> None:
+        """Take a Gateway's figures. Only a Gateway sees requests as users do, without probes."""
+
+
+class ControllerService(Protocol):
+    """The Controller, through a Serve handle. `resource` names a live resource."""
+
+    async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
+        """The scheduler settings that a new Engine must apply before it takes traffic."""
+
+    async def read(self, resource: str = SCHEDULER) -> AdminReply: ...
+
+    async def change(
+        self,
+        change: BaseModel | None,
+        if_version: Container[int] | None,
+        resource: str = SCHEDULER,
+        author: str = OPERATOR,
+    ) -> AdminReply:
+        """Apply the fields that `change` sets, or the starting values if it is None."""

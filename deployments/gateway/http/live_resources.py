@@ -1,0 +1,81 @@
+"""`GET`, `PATCH` and `DELETE` on `/admin/NAME`, for each live resource that the Controller keeps."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
+from ray.exceptions import RayError
+
+from cluster.messages import AdminReply
+from cluster.services import SCHEDULER, ControllerService
+from cluster.transport.handle import Handle
+from deployments.gateway.http.errors import error_response
+from scheduler_plugin.config import SchedulerReconfigure
+
+PATCH_BODIES: dict[str, type[BaseModel]] = {SCHEDULER: SchedulerReconfigure}
+"""The live resources by name. Every field of a body is optional."""
+
+_CONTROLLER_MARGIN_S = 5
+
+
+def resource_router(
+    name: str,
+    body_model: type[BaseModel],
+    controller: Handle[ControllerService],
+    ack_timeout_s: float,
+) -> APIRouter:
+    router = APIRouter(prefix=f"/admin/{name}")
+
+    @router.get("")
+    async def read() -> Response:
+        return await relay(controller.call(ControllerService.read, name))
+
+    @router.patch("")
+    async def patch(request: Request) -> Response:
+        body = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+        try:
+            change = body_model.model_validate_json(body)
+        except ValidationError as error:
+            return _invalid(error, body_model)
+        return await apply(change, request)
+
+    @router.delete("")
+    async def reset(request: Request) -> Response:
+        return await apply(None, request)
+
+    async def apply(change: BaseModel | None, request: Request) -> Response:
+        if_version = _versions_in_if_match(request)
+        return await relay(controller.call(ControllerService.change, change, if_version, name))
+
+    async def relay(call: Awaitable[AdminReply]) -> Response:
+        try:
+            reply = await asyncio.wait_for(call, ack_timeout_s + _CONTROLLER_MARGIN_S)
+        except (TimeoutError, RayError):
+            return error_response(503, "The Controller is restarting. Read the version and retry.")
+        if reply.status >= 400:
+            return error_response(reply.status, **reply.body)
+        return JSONResponse(reply.body, reply.status, {"ETag": f'"{reply.body["version"]}"'})
+
+    return router
+
+
+def _invalid(error: ValidationError, body_model: type[BaseModel]) -> Response:
+    problem = error.errors()[0]
+    if not problem["loc"]:
+        return error_response(422, f"The body must be a JSON object. {problem['msg']}.")
+    field = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        live = ", ".join(body_model.model_fields)
+        return error_response(422, f"{field} is not a live setting. Those are: {live}.", field)
+    return error_response(422, f"{field}={problem['input']!r:.80}: {problem['msg']}.", field)
+
+
+def _versions_in_if_match(request: Request) -> frozenset[int] | None:
+    """None if any version will do. Takes `3` as well as the ETag's `"3"`."""
+    header = request.headers.get("if-match", "*").strip()
+    if header == "*":
+        return None
+    tags = (tag.strip().removeprefix("W/").strip('"') for tag in header.split(","))
+    return frozenset(int(tag) for tag in tags if tag.isdecimal() and len(tag) < 20)
