@@ -5,8 +5,7 @@ from importlib.metadata import version
 from vllm import _cpu_ops
 
 from cpu_platform.ops import batch, sampling
-
-PINNED_VLLM = "0.35.0"
+from thinkserve.release import versions
 
 OPS = {
     "gather_block_table_cpu": batch.gather_block_table,
@@ -22,11 +21,7 @@ OPS = {
 
 
 def install_ops() -> None:
-    installed = version("vllm")
-    if installed.partition("+")[0] != PINNED_VLLM:
-        raise RuntimeError(
-            f"thinkserve's CPU platform replaces ops of vLLM {PINNED_VLLM}, but {installed} is "
-            f"installed. Install vllm=={PINNED_VLLM}."
-        )
+    if problem := versions.mismatch("vllm", version("vllm")):
+        raise RuntimeError(problem)
     for name, op in OPS.items():
         setattr(_cpu_ops, name, op)

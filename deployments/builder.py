@@ -4,6 +4,7 @@ import copy
 import logging
 import sys
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,11 @@ import ray
 from ray import serve
 from ray.serve import Application
 
-from deployments import admin_key, versions
+from deployments import admin_key
 from deployments.local import loopback, ray_tuning
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, load_what_is_valid
+from thinkserve.release import versions
 
 if TYPE_CHECKING:
     from deployments.plan import Plan
@@ -62,7 +64,7 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
     Raises `SettingsError` if the problems leave nothing to plan with.
     """
     settings = load_what_is_valid(args, problems)
-    wrong_versions = list(versions.problems())
+    wrong_versions = _version_problems()
     problems.add(*wrong_versions)
     # With nothing for vLLM to check, a mistyped setting need not wait for it to import.
     if wrong_versions or not (settings.model or settings.engine):
@@ -99,6 +101,12 @@ def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool)
     if is_local:
         preflight.review_local_start(plan, problems)
     return plan
+
+
+def _version_problems() -> list[str]:
+    # vLLM takes seconds to import, so its version is read from its metadata.
+    installed = {"ray": ray.__version__, "vllm": version("vllm")}
+    return list(filter(None, map(versions.mismatch, installed, installed.values())))
 
 
 def address_of(plan: "Plan") -> tuple[str, int]:

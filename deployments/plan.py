@@ -13,7 +13,6 @@ from cluster.engine import boot
 from deployments import engine_options
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.startup.thinking import Thinking, engine_conflict, plan_thinking
-from deployments.engine_options import PARALLEL_SIZES as PARALLEL_SIZES
 from deployments.local import machine
 from deployments.model_shape import ModelShape
 from deployments.problems import Problems, SettingsError

@@ -10,7 +10,6 @@ from cluster.config import ClusterSettings
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.gateway.config import GatewaySettings
 from deployments.problems import Problems
-from deployments.problems import SettingsError as SettingsError
 from scheduler_plugin.config import SchedulerReconfigure
 
 

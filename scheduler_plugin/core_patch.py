@@ -11,16 +11,12 @@ from vllm.v1.engine.core import EngineCore
 from scheduler_plugin.client import NOT_INSTALLED, UTILITY_METHOD
 from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure
 from scheduler_plugin.scheduler import LiveMixin
-
-PINNED_VLLM = "0.35.0"
+from thinkserve.release import versions
 
 
 def add_utility_method() -> None:
-    if vllm.__version__.partition("+")[0] != PINNED_VLLM:
-        raise RuntimeError(
-            f"The live scheduler relies on internals of vLLM {PINNED_VLLM}, "
-            f"but {vllm.__version__} is installed."
-        )
+    if problem := versions.mismatch("vllm", vllm.__version__):
+        raise RuntimeError(problem)
     setattr(EngineCore, UTILITY_METHOD, _answer_client)
 
 

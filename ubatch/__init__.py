@@ -1,0 +1,1 @@
+import thinkserve.release.old_imports  # noqa: F401

@@ -21,7 +21,7 @@ class Core:
         self._engine_id = engine_id
         self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
         if isinstance(client, DPAsyncMPClient):
-            # The client was built off the event loop, so it has not yet started to follow its group.
+            # The client was built off the event loop, so it does not yet follow its group.
             client._ensure_stats_update_task()
 
     @property

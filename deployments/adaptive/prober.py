@@ -41,6 +41,7 @@ class Prober:
         self._backend = backend
         self._request = request
         self._chain = chain
+        assert request.adaptive is not None  # Other requests bypass the loop.
         self._method = load_method(request.adaptive.method)(request.adaptive)
         self._schedule = Schedule(self._method)
         self._suffix = backend.vocabulary.encode(self._method.options.prompt)

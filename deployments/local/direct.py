@@ -10,7 +10,7 @@ import socket
 import ray
 from ray import serve
 
-from deployments.settings import SettingsError
+from deployments.problems import SettingsError
 
 _ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
 """Every actor of the Ray that we start inherits it, so it holds for a redeploy too."""

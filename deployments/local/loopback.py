@@ -1,4 +1,7 @@
-"""Keep a local Ray on this machine. `python -m deployments.local.loopback COMMAND...` runs one so."""
+"""Keep a local Ray on this machine.
+
+`python -m deployments.local.loopback COMMAND...` runs a command that way.
+"""
 
 import os
 import site

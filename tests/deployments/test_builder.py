@@ -9,11 +9,12 @@ import sys
 import pytest
 from ray.serve._private.build_app import build_app
 
-from deployments import builder, graph, versions
+from deployments import builder, graph
 from deployments.builder import build
 from deployments.local import machine
 from deployments.plan import make_plan
-from deployments.settings import SettingsError, load
+from deployments.problems import SettingsError
+from deployments.settings import load
 from tests.support.models import tiny_dense, tiny_moe
 from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, server_environment
 
@@ -108,8 +109,10 @@ def test_one_mistake_is_one_problem(args, message):
 
 def test_other_versions_of_ray_and_vllm_are_refused(monkeypatch):
     monkeypatch.setattr("ray.__version__", "2.60.1")
-    monkeypatch.setattr(versions, "version", {"vllm": "0.36.0"}.get)
-    with pytest.raises(SettingsError, match=r"ray 2.60.1 .*ray==2.61.0.*\n.*vllm 0.36.0 "):
+    monkeypatch.setattr(builder, "version", {"vllm": "0.36.0"}.get)
+    with pytest.raises(
+        SettingsError, match=r"2.60.1 is installed.*ray==2.61.0.*\n.*0.36.0 is inst"
+    ):
         build({"model": tiny_dense()})
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from deployments import admin_key
 from deployments.defaults import default_options
-from deployments.settings import SettingsError, load
+from deployments.problems import SettingsError
+from deployments.settings import load
 from thinkserve.cli import main
 from thinkserve.commands.reference import settings_table
 

@@ -5,8 +5,8 @@ import tomllib
 
 from packaging.specifiers import SpecifierSet
 
-from deployments import versions
 from tests.k8s.tools import ROOT
+from thinkserve.release import versions
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT = PYPROJECT["project"]
@@ -34,7 +34,11 @@ def test_the_manual_states_the_driver_that_the_base_image_needs():
 
 
 def test_a_start_checks_for_the_versions_that_we_install():
-    assert {"ray": PINS["ray[serve]"], "vllm": PINS["vllm"]} == versions.PINNED
+    assert (
+        versions.mismatch("ray", PINS["ray[serve]"])
+        == versions.mismatch("vllm", PINS["vllm"])
+        == ""
+    )
 
 
 def test_the_build_context_is_exactly_what_the_wheel_needs():

@@ -16,9 +16,8 @@ from vllm.v1.worker.gpu import dp_utils, model_runner
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds, is_last_ubatch_empty
 
+from thinkserve.release import versions
 from ubatch.steps import StepCounter, Unsplit
-
-PINNED_VLLM = "0.35.0"
 
 
 class _Lightest(NamedTuple):
@@ -83,11 +82,8 @@ class Handshake:
 @cache
 def watch_handshake() -> Handshake:
     """Patch this process's model runner, once."""
-    if vllm.__version__.partition("+")[0] != PINNED_VLLM:
-        raise ValueError(
-            f"ubatch.gpu reaches into vLLM {PINNED_VLLM}, and this is {vllm.__version__}. "
-            f"Install vllm=={PINNED_VLLM}."
-        )
+    if problem := versions.mismatch("vllm", vllm.__version__):
+        raise ValueError(problem)
     handshake = Handshake()
     dp_utils.check_ubatch_thresholds = handshake.check_thresholds
     model_runner.dispatch_cg_and_sync_dp = handshake.agree

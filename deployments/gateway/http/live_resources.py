@@ -1,4 +1,4 @@
-"""`GET`, `PATCH` and `DELETE` on `/admin/NAME`, for each live resource that the Controller keeps."""
+"""`GET`, `PATCH` and `DELETE` on `/admin/NAME`, for each of the Controller's live resources."""
 
 import asyncio
 from collections.abc import Awaitable

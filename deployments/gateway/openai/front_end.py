@@ -18,8 +18,7 @@ from cluster.services import EngineService
 from deployments.gateway.openai.pacing import ChunkBudget, PacedCollector, may_merge
 from deployments.gateway.openai.remote_core import RemoteCore
 from deployments.gateway.openai.usage import UsageReporter
-
-PINNED_VLLM = "0.35.0"
+from thinkserve.release import versions
 
 _LORA_TIMEOUT_S = 600
 
@@ -67,8 +66,8 @@ class FrontEnd(async_llm.AsyncLLM):
 
 def _patch_collaborators(core: RemoteCore, usage: UsageReporter) -> Any:
     """`AsyncLLM` builds its core client and its stat loggers itself, and has no hook for either."""
-    if vllm.__version__.partition("+")[0] != PINNED_VLLM:
-        raise RuntimeError(f"thinkserve needs vllm=={PINNED_VLLM}, not {vllm.__version__}.")
+    if problem := versions.mismatch("vllm", vllm.__version__):
+        raise RuntimeError(problem)
     return patch.multiple(
         async_llm,
         EngineCoreClient=SimpleNamespace(make_async_mp_client=lambda **_: core),

@@ -112,7 +112,7 @@ def _check(args: argparse.Namespace) -> None:
 def _measure(args: argparse.Namespace, scratch: Path) -> Result:
     from vllm.platforms import current_platform
 
-    from thinkserve.bench.overlap import options
+    from thinkserve.bench.overlap.options import engine_options, given_options, is_low_latency
     from thinkserve.bench.overlap.runs import Experiment
 
     on_cpu = current_platform.is_cpu()
@@ -120,12 +120,12 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
         raise UserError("A link can be simulated only on a CPU. GPUs are timed on their own.")
     if not on_cpu and args.model is None:
         raise UserError("On GPUs, name the model.")
-    given = options.given_options(args.engine_options, on_cpu)
-    usual = _LOW_LATENCY_PREFILL_TOKENS if options.is_low_latency(given) else _PREFILL_TOKENS
+    given = given_options(args.engine_options, on_cpu)
+    usual = _LOW_LATENCY_PREFILL_TOKENS if is_low_latency(given) else _PREFILL_TOKENS
     sizes = [("prefill", n) for n in args.prefill_tokens or flag_types.counts(usual)]
     sizes += [("decode", n) for n in args.decode_tokens]
     model = {"model": args.model} if args.model else random_moe.write(scratch)
-    options = options.engine_options(model, given, sizes, max(args.ubatches))
+    options = engine_options(model, given, sizes, max(args.ubatches))
 
     bandwidth = args.link_mb_per_s and 1e6 * args.link_mb_per_s
     with progress_bar() as progress:

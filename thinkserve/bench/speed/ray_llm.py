@@ -5,11 +5,12 @@ import sys
 from typing import Any
 
 from ray import serve
-from ray.serve.llm import LLMConfig, build_openai_app
 from vllm.platforms import current_platform
 
 
 def main(options: dict[str, Any]) -> None:
+    from ray.serve.llm import LLMConfig, build_openai_app  # It needs the `ray-llm` extra.
+
     model, port = options.pop("model"), options.pop("port")
     experimental = {}
     if (interval := options.pop("stream_batching_interval_ms", None)) is not None:

@@ -18,6 +18,7 @@ from rich.console import Console
 
 from cluster.control.scheduler import SchedulerFanout
 from cluster.routing.pool import EnginePool
+from cluster.services import EngineService
 from cluster.stream import GenerationRequest
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Endpoint
@@ -94,7 +95,7 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
             stack.callback(endpoint.close)
             endpoint.publish({"another pool": index})
             members.append(Member(str(index), endpoint.address, group=str(index)))
-        fleet = Fleet()
+        fleet = Fleet[EngineService]()
         stack.callback(fleet.close)
         fleet.update(members)
         fanout = SchedulerFanout(fleet, SchedulerReconfigure(), _TIMEOUT_S)

@@ -2,6 +2,7 @@ import json
 
 import httpx
 import pytest
+from fastapi.openapi.utils import get_openapi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.requests import Request
@@ -9,6 +10,8 @@ from starlette.responses import Response
 
 from deployments.gateway.config import MAX_NESTING
 from deployments.gateway.http.guard import Guard, _nests_too_deeply
+from deployments.gateway.http.operator_app import build_operator_app
+from deployments.gateway.http.routes import App, Key, route_for
 
 MODEL_ROUTES = [
     *(f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "models")),
@@ -69,3 +72,14 @@ def test_nesting_counts_brackets_outside_strings_only(depth, text):
     for level in range(depth):
         value = [text, value] if level % 2 else {text: value}
     assert _nests_too_deeply(json.dumps(value).encode()) == (depth > MAX_NESTING)
+
+
+def test_every_route_of_the_operators_app_is_in_the_table_and_only_two_are_open():
+    paths = get_openapi(title="t", version="1", routes=build_operator_app(*[None] * 4).routes)
+    routes = {path: route_for(path) for path in paths["paths"]}
+    assert "/admin/scheduler" in routes
+    assert {route.app for route in routes.values()} == {App.OPERATOR}
+    assert {path for path, route in routes.items() if route.key is not Key.ADMIN} == {
+        "/health",
+        "/metrics",
+    }

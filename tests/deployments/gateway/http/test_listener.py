@@ -13,7 +13,7 @@ from uvicorn.lifespan.on import LifespanOn
 
 from deployments.gateway.http.listener import Listener
 from deployments.local import direct, machine
-from deployments.settings import SettingsError
+from deployments.problems import SettingsError
 from tests.support.server import free_port
 
 
