@@ -7,7 +7,7 @@ from vllm.config import CompilationMode, ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.worker.cpu import logits_processors as sampler_limits
 
-from cpu_platform.attention import latent
+from cpu_platform.latent_attention import ARCHITECTURES
 
 # vLLM resolves `auto` to the second. Whichever is named, tokens travel by our gloo all-to-all.
 _ALL_TO_ALL_DEFAULTS = ("auto", "allgather_reducescatter")
@@ -77,7 +77,7 @@ def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:
         yield f"runner={model.runner_type}"
     if model.enable_sleep_mode:
         yield "enable_sleep_mode"
-    other_latent_attention = model.use_mla and model.architecture not in latent.ARCHITECTURES
+    other_latent_attention = model.use_mla and model.architecture not in ARCHITECTURES
     for feature, present in [
         ("latent attention other than DeepSeek-V2's or V3's", other_latent_attention),
         ("sparse attention", hasattr(model.hf_text_config, "index_topk")),
