@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.support.actors import groups_serving, rank_actor
+from tests.support.data import give_up
 from tests.support.models import tiny_dense, tiny_moe
 from tests.support.server import (
     BIN,
@@ -76,7 +77,7 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
 
 def test_a_git_url_serves_on_two_nodes_and_adds_a_whole_group_under_a_queue(tmp_path):
     if not (CHECKOUT / ".git").exists():
-        pytest.skip("This is not a git checkout.")
+        give_up("This is not a git checkout.")
     python = install(f"git+file://{CHECKOUT}", tmp_path)
     port = free_port()
     args = {

@@ -7,26 +7,20 @@ from statistics import fmean, median
 import pytest
 
 from tests.gpu_path.test_live import LOOP, ask
-from tests.k8s.tools import ROOT
 from tests.rehearsal import script
 from tests.rehearsal.models import R1_7B
 from tests.rehearsal.server import serving
 from tests.rehearsal.settings import Rehearsal
+from tests.support.data import shared_data
 
 THRESHOLD = 0.995
-
-
-def recorded(name):
-    if not (path := ROOT.parent / "shared" / "data" / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data.")
-    return path
 
 
 @pytest.mark.parametrize("requests", [1, 16, 64])
 def test_a_decode_step_takes_as_long_as_was_measured(requests):
     setup = {"model": "llama2-70b", "hardware": "h100-80gb", "tensor_parallel": "8"}
     setup |= {"batch_size": str(requests), "prompt_size": "512"}
-    with recorded("step-times/perf_model.csv").open() as file:
+    with shared_data("step-times/perf_model.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if setup.items() <= row.items()]
     measured_ms = median(float(row["token_time"]) for row in rows)
     assert 1000 * Rehearsal().step_seconds(requests, 0) == pytest.approx(measured_ms, rel=0.1)
@@ -38,7 +32,7 @@ def is_sure(probe):
 
 @pytest.mark.slow
 def test_a_recorded_run_has_its_length_and_exits_only_where_a_probe_was_sure(tmp_path):
-    traces = str(recorded("traces/r1-qwen-7b.jsonl.gz"))
+    traces = str(shared_data("traces/r1-qwen-7b.jsonl.gz"))
     runs = [run for run in script.read_runs(traces) if 1500 < run.tokens < 3000][:12]
     words = [R1_7B, LOOP, "--adaptive-compute-threshold", THRESHOLD]
     with serving(Rehearsal(traces=traces, speed=100), words, tmp_path) as server:

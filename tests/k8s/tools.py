@@ -6,24 +6,21 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
+from tests.support.data import give_up, shared_data
 
 ROOT = Path(__file__).parents[2]
-_CRD = ROOT.parent / "shared" / "data" / "kuberay" / "ray.io_rayservices.yaml"
 
 
 def find(program):
     places = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"]])
     if path := shutil.which(program, path=places):
         return path
-    give_up = pytest.fail if os.environ.get("THINKSERVE_REQUIRE_TOOLS") == "1" else pytest.skip
     return give_up(f"{program} is in neither .tools/bin nor PATH. Run `make tools`.")
 
 
 def crd_file():
-    if not _CRD.exists():
-        pytest.skip("KubeRay 1.7.0's ray.io_rayservices.yaml is not in ../shared/data/kuberay.")
-    return _CRD
+    """KubeRay 1.7.0's."""
+    return shared_data("kuberay/ray.io_rayservices.yaml")
 
 
 class Refused(Exception):

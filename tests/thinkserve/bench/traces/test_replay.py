@@ -3,19 +3,16 @@ import json
 import math
 import re
 from functools import cache
-from pathlib import Path
 
 import pytest
 
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import Prompting, load_method
+from tests.support.data import shared_data
 from thinkserve.bench.traces import replay
 from thinkserve.bench.traces.format import read_traces
 from thinkserve.bench.traces.scoring import score
 from thinkserve.errors import UserError
-
-RECORDED = Path(__file__).parents[5] / "shared" / "data" / "traces"
-needs_traces = pytest.mark.skipif(not RECORDED.is_dir(), reason=f"no recorded runs in {RECORDED}")
 
 
 def made_up(id, *probes, **fields):
@@ -132,7 +129,7 @@ def test_bad_input_is_refused_with_its_cause(bench, flags, runs, message):
 
 @cache
 def recorded(name):
-    return read_traces(RECORDED / f"{name}.jsonl.gz")
+    return read_traces(shared_data(f"traces/{name}.jsonl.gz"))
 
 
 def replayed(name, every_probe=False, **settings):
@@ -140,7 +137,6 @@ def replayed(name, every_probe=False, **settings):
     return score(recorded(name), load_method(options.method)(options), every_probe)
 
 
-@needs_traces
 @pytest.mark.parametrize(
     ("name", "effort", "saved", "points"),
     [
@@ -160,7 +156,6 @@ def test_the_plain_rule_reproduces_the_reference_figures(name, effort, saved, po
     assert 0 < scheduled.overhead < 0.05
 
 
-@needs_traces
 @pytest.mark.parametrize(("name", "at_least"), [("r1-qwen-7b", 0.27), ("qwen3-8b", 0.31)])
 def test_medium_meets_its_targets_and_agreement_saves_more(name, at_least):
     plain, agreement = replayed(name), replayed(name, method="agreement")
@@ -168,7 +163,6 @@ def test_medium_meets_its_targets_and_agreement_saves_more(name, at_least):
     assert min(plain.points(), agreement.points()) >= -1.5
 
 
-@needs_traces
 def test_prompting_owes_its_accuracy_to_the_hedge_after_the_brace(monkeypatch):
     with_hedges = replayed("r1-qwen-7b-prompting", method="prompting")
     monkeypatch.setattr(Prompting, "HEDGE", re.compile("(?!)"))
