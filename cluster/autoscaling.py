@@ -15,7 +15,7 @@ def rank_demand(
     running: int, waiting: int, *, max_num_seqs: int, kv_cache_usage: float, queue_depth: int
 ) -> float:
     """Above 1 when more than `queue_depth` requests wait."""
-    # A rank with a queue runs all that it can, which its KV cache may hold far below the limit.
+    # A rank with a queue is full. Its KV cache may keep it far below `max_num_seqs`.
     capacity = running if waiting else max_num_seqs
     return max((running + waiting) / (capacity + queue_depth), kv_cache_usage)
 

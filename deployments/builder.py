@@ -42,7 +42,7 @@ def build(
 ) -> Application:
     """Raises `SettingsError` before any weights load, with any `problems` that the caller found.
 
-    `owns_serve` says that the caller has no wishes of its own for Ray or Serve, if we start them.
+    `owns_serve` means that the caller has no options of its own for starting Ray and Serve.
     """
     problems = problems or Problems()
     plan = review(args, problems)

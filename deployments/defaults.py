@@ -27,7 +27,7 @@ _CPU_THRESHOLDS = {"dbo_decode_token_threshold": 4, "dbo_prefill_token_threshold
 def default_options(
     given: Mapping[str, Any], *, on_cpu: bool, gpus: int, has_deep_ep: bool, gpu_gib: float = 80
 ) -> dict[str, Any]:
-    """Engine options to go under `given`, the user's own, parsed. None contradicts those.
+    """Default engine options that do not contradict `given`, which are the user's, parsed.
 
     `has_deep_ep` says that DeepEP is installed and that these GPUs can run it.
     """

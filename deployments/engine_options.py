@@ -16,7 +16,7 @@ PARALLEL_SIZES = (
     "prefill_context_parallel_size",
 )
 
-_NOT_OURS_TO_OBEY = {
+_UNSUPPORTED_BY_ADVICE = {
     "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
         "data_parallel_rank data_parallel_start_rank data_parallel_size_local "
         "data_parallel_address data_parallel_rpc_port data_parallel_backend "
@@ -40,7 +40,7 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     options = {name: value for name, value in settings.engine.items() if value is not None}
     if settings.model is not None and options.setdefault("model", settings.model) != settings.model:
         problems.add("model and engine.model differ. Give only one.")
-    for advice, names in _NOT_OURS_TO_OBEY.items():
+    for advice, names in _UNSUPPORTED_BY_ADVICE.items():
         for name in sorted(options.keys() & names.split()):
             problems.add(f"engine.{name} is not supported: {advice}.")
             del options[name]
@@ -57,7 +57,7 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
         if (size := getattr(args, name)) is not None and size < 1:
             problems.leave_out(name, f"engine.{name}={size}: must be at least 1.")
             del options[name]
-    # Switches are kept as booleans, since "false" is true to whoever tests it.
+    # Switches become booleans, because the string "false" would count as true.
     switches = {name: value for name, value in vars(args).items() if isinstance(value, bool)}
     return {name: switches.get(name, value) for name, value in options.items()}
 
@@ -84,8 +84,8 @@ def better_defaults(args: argparse.Namespace, on_cpu: bool, may_probe: bool) -> 
     """Options to go under the user's, where vLLM's own default does not suit thinkserve."""
     options: dict[str, Any] = {}
     if may_probe:
-        # Or a sliding-window or hybrid model prefills all the thinking again for each probe.
+        # Otherwise a sliding-window or hybrid model prefills the thinking again for each probe.
         options["prefix_cache_retention_interval"] = "None"
     if args.enable_expert_parallel and not on_cpu:
-        options["enable_ep_weight_filter"] = True  # Or every rank reads the whole checkpoint.
+        options["enable_ep_weight_filter"] = True  # Otherwise each rank reads every expert.
     return options

@@ -15,8 +15,9 @@ from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
 from deployments.gateway.deployment import Gateway
 from deployments.plan import Plan
 
-# Above zero to stay off a head that offers no CPUs; small so that two cores hold the whole app.
-_TOKEN_CPUS = 0.05
+# Above zero, so that Ray keeps these replicas off a head that offers no CPUs. Small, so that two
+# cores can hold the whole application.
+_NOMINAL_CPUS = 0.05
 _ADMIN_CALLS = 1024
 
 
@@ -53,7 +54,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         AdaptiveCompute,
         name=ADAPTIVE_COMPUTE,
         max_surge_percent=100,
-        ray_actor_options={"num_cpus": _TOKEN_CPUS},
+        ray_actor_options={"num_cpus": _NOMINAL_CPUS},
         health_check_period_s=2,
         **_scaling(front.replicas, front.max_replicas, spec.settings),
         **shared,
@@ -62,14 +63,14 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
     return serve.deployment(
         serve.ingress()(Gateway),
         name="Gateway",
-        # A new one is ready only once a new group is. Until then the old one must answer.
+        # In a redeploy, a new Gateway waits for a new group. The old one must serve until then.
         max_surge_percent=100,
         ray_actor_options={
-            "num_cpus": _TOKEN_CPUS,
+            "num_cpus": _NOMINAL_CPUS,
             # A second event loop would cost a thread switch for every token.
             "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
         },
-        # Above the Gateway's own limit, which answers with an OpenAI error and spares /health.
+        # The Gateway's own limit must be hit first: it gives an OpenAI error, and exempts /health.
         max_ongoing_requests=2 * front.max_requests + _ADMIN_CALLS,
         max_queued_requests=front.max_requests,
         **_scaling(front.replicas, front.max_replicas, spec.settings),
@@ -78,7 +79,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
 
 
 def _engine_placement(spec: EngineSpec) -> dict[str, Any]:
-    actor: dict[str, Any] = {"num_cpus": _TOKEN_CPUS}
+    actor: dict[str, Any] = {"num_cpus": _NOMINAL_CPUS}
     if spec.gpus_per_rank:
         actor = {
             "num_cpus": 1,

@@ -49,7 +49,7 @@ def unchecked_config(spec: EngineSpec, placement: Mapping[str, Any]) -> VllmConf
 def engine_args(spec: EngineSpec, placement: Mapping[str, Any]) -> AsyncEngineArgs:
     """The spec's options, with what a rank changes in them."""
     args = AsyncEngineArgs.from_cli_args(vllm_options.parse({**spec.options, **placement}))
-    # The cache mirrors one front end's, and any Gateway may feed any rank.
+    # This cache must mirror that of a single front end, but any Gateway may use any rank.
     args.mm_processor_cache_gb = 0
     if args.distributed_executor_backend is None:
         # Inside an actor vLLM would choose `ray`, and ask for the devices a second time.

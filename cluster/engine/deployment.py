@@ -124,8 +124,8 @@ class Engine:
         except ExceptionGroup as failures:
             cause = failures.exceptions[0]
             logger.error("Rank %d failed; its group restarts. %s", self._member.rank, cause)
-            # Pools fail over as the links close, and Serve replaces the gang of a dead actor at
-            # once. A failing health check would take three rounds, each with a traceback.
+            # Exit at once: the links close, so streams fail over, and Serve replaces the gang.
+            # A failing health check would take three rounds, each with a traceback.
             _kill_children()
             os._exit(1)
 

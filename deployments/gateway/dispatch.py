@@ -11,7 +11,7 @@ from cluster.transport.fleet import Fleet
 
 
 class Dispatcher:
-    """The loop only saves tokens, so without a replica to run it a request goes on without it."""
+    """If no AdaptiveCompute replica is up, a request is served without the loop."""
 
     def __init__(
         self, engines: TokenSource, adaptive: Fleet[TokenSource], config_hash: str = ""

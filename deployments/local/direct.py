@@ -1,7 +1,7 @@
 """Start Serve with no proxy, and have the Gateways share its port.
 
-The proxy turns each request and each chunk into Ray messages. On a cluster that buys a way in
-from every node. On one machine it buys nothing, and costs more than the rest of the Gateway.
+The proxy turns each request and each chunk into Ray messages. On a cluster it lets requests in
+on every node. One machine has no need of that, and the proxy costs more than the Gateway itself.
 """
 
 import os
@@ -13,7 +13,7 @@ from ray import serve
 from deployments.problems import SettingsError
 
 _ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
-"""Every actor of the Ray that we start inherits it, so it holds for a redeploy too."""
+"""Every actor of the Ray that we start inherits it, so the Gateways of a redeploy find it too."""
 _APPLICATION = "default"
 
 
@@ -22,7 +22,7 @@ def start_serve(host: str, port: int) -> None:
         reserve(host, port).detach()  # Kept until this process ends.
     except OSError as error:
         raise SettingsError(f"Cannot listen on {host}, port {port}: {error}.") from None
-    # Or a frozen Gateway would go on taking its share of connections for a whole drain timeout.
+    # Otherwise a frozen Gateway would keep getting connections until its drain timed out.
     os.environ.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")
     ray.init(namespace="serve")
     serve.start(proxy_location="Disabled", http_options={"host": host, "port": port})
@@ -31,7 +31,7 @@ def start_serve(host: str, port: int) -> None:
 def reserve(host: str, port: int) -> socket.socket:
     """Keep the port for Gateways, so that a second start is refused even while this one loads."""
     reservation = _bind(host, port, shared=False)
-    reservation.listen()  # Where a bind may succeed, this fails if another start holds the port.
+    reservation.listen()  # Unlike the bind, this always fails if another start has the port.
     reservation.shutdown(socket.SHUT_RD)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)

@@ -18,7 +18,7 @@ _VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "RAY_worker_niceness": "0",  # Or every other program on the machine outranks the engines.
+    "RAY_worker_niceness": "0",  # Ray's default gives its workers a low CPU priority.
 }
 _BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 

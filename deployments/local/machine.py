@@ -41,7 +41,7 @@ def gpu_memory_bytes() -> int:
 
 
 def can_run_deep_ep(gpus: int) -> bool:
-    """It maps the memory of a node's other GPUs, so every pair must be joined by NVLink."""
+    """DeepEP maps the memory of a node's other GPUs, so every pair must be joined by NVLink."""
     if gpus < 2 or any(host_problems(LOW_LATENCY)):
         return False
     physical = [current_platform.device_id_to_physical_device_id(gpu) for gpu in range(gpus)]

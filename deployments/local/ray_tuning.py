@@ -16,6 +16,6 @@ _VARIABLES = {
 
 
 def apply() -> None:
-    """For the Ray that this process is about to start. The user's own values hold."""
+    """Set these for the Ray that this process is about to start, unless the user has."""
     for name, value in _VARIABLES.items():
         os.environ.setdefault(name, value)

@@ -1,6 +1,6 @@
 """Serve reports a client's disconnect by cancelling; vLLM listens for ASGI's message.
 
-Cancelled, vLLM's non-streaming routes leave their handler running, and its engine slot taken.
+If one of vLLM's non-streaming routes is cancelled, its handler runs on and keeps its engine slot.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ async def run_until_disconnect(
         if not disconnect.done():
             await send(message)
 
-    # From 2.4 on, Starlette's streams stop listening for the message.
+    # From ASGI 2.4 on, Starlette's streaming responses do not listen for the disconnect.
     scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
     try:
         await asyncio.shield(app(scope, replay, send_while_connected))

@@ -1,0 +1,42 @@
+"""What the docs point to exists."""
+
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+FOLDERS = "thinkserve|deployments|cluster|scheduler_plugin|ubatch|cpu_platform|tests|k8s|examples"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@each_page
+def test_every_path_in_the_project_exists(page):
+    paths = re.findall(rf"[` ]((?:{FOLDERS})/[\w./-]*\w)[`/ \n]", page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_public_api_imports_from_where_it_is_defined():
+    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "python-api.md").read_text(), re.M)
+    names = re.findall(r"`(.*?)`", " ".join(table))
+    assert len(names) > 15
+    for name in names:
+        found = pkgutil.resolve_name(name)
+        assert getattr(found, "__name__", name).rpartition(".")[2] == name.rpartition(".")[2]
