@@ -1,7 +1,5 @@
 """A client for a server's `/admin` routes and metrics."""
 
-import argparse
-import os
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,9 +7,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments import admin_key
+from thinkserve.client.connection import DEFAULT_URL, server_root
+from thinkserve.client.openai_api import error_message
 from thinkserve.errors import UserError
-
-DEFAULT_URL = "http://127.0.0.1:8000"
 
 REFUSED = 2
 """Exit code: the change is invalid, and nothing changed."""
@@ -21,20 +19,6 @@ STALE = 4
 """Exit code: the version has moved on, and nothing changed."""
 
 _TIMEOUT = httpx.Timeout(320, connect=5)  # Above the longest cluster.ack_timeout_s.
-
-
-def add_url_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--url",
-        default=os.environ.get("THINKSERVE_URL", DEFAULT_URL),
-        help=f"The server. Default: $THINKSERVE_URL, or {DEFAULT_URL}.",
-    )
-
-
-def server_root(url: str) -> str:
-    """Takes an OpenAI base URL, or a bare host and port, as well."""
-    url = url.rstrip("/").removesuffix("/v1")
-    return url if "://" in url else f"http://{url}"
 
 
 class AdminClient:
@@ -92,7 +76,8 @@ class AdminClient:
             raise UserError(f"Cannot reach {self.url}: {error}") from None
         if response.is_error:
             exit_code = {422: REFUSED, 412: STALE}.get(response.status_code, 1)
-            raise UserError(_complaint(response), exit_code)
+            status = f"{response.url} answered {response.status_code} {response.reason_phrase}."
+            raise UserError(error_message(response.content) or status, exit_code)
         return response
 
 
@@ -100,10 +85,3 @@ def lagging_replicas(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The rows of a scheduler reply whose core has yet to apply its version."""
     rows = state["replicas"]
     return [row for row in rows if row["version"] is None or row["version"] < state["version"]]
-
-
-def _complaint(response: httpx.Response) -> str:
-    try:
-        return response.json()["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        return f"{response.url} answered {response.status_code} {response.reason_phrase}."

@@ -1,52 +1,59 @@
-"""A small blocking client for `/v1/completions`, which threads may share."""
+"""A blocking wrapper around the OpenAI client, for commands that use threads."""
 
-from typing import Any, Self
+import asyncio
+import threading
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from typing import Any, Self, TypeVar
 
 import httpx
 
-from thinkserve.client.admin import server_root
-from thinkserve.client.api_key import authorization
+from thinkserve.client.connection import server_root
+from thinkserve.client.openai_client import open_client
 from thinkserve.errors import UserError
 
+_Value = TypeVar("_Value")
+
 _TIMEOUT = httpx.Timeout(1800, connect=5)
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 
 
 class Completions:
-    """Talks to the server's first model. Every failure is a `UserError` that names the cause."""
+    """Talks to the server's first model. Threads may share it: the client runs in its own."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = server_root(url)
         self.api_key = api_key.strip() if api_key else None
-        self._http = httpx.Client(headers=authorization(api_key), timeout=_TIMEOUT, limits=_LIMITS)
+        self._cleanup = AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
         try:
-            card = self._send("GET", "models").json()["data"][0]
-            self.model: str = card["id"]
-            self.model_source: str = card["root"]
-            self.max_model_len: int = card["max_model_len"]
-        except (ValueError, LookupError, TypeError):
-            raise UserError(f"{self.url} is not a thinkserve server.") from None
+            opening = open_client(url, api_key, timeouts=_TIMEOUT)
+            self._client = self._wait_for(self._cleanup.enter_async_context(opening))
+            model = self._client.model
+            if model.context is None:
+                raise UserError(f"{self.url} is not a thinkserve server.")
+        except BaseException:
+            self.__exit__()
+            raise
+        self.model, self.model_source, self.max_model_len = model.name, model.source, model.context
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._http.close()
+        self._wait_for(self._cleanup.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def greedy(self, prompts: list[str], tokens: int, **fields: Any) -> list[dict[str, Any]]:
-        """One choice for each prompt, of exactly `tokens` tokens."""
-        body = {"model": self.model, "prompt": prompts, "max_tokens": tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "adaptive_compute": False, **fields}
-        choices = self._send("POST", "completions", json=body).json()["choices"]
-        return sorted(choices, key=lambda choice: choice["index"])
+        """See `Client.greedy`."""
+        return self._wait_for(self._client.greedy(prompts, tokens, **fields))
 
-    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+    def _wait_for(self, call: Coroutine[Any, Any, _Value]) -> _Value:
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
-            response = self._http.request(method, f"{self.url}/v1/{path}", **request)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UserError(f"Cannot reach {self.url}: {error}") from None
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise UserError(f"{self.url} wants its API key: give --api-key.")
-        if response.is_error:
-            raise UserError(f"/v1/{path} answered {response.status_code}: {response.text:.300}")
-        return response
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, this ends the request on the server too.

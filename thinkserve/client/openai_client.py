@@ -1,20 +1,22 @@
-"""The client that `chat` and the benchmarks share: streamed chat, and calls on token ids."""
+"""The OpenAI client of the commands and the benchmarks."""
 
 import argparse
 import json
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import httpx
 
-from thinkserve.client.admin import add_url_argument, server_root
-from thinkserve.client.api_key import add_api_key_argument, authorization
+from thinkserve.client import openai_api
+from thinkserve.client.connection import (
+    add_api_key_argument,
+    add_url_argument,
+    authorization,
+    server_root,
+)
+from thinkserve.client.openai_api import Listener, Model, Reply
 from thinkserve.errors import UserError
-
-Listener = Callable[[str, str], None]
-"""Is given each new piece of thinking and of the answer. Either may be empty."""
 
 # On a CPU, or in a long queue, the next token can be minutes away.
 _TIMEOUT = httpx.Timeout(None, connect=30)
@@ -22,65 +24,31 @@ _TIMEOUT = httpx.Timeout(None, connect=30)
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
-    name: str
-    """What requests call it."""
-    source: str
-    """What the server loaded, which chooses the presets."""
-    context: int | None
-
-
-@dataclass(slots=True)
-class Reply:
-    thinking: str = ""
-    content: str = ""
-    finish_reason: str = ""
-    tokens: int = 0
-    """How many were delivered, the thinking included."""
-    thinking_tokens: int = 0
-    report: dict[str, Any] | None = None
-    """The `adaptive_compute` field. None if the loop did not run."""
-    prompt_token_ids: list[int] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    """Both are filled only if the request sets `return_token_ids`."""
-
-    @property
-    def probe_tokens(self) -> int:
-        return self.report["probe_tokens"] if self.report else 0
-
-    @property
-    def discarded_tokens(self) -> int:
-        return self.report["discarded_tokens"] if self.report else 0
-
-    @property
-    def tokens_spent(self) -> int:
-        return self.tokens + self.probe_tokens + self.discarded_tokens
-
-    @property
-    def exit(self) -> str:
-        """`early`, `natural` or `length`, whether or not the loop ran."""
-        if self.report:
-            return self.report["exit"]
-        return "length" if self.finish_reason == "length" else "natural"
-
-
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     add_url_argument(parser)
     add_api_key_argument(parser)
-    parser.add_argument("--model", help="default: the first that the server lists")
+    parser.add_argument("--model", help="The model to ask. Default: the first that is served.")
+
+
+def connect(args: argparse.Namespace) -> AbstractAsyncContextManager["Client"]:
+    """A client for the server that the flags of `add_server_arguments` describe."""
+    return open_client(args.url, args.api_key, args.model)
 
 
 @asynccontextmanager
-async def connect(args: argparse.Namespace) -> AsyncIterator["Client"]:
-    """A client for the server that `add_server_arguments` describes."""
-    root, headers = server_root(args.url), authorization(args.api_key)
-    async with httpx.AsyncClient(headers=headers, timeout=_TIMEOUT, limits=_LIMITS) as http:
-        yield Client(http, root, await _find_model(http, root, args.model))
+async def open_client(
+    url: str, api_key: str | None, model: str | None = None, timeouts: httpx.Timeout = _TIMEOUT
+) -> AsyncIterator["Client"]:
+    """A client for `model`, or for the first model that the server lists."""
+    root, headers = server_root(url), authorization(api_key)
+    async with httpx.AsyncClient(headers=headers, timeout=timeouts, limits=_LIMITS) as http:
+        async with _request(http, root + openai_api.MODELS) as response:
+            listing = await response.aread()
+        yield Client(http, root, openai_api.choose_model(root, listing, model))
 
 
 class Client:
-    """Every failure is a `UserError` that names the cause."""
+    """Talks to one model of one server. Every failure is a `UserError` that names the cause."""
 
     def __init__(self, http: httpx.AsyncClient, root: str, model: Model) -> None:
         self._http = http
@@ -90,13 +58,11 @@ class Client:
 
     async def chat(self, body: Mapping[str, Any], listener: Listener | None = None) -> Reply:
         """Stream one chat completion. Cancelling this ends the request on the server too."""
-        streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        request = {"model": self.model.name, **body, **streamed}
+        request = {"model": self.model.name, **body, **openai_api.STREAMED}
         reply = Reply()
-        async with _request(self._http, f"{self._root}/v1/chat/completions", request) as response:
-            async for line in _lines(response):
-                if line.startswith(b"data: {"):
-                    _take_in(reply, json.loads(line.removeprefix(b"data: ")), listener)
+        async with _request(self._http, self._root + openai_api.CHAT, request) as response:
+            async for chunk in openai_api.chunks(response.aiter_bytes()):
+                openai_api.add_chunk(reply, chunk, listener)
         if not reply.finish_reason:
             raise UserError(f"{self._root} ended the stream before the reply was finished")
         if reply.finish_reason in ("abort", "error"):
@@ -105,13 +71,21 @@ class Client:
 
     async def complete(self, prompt: Sequence[int], **fields: Any) -> dict[str, Any]:
         """The choice that continues the token ids in `prompt`."""
-        return (await self._post("/v1/completions", prompt=list(prompt), **fields))["choices"][0]
+        completion = await self._post(openai_api.COMPLETIONS, prompt=list(prompt), **fields)
+        return completion["choices"][0]
+
+    async def greedy(self, prompts: list[str], tokens: int, **fields: Any) -> list[dict[str, Any]]:
+        """One choice for each prompt, of exactly `tokens` tokens, with adaptive compute off."""
+        body = {"prompt": prompts, **openai_api.greedy_fields(tokens), "adaptive_compute": False}
+        completion = await self._post(openai_api.COMPLETIONS, **body | fields)
+        return sorted(completion["choices"], key=lambda choice: choice["index"])
 
     async def encode(self, text: str) -> list[int]:
-        return (await self._post("/tokenize", prompt=text, add_special_tokens=False))["tokens"]
+        encoded = await self._post(openai_api.TOKENIZE, prompt=text, add_special_tokens=False)
+        return encoded["tokens"]
 
     async def decode(self, token_ids: Sequence[int]) -> str:
-        return (await self._post("/detokenize", tokens=list(token_ids)))["prompt"]
+        return (await self._post(openai_api.DETOKENIZE, tokens=list(token_ids)))["prompt"]
 
     async def pieces(self, token_ids: Sequence[int]) -> list[str]:
         """The text of each token on its own."""
@@ -126,19 +100,6 @@ class Client:
             return json.loads(await response.aread())
 
 
-async def _find_model(http: httpx.AsyncClient, root: str, name: str | None) -> Model:
-    async with _request(http, f"{root}/v1/models") as response:
-        try:
-            cards = {card["id"]: card for card in json.loads(await response.aread())["data"]}
-            name = name or next(iter(cards))
-        except (ValueError, KeyError, TypeError, StopIteration):
-            raise UserError(f"{root} lists no models: is it an OpenAI server?") from None
-    if name not in cards:
-        raise UserError(f"--model: {root} serves {', '.join(cards)}, not {name}")
-    card = cards.get(cards[name].get("parent"), cards[name])  # An adapter's base model.
-    return Model(name, card.get("root") or name, card.get("max_model_len"))
-
-
 @asynccontextmanager
 async def _request(
     http: httpx.AsyncClient, url: str, body: Mapping[str, Any] | None = None
@@ -146,45 +107,7 @@ async def _request(
     try:
         async with http.stream("GET" if body is None else "POST", url, json=body) as response:
             if not response.is_success:
-                await response.aread()
-                raise UserError(_complaint(response))
+                raise openai_api.refused(url, response.status_code, await response.aread())
             yield response
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UserError(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
-
-
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Not `aiter_lines`, which also breaks at characters that JSON allows inside a string."""
-    unfinished = b""
-    async for data in response.aiter_bytes():
-        *lines, unfinished = (unfinished + data).split(b"\n")
-        for line in lines:
-            yield line
-
-
-def _take_in(reply: Reply, chunk: Mapping[str, Any], listener: Listener | None) -> None:
-    if error := chunk.get("error"):
-        raise UserError(f"the server failed during a reply: {error['message']}")
-    reply.prompt_token_ids += chunk.get("prompt_token_ids") or []
-    if usage := chunk.get("usage"):
-        details = usage.get("completion_tokens_details") or {}
-        reply.tokens = usage["completion_tokens"]
-        reply.thinking_tokens = details.get("reasoning_tokens") or 0
-    for choice in chunk["choices"]:
-        thinking, content = (choice["delta"].get(part) or "" for part in ("reasoning", "content"))
-        reply.thinking += thinking
-        reply.content += content
-        reply.token_ids += choice.get("token_ids") or []
-        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
-        reply.report = choice.get("adaptive_compute") or reply.report
-        if listener:
-            listener(thinking, content)
-
-
-def _complaint(response: httpx.Response) -> str:
-    if response.status_code == 401:
-        return "the server wants an API key that it knows: give --api-key or set OPENAI_API_KEY"
-    try:
-        return f"the server answered {response.status_code}: {response.json()['error']['message']}"
-    except (ValueError, KeyError, TypeError):
-        return f"{response.url} answered {response.status_code} {response.reason_phrase}"
+        raise openai_api.unreachable(url, error) from None

@@ -15,7 +15,8 @@ from typing import Any, get_args
 from rich.console import Console
 
 from deployments.adaptive.presets import Effort
-from thinkserve.client.openai_client import Listener, Model, Reply, add_server_arguments, connect
+from thinkserve.client.openai_api import Listener, Model, Reply
+from thinkserve.client.openai_client import add_server_arguments, connect
 from thinkserve.errors import UserError
 from thinkserve.flag_types import count, json_object, non_negative
 

@@ -19,9 +19,9 @@ from rich.table import Table
 from rich.text import Text
 
 from thinkserve import flag_types
-from thinkserve.client.admin import AdminClient, add_url_argument
-from thinkserve.client.api_key import add_api_key_argument
+from thinkserve.client.admin import AdminClient
 from thinkserve.client.completions import Completions
+from thinkserve.client.connection import add_api_key_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, harmless_change, restoring
 from thinkserve.commands import agreement, findings
 from thinkserve.commands.agreement import Answer, Differences

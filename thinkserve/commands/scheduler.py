@@ -16,13 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from scheduler_plugin.config import LiveConfig
-from thinkserve.client.admin import (
-    LAGGING,
-    REFUSED,
-    AdminClient,
-    add_url_argument,
-    lagging_replicas,
-)
+from thinkserve.client.admin import LAGGING, REFUSED, AdminClient, lagging_replicas
+from thinkserve.client.connection import add_url_argument
 from thinkserve.errors import UserError
 
 _FIELDS = LiveConfig.model_fields

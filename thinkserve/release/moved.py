@@ -42,7 +42,7 @@ MODULES = {
     "deployments.preflight": "deployments.local.preflight",
     "thinkserve.admin": "thinkserve.client.admin",
     "thinkserve.agreement": "thinkserve.commands.agreement",
-    "thinkserve.api_key": "thinkserve.client.api_key",
+    "thinkserve.api_key": "thinkserve.client.connection",
     "thinkserve.bench.arms": "thinkserve.bench.accuracy.arms",
     "thinkserve.bench.arrivals": "thinkserve.bench.accuracy.arrivals",
     "thinkserve.bench.batch": "thinkserve.bench.accuracy.batch",
@@ -119,6 +119,12 @@ NAMES = {
     "deployments.plan:PARALLEL_SIZES": "deployments.engine_options:PARALLEL_SIZES",
     "deployments.settings:SettingsError": "deployments.problems:SettingsError",
     "scheduler_plugin.core_patch:PINNED_VLLM": "thinkserve.release.versions:PINNED_VLLM",
+    "thinkserve.admin:DEFAULT_URL": "thinkserve.client.connection:DEFAULT_URL",
+    "thinkserve.admin:add_url_argument": "thinkserve.client.connection:add_url_argument",
+    "thinkserve.admin:server_root": "thinkserve.client.connection:server_root",
+    "thinkserve.openai_client:Listener": "thinkserve.client.openai_api:Listener",
+    "thinkserve.openai_client:Model": "thinkserve.client.openai_api:Model",
+    "thinkserve.openai_client:Reply": "thinkserve.client.openai_api:Reply",
     "ubatch.gpu.handshake:PINNED_VLLM": "thinkserve.release.versions:PINNED_VLLM",
 }
 

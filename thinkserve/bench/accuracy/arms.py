@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any, Self, get_args
 
 from deployments.adaptive.presets import Effort
-from thinkserve.client.openai_client import Client, Reply
+from thinkserve.client.openai_api import Reply
+from thinkserve.client.openai_client import Client
 from thinkserve.errors import UserError
 from thinkserve.flag_types import json_object
 

@@ -27,7 +27,8 @@ from thinkserve.bench.common.workload import (
     add_sample_arguments,
     add_workload_arguments,
 )
-from thinkserve.client.openai_client import Client, Reply, connect
+from thinkserve.client.openai_api import Reply
+from thinkserve.client.openai_client import Client, connect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.intervals import paired_interval, ratio_interval, share_interval
 from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result
-from thinkserve.client.openai_client import Reply
+from thinkserve.client.openai_api import Reply
 
 EXITS = ("early", "natural", "length")
 

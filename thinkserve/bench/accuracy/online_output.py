@@ -8,7 +8,7 @@ from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.intervals import share_interval
 from thinkserve.bench.common.publishing import Result, error_bars, table, with_interval
 from thinkserve.bench.common.workload import Sample
-from thinkserve.client.openai_client import Reply
+from thinkserve.client.openai_api import Reply
 
 
 def figures(point: Mapping[str, Any], samples: Sequence[Sample]) -> Result:

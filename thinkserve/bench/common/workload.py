@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from thinkserve.bench.common.problems import Problem, load_problems
-from thinkserve.client.openai_client import Model, add_server_arguments
+from thinkserve.client.openai_api import Model
+from thinkserve.client.openai_client import add_server_arguments
 from thinkserve.flag_types import count, non_negative, positive
 
 INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."

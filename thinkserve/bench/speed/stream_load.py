@@ -1,10 +1,10 @@
-"""Keep a number of streamed completions open, with a client that costs as little as it can.
+"""Keep a number of streamed completions open, at the lowest possible cost in CPU time.
 
-The client shares its cores with the server, so it parses only each stream's last chunks.
+This process shares its cores with the server that it times. So it does not use `Client`, which
+parses every chunk: it reads raw bytes with aiohttp, and parses only the last chunk of each stream.
 """
 
 import asyncio
-import json
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ from typing import Any
 
 import aiohttp
 
+from thinkserve.client import openai_api
 from thinkserve.errors import UserError
 
 PROMPT_TOKENS = 16
@@ -47,20 +48,13 @@ class StreamLoad:
     ) -> Figures:
         """Raises `UserError` unless every request gets exactly `tokens` tokens."""
         self._runs += 1
-        common = {
-            "model": self.model,
-            "max_tokens": tokens,
-            "ignore_eos": True,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **(fields or {}),
-        }
+        common = {"model": self.model, **openai_api.greedy_fields(tokens), **openai_api.STREAMED}
+        common |= fields or {}
         bodies = [common | {"prompt": prompt} for prompt in prompts(requests, self._runs)]
         try:
             seconds, replies = asyncio.run(self._send_all(bodies, streams))
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise UserError(f"A request to {self.url} failed: {error!r}") from None
+            raise openai_api.unreachable(self.url, error) from None
         first_token_s, chunks = zip(*replies, strict=True)
         total = requests * tokens
         return Figures(total / seconds, 1000 * median(first_token_s), total / sum(chunks))
@@ -82,23 +76,13 @@ class StreamLoad:
 async def _stream(http: aiohttp.ClientSession, body: dict[str, Any]) -> tuple[float, int]:
     """Seconds to the first chunk, and how many chunks held text."""
     began = time.perf_counter()
-    async with http.post("/v1/completions", json=body) as response:
+    async with http.post(openai_api.COMPLETIONS, json=body) as response:
         text = await response.content.readany()
         first_token_s = time.perf_counter() - began
         text += await response.content.read()
-    if (delivered := _completion_tokens(text)) != body["max_tokens"]:
+    if (delivered := openai_api.tokens_delivered(text)) != body["max_tokens"]:
         raise UserError(
             f"A stream gave {delivered} of {body['max_tokens']} tokens, with status "
             f"{response.status}. It ended: {text[-300:].decode(errors='replace')!r}"
         )
-    return first_token_s, text.count(b'"text":')
-
-
-def _completion_tokens(text: bytes) -> int:
-    events = text.removesuffix(b"data: [DONE]\n\n").rstrip()
-    try:
-        return json.loads(events.rpartition(b"\n")[2][len("data: ") :])["usage"][
-            "completion_tokens"
-        ]
-    except (ValueError, KeyError, TypeError):
-        return 0
+    return first_token_s, openai_api.text_chunks(text)

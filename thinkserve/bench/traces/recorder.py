@@ -9,7 +9,8 @@ from deployments.adaptive.answers import BOX, first_box, read_answer
 from deployments.adaptive.methods import Method, Probe, Prompting
 from deployments.adaptive.schedule import Schedule
 from thinkserve.bench.traces.format import RecordedProbe
-from thinkserve.client.openai_client import Client, Reply
+from thinkserve.client.openai_api import Reply
+from thinkserve.client.openai_client import Client
 
 _CUT_CUE = "\n\n**Final Answer**\n\\boxed"
 _CUT_TOKENS = 32

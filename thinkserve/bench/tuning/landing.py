@@ -18,9 +18,9 @@ import numpy as np
 from rich.console import Console
 
 from thinkserve import flag_types
-from thinkserve.client.admin import AdminClient, add_url_argument
-from thinkserve.client.api_key import add_api_key_argument
+from thinkserve.client.admin import AdminClient
 from thinkserve.client.completions import Completions
+from thinkserve.client.connection import add_api_key_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, harmless_change, restoring
 from thinkserve.errors import UserError
 from thinkserve.reporting import (

@@ -21,8 +21,9 @@ from thinkserve.bench.tuning import grid
 from thinkserve.bench.tuning.grid import THROUGHPUT, Point, Settings
 from thinkserve.bench.tuning.serve_load import ServeLoad, add_load_arguments
 from thinkserve.bench.tuning.sweep import add_grid_argument, sweep
-from thinkserve.client.admin import REFUSED, AdminClient, add_url_argument, server_root
+from thinkserve.client.admin import REFUSED, AdminClient
 from thinkserve.client.completions import Completions
+from thinkserve.client.connection import add_url_argument, server_root
 from thinkserve.client.live_settings import describe, sigterm_as_interrupt
 from thinkserve.errors import UserError
 from thinkserve.reporting import (

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from thinkserve import flag_types
 from thinkserve.bench.tuning.grid import LATENCIES, PERCENTILES, THROUGHPUT
-from thinkserve.client.api_key import add_api_key_argument
 from thinkserve.client.completions import Completions
+from thinkserve.client.connection import add_api_key_argument
 from thinkserve.errors import UserError
 
 

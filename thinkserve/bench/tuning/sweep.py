@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from thinkserve.bench.tuning import grid, sweep_output
 from thinkserve.bench.tuning.grid import Point, Settings
 from thinkserve.bench.tuning.serve_load import ServeLoad, add_load_arguments
-from thinkserve.client.admin import REFUSED, AdminClient, add_url_argument
+from thinkserve.client.admin import REFUSED, AdminClient
 from thinkserve.client.completions import Completions
+from thinkserve.client.connection import add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, restoring
 from thinkserve.errors import UserError
 from thinkserve.reporting import add_output_arguments, make_folder, progress_bar, publish

@@ -20,7 +20,7 @@ from thinkserve.bench.accuracy.arms import equal_budget, parse_arms
 from thinkserve.bench.common.intervals import paired_interval, share_interval
 from thinkserve.bench.common.journal import Journal
 from thinkserve.cli import main
-from thinkserve.client.openai_client import Reply
+from thinkserve.client.openai_api import Reply
 from thinkserve.errors import UserError
 
 PROMPTS = Path(__file__).parents[4] / "examples" / "prompts"

@@ -8,7 +8,7 @@ from deployments.adaptive.methods import Logprob
 from tests.thinkserve.scripted_openai import refusal, run_json, write_problems
 from thinkserve.bench.traces.format import read_traces
 from thinkserve.bench.traces.recorder import Recorder, tokens_before
-from thinkserve.client.openai_client import Reply
+from thinkserve.client.openai_api import Reply
 
 
 def test_a_recorded_trace_replays_the_exit_that_the_live_loop_takes(server, tmp_path, capsys):
