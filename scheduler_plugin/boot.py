@@ -14,14 +14,14 @@ STARTING_VALUES_KEY = "live_scheduler"
 
 
 class ProbeRoom(NamedTuple):
-    """What was added to the engine's sizes for probes, and is left out of its ceiling."""
+    """The slots and tokens added to the engine for probes. `Ceiling` does not count them."""
 
     slots: int = 0
     tokens: int = 0
 
 
 def speculative_tokens(vllm_config: VllmConfig) -> int:
-    """The drafts verified for a request each step, plus any slots the drafter takes for it."""
+    """The extra tokens a request takes each step: its draft tokens, plus the drafter's slots."""
     spec = vllm_config.speculative_config
     drafting_slots = spec.max_num_new_slots_for_drafting if spec else 0
     return vllm_config.num_scheduled_spec_tokens + drafting_slots
@@ -31,7 +31,7 @@ def read_limits(scheduler: Scheduler, room: ProbeRoom, policies: Iterable[str]) 
     if scheduler.max_num_active_reqs <= room.slots:
         raise ValueError(
             f"This engine can run {scheduler.max_num_active_reqs} requests at once, "
-            f"which leaves none beside its {room.slots} probe slots. Ask for fewer."
+            f"so its {room.slots} probe slots leave none for other requests. Use fewer probe slots."
         )
     config = scheduler.scheduler_config
     ceiling = Ceiling(
@@ -40,8 +40,8 @@ def read_limits(scheduler: Scheduler, room: ProbeRoom, policies: Iterable[str]) 
     )
     min_chunk_tokens = _longest_unsplittable_input(scheduler.vllm_config)
     if scheduler.prefix_replay_tokens:
-        # The workers of such models skip computation on the strength of the boot values: no chunk
-        # will be cut shorter than these allow, nor a step be shrunk by a priority preemption.
+        # With prefix replay, the workers skip computation by assuming that the boot values hold.
+        # So refuse shorter chunks, and a switch to `priority`, whose preemption can shrink a step.
         min_chunk_tokens = config.long_prefill_token_threshold or ceiling.max_num_batched_tokens
         policies = [name for name in policies if name != "priority" or name == config.policy]
     return Limits(

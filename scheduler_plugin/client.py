@@ -27,7 +27,7 @@ Change = SchedulerReconfigure | LiveConfig
 def reconfigure(engine: Any, change: Change, version: int | None = None) -> Any:
     """Apply `change` to every core of an offline `LLM` or an `AsyncLLM`, between two steps.
 
-    Returns one `SchedulerStatus` a core; for an `AsyncLLM`, await the result. An invalid change
+    Returns one `SchedulerStatus` per core; for an `AsyncLLM`, await the result. An invalid change
     raises `ReconfigureError` and changes nothing.
 
     Without `version`, each core counts its version up by one. With it, a core that holds a higher

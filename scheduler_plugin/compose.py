@@ -1,7 +1,8 @@
-"""Make any scheduler live: vLLM's two, a hardware platform's, or a user's own.
+"""Make a scheduler "live", which means reconfigurable while it runs.
 
-vLLM only ever calls its `scheduler_cls`, so a function will do. Ours builds the base scheduler as
-vLLM would, then lays `LiveMixin` over whatever class came out.
+This works on vLLM's sync and async schedulers, a hardware platform's, or a user's own. vLLM does
+nothing with `scheduler_cls` but call it, so it can be a function. Ours builds the base scheduler
+as vLLM would, then mixes `LiveMixin` into the class of the result.
 """
 
 import dis
@@ -46,7 +47,7 @@ def live(base: SchedulerFactory, room: ProbeRoom | None = None) -> SchedulerFact
     if isinstance(base, partial) and base.func is make_live:
         base = base.args[0]
     if isinstance(base, type):
-        _check_class(base)  # Now, rather than after the model has loaded.
+        _check_class(base)  # Fail now, rather than after the model has loaded.
     return partial(make_live, base, room or ProbeRoom())
 
 
@@ -92,7 +93,7 @@ def _check_class(base: type) -> None:
 
 
 def _attributes(classes: list[type], access: str) -> set[str]:
-    """The attributes that the methods of `classes` load or store, once construction is over."""
+    """The attributes that the methods of `classes`, other than `__init__`, load or store."""
     return {
         instruction.argval
         for instruction in _instructions(classes)

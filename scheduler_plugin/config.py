@@ -11,7 +11,7 @@ class _Frozen(BaseModel):
 
 
 class _Strict(_Frozen):
-    """Takes neither `true`, `8.0` nor `"8"` for an integer."""
+    """Does not coerce: `true`, `8.0` and `"8"` are all refused for an integer."""
 
     model_config = ConfigDict(strict=True)
 
@@ -92,7 +92,7 @@ class Limits(_Frozen):
     """Whether a prompt may be spread over several steps."""
 
     speculative_tokens: int = Field(default=0, ge=0)
-    """The budget a decoding request takes each step beyond its one token."""
+    """The tokens that speculative decoding adds to each decoding request in a step."""
 
     min_chunk_tokens: int = Field(default=1, ge=1)
     """The longest run of prompt tokens that the model must compute in one step."""
@@ -155,7 +155,9 @@ class Limits(_Frozen):
         elif threshold > self.max_model_len:
             limit = f"is above max_model_len={self.max_model_len}"
         elif threshold < floor:
-            limit = f"is below the minimum of {floor}, the tokens that must share a step; 0 is off"
+            limit = (
+                f"is below the minimum of {floor}, the shortest chunk the engine allows; 0 is off"
+            )
         else:
             return
         yield ReconfigureError("long_prefill_token_threshold", threshold, limit)

@@ -23,7 +23,10 @@ def add_utility_method() -> None:
 def _answer_client(
     core: EngineCore, change: dict[str, Any] | None = None, version: int | None = None
 ) -> dict[str, Any]:
-    """Apply `change`, if any, and report. A refusal goes back as data, which keeps its fields."""
+    """Apply `change`, if there is one, and return the scheduler's status.
+
+    A refusal is returned and not raised, because vLLM would keep only an exception's text.
+    """
     scheduler = core.scheduler
     if not isinstance(scheduler, LiveMixin):
         raise RuntimeError(NOT_INSTALLED)

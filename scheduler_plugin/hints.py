@@ -22,7 +22,7 @@ class Lane(StrEnum):
     """A short side request. It goes before the backlog and may take a probe slot."""
 
     CONTINUATION = "continuation"
-    """Carries on from its parent. It goes before the backlog and inherits the parent's slot."""
+    """Replaces another request, its parent. It goes before the backlog and takes over its slot."""
 
 
 class Hints(NamedTuple):

@@ -15,7 +15,7 @@ _LOW_LATENCY_ALIGNMENT = 4
 
 
 class LiveSchedulerConfig(SchedulerConfig):
-    """Makes live whichever scheduler vLLM would have used.
+    """Wraps whichever scheduler vLLM would have used, so that it can be reconfigured.
 
     Setting `scheduler_cls` would not do: the engine core runs the platform's config hook again,
     and a platform with a scheduler of its own would write over ours.
@@ -37,7 +37,7 @@ def build_config(
     probe_slots: int = 0,
     usage_context: UsageContext = UsageContext.OPENAI_API_SERVER,
 ) -> VllmConfig:
-    """What `engine_args.create_engine_config()` gives, made live, with room for probes on top.
+    """`engine_args.create_engine_config()`, with the live scheduler and extra slots for probes.
 
     The scheduler's ceiling is the `max_num_seqs` and token budget that `engine_args` ask for or
     default to. Raises `UnsupportedSchedulerError` for a `scheduler_cls` that cannot be made live.
@@ -47,17 +47,18 @@ def build_config(
     config = copy.deepcopy(engine_args).create_engine_config(usage_context)
     room = _room_for(probe_slots, config)
     if probe_slots:
-        # Only now are the defaults known. Build again, as CUDA graph sizes derive from them.
+        # The first build resolved the default sizes. Build again with the larger ones, because
+        # vLLM derives the CUDA graph sizes from them.
         config = _enlarged(engine_args, config, room).create_engine_config(usage_context)
 
     config.scheduler_config.__class__ = LiveSchedulerConfig
     config.scheduler_config.probe_room = room
-    config.scheduler_config.get_scheduler_cls()  # Refuse an unfit class before a model loads.
+    config.scheduler_config.get_scheduler_cls()  # Refuse a bad class before the model loads.
     return config
 
 
 def _room_for(probe_slots: int, config: VllmConfig) -> ProbeRoom:
-    """vLLM wants a step's budget to cover every slot, so a tight budget grows with the slots."""
+    """vLLM requires the token budget to cover every slot, so add tokens if too few are spare."""
     sizes = config.scheduler_config
     per_request = 1 + speculative_tokens(config)
     budget = sizes.max_num_scheduled_tokens or sizes.max_num_batched_tokens

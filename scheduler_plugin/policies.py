@@ -69,7 +69,7 @@ def installed_policies() -> dict[str, Policy]:
 
 
 def _guarded(name: str, policy: Policy) -> Policy:
-    """An exception in the scheduler kills the engine, so a request `policy` fails on goes last."""
+    """If `policy` fails on a request, rank it last: an exception here would kill the engine."""
 
     def rank(request: "Request") -> float:
         try:

@@ -1,4 +1,4 @@
-"""The waiting queue: a backlog in the policy's order, behind the requests that may pass it."""
+"""The waiting queue: probes and continuations first, then the backlog in the policy's order."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_plugin.policies import Policy, fcfs
-from scheduler_plugin.slots import Slots, Standing
+from scheduler_plugin.slots import AdmissionClass, Slots
 
 
 class RankedQueue(RequestQueue):
@@ -53,28 +53,32 @@ class RankedQueue(RequestQueue):
 
 
 class LanedQueue(RequestQueue):
-    """One lane for each `Standing`, emptied in that order.
+    """One lane for each `AdmissionClass`, emptied in that order.
 
-    vLLM admits from a queue for as long as it is truthy. This one is falsy, though not empty, when
-    `may_admit` refuses its head: that is how a free probe slot stays closed to the backlog.
+    vLLM admits from a queue for as long as the queue is truthy. This one is falsy, even if it holds
+    requests, when `may_admit` refuses the first of them. That keeps ordinary requests out of a
+    free probe slot.
     """
 
     def __init__(self, slots: Slots, may_admit: Callable[[Request], bool]) -> None:
         self._slots = slots
         self._may_admit = may_admit
-        self._lanes: list[RequestQueue] = [FCFSRequestQueue() for _ in Standing]
+        self._lanes: list[RequestQueue] = [FCFSRequestQueue() for _ in AdmissionClass]
 
     def order_by(self, policy: Policy) -> None:
         """Put the backlog in the order of `policy`."""
-        backlog = sorted(self._lanes[Standing.BACKLOG], key=_preempted_first_then_by_arrival)
+        backlog = sorted(self._lanes[AdmissionClass.BACKLOG], key=_preempted_first_then_by_arrival)
         queue = FCFSRequestQueue() if policy is fcfs else RankedQueue(policy)
         for request in backlog:
             queue.add_request(request)
-        self._lanes[Standing.BACKLOG] = queue
+        self._lanes[AdmissionClass.BACKLOG] = queue
 
     def promote(self, heir: Request) -> None:
-        """Move a continuation that has inherited a slot, if it waits in this queue."""
-        if heir in (lane := self._lanes[Standing.CONTINUATION]):
+        """Move `heir`, a continuation that was just given its parent's slot, to the first lane.
+
+        Does nothing if it waits in another queue.
+        """
+        if heir in (lane := self._lanes[AdmissionClass.CONTINUATION_WITHOUT_SLOT]):
             lane.remove_request(heir)
             self.add_request(heir)
 
@@ -112,10 +116,10 @@ class LanedQueue(RequestQueue):
         return chain.from_iterable(self._lanes)
 
     def _lane_of(self, request: Request) -> RequestQueue:
-        return self._lanes[self._slots.standing(request)]
+        return self._lanes[self._slots.admission_class(request)]
 
     def _front_lane(self) -> RequestQueue:
-        return next(filter(None, self._lanes), self._lanes[Standing.BACKLOG])
+        return next(filter(None, self._lanes), self._lanes[AdmissionClass.BACKLOG])
 
 
 def _preempted_first_then_by_arrival(request: Request) -> tuple[bool, float]:

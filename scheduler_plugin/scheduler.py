@@ -20,7 +20,7 @@ WAITING_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting")
 
 
 class LiveMixin(Scheduler):
-    """Laid over a freshly built scheduler by `compose.make_live`, which then calls `go_live`."""
+    """`compose.make_live` mixes this into a newly built scheduler, and then calls `go_live`."""
 
     scheduler_config: SchedulerConfig
     max_num_scheduled_tokens: int
@@ -37,7 +37,7 @@ class LiveMixin(Scheduler):
         self._version = self._applied_at_step = 0
 
         self._slots = Slots(self._limits.ceiling.max_num_seqs, room.slots)
-        self._admits_by_standing = False
+        self._admits_by_class = False
         self._rank: Policy | None = None
         self._laned_queues = [LanedQueue(self._slots, self._may_admit) for _ in WAITING_QUEUES]
         tally = self.queued_workload_tally
@@ -72,23 +72,25 @@ class LiveMixin(Scheduler):
         )
 
     def add_request(self, request: Request) -> None:
-        if request.request_id not in self.requests:  # A known id is more input for a session.
+        # A known id is not a new request: it brings more input for a streaming session.
+        if request.request_id not in self.requests:
             self._slots.add(request, read_hints(extra_args(request)))
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        for heir in self._slots.begin_step():
+        for continuation in self._slots.begin_step():
             for queue in self._laned_queues:
-                queue.promote(heir)
+                queue.promote(continuation)
         self._limit_tokens()
         self._limit_admission()
 
         output = super().schedule(*args, **kwargs)
 
-        self._admits_by_standing = False
+        self._admits_by_class = False
         self._slots.end_step(self.running)
         if not self.running and self.kv_holding_waiting:
-            # An heir may be waiting for the blocks of a request that waits for the heir's slot.
+            # Avoid a deadlock: a continuation with a reserved slot may need the KV blocks of a
+            # waiting request, which in turn needs that slot.
             self._slots.release_kept_slots()
         return output
 
@@ -113,9 +115,10 @@ class LiveMixin(Scheduler):
         self.cache_aware_window = window if may_reorder else 0
 
     def _limit_tokens(self) -> None:
-        """Set this step's budget, stretched where a running request would otherwise get nothing.
+        """Set this step's token budget, raised if a running request would otherwise get no token.
 
-        That is the case while a lowered `max_num_seqs` drains, and for probes above it.
+        That can happen when more than `max_num_seqs` requests run: just after the limit was
+        lowered, or when probes use their extra slots.
         """
         per_request = self._limits.tokens_per_decode
         probes = min(self._slots.num_probes(self.running), self._slots.probe_slots)
@@ -125,7 +128,8 @@ class LiveMixin(Scheduler):
         budget = min(max(self._token_budget, needed), self._token_capacity)
 
         self.max_num_scheduled_tokens = budget
-        # Drafting slots and adaptive prefill shares come out of this one, so it moves in step.
+        # vLLM takes drafting slots and adaptive prefill shares from `max_num_batched_tokens`, so
+        # that setting must change by as much as the budget does.
         boot_budget = self._boot_scheduler_config.max_num_batched_tokens
         self.scheduler_config.max_num_batched_tokens = boot_budget - self._token_capacity + budget
 
@@ -135,23 +139,24 @@ class LiveMixin(Scheduler):
         if slots.only_backlog_waits(self.running):
             self.max_num_active_reqs = slots.max_num_seqs + slots.num_active_probe_slots()
         else:
-            # No one number serves every lane: open all slots, and let the queues ask `_may_admit`.
+            # Each admission class has a different limit, and vLLM takes only one. So give vLLM the
+            # highest, and let the queues ask `_may_admit` about each request.
             self.max_num_active_reqs = self._limits.ceiling.max_num_seqs + slots.probe_slots
-            self._admits_by_standing = True
+            self._admits_by_class = True
 
     def _may_admit(self, request: Request) -> bool:
-        return not self._admits_by_standing or self._slots.admits(
+        return not self._admits_by_class or self._slots.admits(
             request, self.running, self.num_waiting_for_streaming_input
         )
 
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
-        """With a KV connector the queue is split in two; vLLM's choice knows no lanes or ranks."""
+        """With a KV connector there are two queues. vLLM would choose without lanes or ranks."""
         if not (take_async_kv and self.async_kv_waiting and self.waiting):
             return super()._next_waiting_queue(take_async_kv)
         rank = self._policies[self._live_config.policy]
 
         def place_of_head(queue: RequestQueue) -> tuple[int, float, float]:
             head = queue.peek_request()
-            return self._slots.standing(head), rank(head), head.arrival_time
+            return self._slots.admission_class(head), rank(head), head.arrival_time
 
         return min(self.waiting, self.async_kv_waiting, key=place_of_head)

@@ -1,4 +1,8 @@
-"""Who may take a slot: ordinary requests, probes, and continuations that inherit one."""
+"""Decides which waiting requests may take a slot, which is one place in the running batch.
+
+Ordinary requests share `max_num_seqs` slots. Probes have extra slots of their own. A continuation
+takes over the slot of its parent, the request that it replaces.
+"""
 
 from enum import IntEnum
 from typing import TYPE_CHECKING
@@ -9,22 +13,27 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-class Standing(IntEnum):
-    """The order of admission. Whoever cannot get a slot has nobody behind them who could."""
+class AdmissionClass(IntEnum):
+    """Waiting requests are admitted class by class, lowest first.
 
-    HEIR = 0
-    """A continuation for which its parent's slot is being kept."""
+    If one class cannot get a slot then no later class can, so admission may stop at the first
+    request that is refused.
+    """
+
+    CONTINUATION_WITH_SLOT = 0
+    """A continuation whose parent has just ended. The parent's slot is reserved for it."""
 
     PROBE = 1
 
-    CONTINUATION = 2
-    """A continuation whose parent still runs, or whose parent's slot has gone to another."""
+    CONTINUATION_WITHOUT_SLOT = 2
+    """A continuation whose parent still runs, or whose parent's slot went to another request."""
 
     BACKLOG = 3
+    """Every other request, in the order of the policy."""
 
 
 class Slots:
-    """Tracks the requests that pass the backlog, and counts the slots they may take.
+    """Tracks probes and continuations, which go before the backlog, and counts the free slots.
 
     `running` is the scheduler's batch. `paused` counts its streaming-input sessions that await
     input, which are outside the batch but keep their slots.
@@ -35,7 +44,7 @@ class Slots:
         self.probe_slots = probe_slots
         self._probes: set[Request] = set()
         self._parent_of: dict[Request, str | None] = {}  # Continuations not yet admitted.
-        self._heirs: set[Request] = set()
+        self._with_reserved_slot: set[Request] = set()
         self._last_batch: list[Request] = []
 
     def add(self, request: "Request", hints: Hints) -> None:
@@ -44,27 +53,32 @@ class Slots:
         elif hints.lane is Lane.CONTINUATION:
             self._parent_of[request] = hints.parent
 
-    def standing(self, request: "Request") -> Standing:
-        if request in self._heirs:
-            return Standing.HEIR
+    def admission_class(self, request: "Request") -> AdmissionClass:
+        if request in self._with_reserved_slot:
+            return AdmissionClass.CONTINUATION_WITH_SLOT
         if request in self._probes:
-            return Standing.PROBE
-        return Standing.CONTINUATION if request in self._parent_of else Standing.BACKLOG
+            return AdmissionClass.PROBE
+        if request in self._parent_of:
+            return AdmissionClass.CONTINUATION_WITHOUT_SLOT
+        return AdmissionClass.BACKLOG
 
     def begin_step(self) -> list["Request"]:
-        """Pass on the slots that parents gave up since the last step; return the new heirs."""
+        """Reserve each slot that a parent has left since the last step for its continuation.
+
+        Returns the continuations that got a slot in this way.
+        """
         self._probes = {probe for probe in self._probes if not probe.is_finished()}
         self._forget_continuations([child for child in self._parent_of if child.is_finished()])
         if not self._parent_of:
             return []
         vacated = {request.request_id for request in self._last_batch if request.is_finished()}
-        heirs = []
+        given_a_slot = []
         for child, parent in self._parent_of.items():
             if parent in vacated:
                 vacated.remove(parent)
-                heirs.append(child)
-        self._heirs.update(heirs)
-        return heirs
+                given_a_slot.append(child)
+        self._with_reserved_slot.update(given_a_slot)
+        return given_a_slot
 
     def end_step(self, running: list["Request"]) -> None:
         """Once admitted, a continuation is an ordinary request."""
@@ -73,7 +87,8 @@ class Slots:
         self._last_batch = [r for r in running if r not in self._probes]
 
     def release_kept_slots(self) -> None:
-        self._heirs.clear()
+        """Cancel every reservation. The continuations then wait for any free slot."""
+        self._with_reserved_slot.clear()
 
     def num_probes(self, running: list["Request"]) -> int:
         return len(self._probes.intersection(running)) if self._probes else 0
@@ -82,21 +97,22 @@ class Slots:
         return not self._parent_of and self.num_probes(running) == len(self._probes)
 
     def num_active_probe_slots(self) -> int:
-        """The probe slots that are taken or wanted."""
+        """How many probe slots the running and the waiting probes need."""
         return min(len(self._probes), self.probe_slots)
 
     def admits(self, request: "Request", running: list["Request"], paused: int) -> bool:
-        standing = self.standing(request)
-        if standing is Standing.HEIR:
+        admission_class = self.admission_class(request)
+        if admission_class is AdmissionClass.CONTINUATION_WITH_SLOT:
             return True
-        taken = len(running) + paused + len(self._heirs.difference(running))
+        taken = len(running) + paused + len(self._with_reserved_slot.difference(running))
         ordinary = taken - self.num_probes(running)
-        if standing is Standing.PROBE:
-            # While a lowered limit drains, the probe slots lie above the requests still running.
+        if admission_class is AdmissionClass.PROBE:
+            # Just after `max_num_seqs` is lowered, more requests than that may still be running.
+            # The probe slots then come on top of those requests.
             return taken < max(ordinary, self.max_num_seqs) + self.probe_slots
         return ordinary < self.max_num_seqs and taken < self.max_num_seqs + self.probe_slots
 
     def _forget_continuations(self, children: list["Request"]) -> None:
         for child in children:
             del self._parent_of[child]
-            self._heirs.discard(child)
+            self._with_reserved_slot.discard(child)

@@ -105,11 +105,14 @@ async def test_a_probe_and_a_continuation_pass_the_backlog(engine):
         backlog = asyncio.create_task(generate(engine, "backlog", [50], 30))
         await until_waiting(engine, 1)
         assert len(await generate(engine, "probe", [51], 3, lane=Lane.PROBE)) == 3
-        heir = asyncio.create_task(
-            generate(engine, "heir", [52], 3, lane=Lane.CONTINUATION, parent=parent)
+        continuation = asyncio.create_task(
+            generate(engine, "continuation", [52], 3, lane=Lane.CONTINUATION, parent=parent)
         )
         await until_waiting(engine, 2)
-    assert await finish_order(backlog=backlog, heir=heir) == ["heir", "backlog"]
+    assert await finish_order(backlog=backlog, continuation=continuation) == [
+        "continuation",
+        "backlog",
+    ]
 
 
 async def test_the_example_policy_is_found_by_its_entry_point(engine):

@@ -16,7 +16,7 @@ def full(make_rig, request):
     return rig
 
 
-def continue_from(rig, parent, name="heir"):
+def continue_from(rig, parent, name="continuation"):
     rig.add(name, lane=Lane.CONTINUATION, parent=parent)
 
 
@@ -102,7 +102,7 @@ def test_a_continuation_inherits_its_parents_slot(full, events, max_num_seqs):
     for event in events:
         do[event]()
     full.step()
-    assert full.running == ["run0", "run2", "run3", "heir"]
+    assert full.running == ["run0", "run2", "run3", "continuation"]
 
 
 def test_waiting_probes_and_other_continuations_do_not_take_an_inherited_slot(full):
@@ -113,16 +113,16 @@ def test_waiting_probes_and_other_continuations_do_not_take_an_inherited_slot(fu
     continue_from(full, "run1", "twin")
     full.abort("run1")
     full.step()
-    assert full.admitted[4:] == ["probe0", "probe1", "heir"]
+    assert full.admitted[4:] == ["probe0", "probe1", "continuation"]
 
 
-def test_the_slot_is_kept_while_the_heir_cannot_start(full):
-    heir = full.add("heir", lane=Lane.CONTINUATION, parent="run1")
-    heir.num_stale_output_tokens = 1
+def test_the_slot_is_kept_while_the_continuation_cannot_start(full):
+    continuation = full.add("continuation", lane=Lane.CONTINUATION, parent="run1")
+    continuation.num_stale_output_tokens = 1
     full.abort("run1")
     full.step(2)
     assert full.admitted[4:] == []
-    full.abort("heir")
+    full.abort("continuation")
     full.step()
     assert full.admitted[4:] == ["backlog0"]
 
@@ -136,7 +136,7 @@ def test_a_parent_that_has_just_finished_still_passes_on_its_slot(make_rig):
     continue_from(rig, "parent")
     rig.abort("parent")
     rig.step()
-    assert rig.running == ["other0", "heir"]
+    assert rig.running == ["other0", "continuation"]
 
 
 def test_a_continuation_whose_slot_has_gone_is_first_in_line(full):
@@ -147,7 +147,7 @@ def test_a_continuation_whose_slot_has_gone_is_first_in_line(full):
     assert full.admitted[4:] == ["backlog0"]
     full.abort("run2")
     full.step()
-    assert full.admitted[4:] == ["backlog0", "heir"]
+    assert full.admitted[4:] == ["backlog0", "continuation"]
 
 
 def test_a_waiting_parent_has_no_slot_to_pass_on(full):
@@ -157,12 +157,12 @@ def test_a_waiting_parent_has_no_slot_to_pass_on(full):
     assert full.admitted[4:] == []
 
 
-def test_an_heir_and_a_holder_of_loaded_kv_do_not_wait_on_each_other(make_rig):
+def test_a_continuation_and_a_holder_of_loaded_kv_do_not_wait_on_each_other(make_rig):
     rig = make_rig(max_num_seqs=1, blocks=9, remote_kv=True, max_num_inflight_kv_loads=1)
     rig.add("parent")
     rig.add("holder", prompt=40, tokens=1)
     rig.step(4)
-    rig.add("heir", prompt=120, tokens=1, lane=Lane.CONTINUATION, parent="parent")
+    rig.add("continuation", prompt=120, tokens=1, lane=Lane.CONTINUATION, parent="parent")
     rig.abort("parent")
     rig.drain()
-    assert rig.finished == ["holder", "heir"]
+    assert rig.finished == ["holder", "continuation"]

@@ -125,6 +125,7 @@ NAMES = {
     "thinkserve.openai_client:Listener": "thinkserve.client.openai_api:Listener",
     "thinkserve.openai_client:Model": "thinkserve.client.openai_api:Model",
     "thinkserve.openai_client:Reply": "thinkserve.client.openai_api:Reply",
+    "scheduler_plugin.slots:Standing": "scheduler_plugin.slots:AdmissionClass",
     "ubatch.gpu.handshake:PINNED_VLLM": "thinkserve.release.versions:PINNED_VLLM",
 }
 
@@ -134,5 +135,8 @@ MEMBERS = {
     "cluster.pool:EnginePool.edition": "config_hash",
     "deployments.adaptive.deployment:AdaptiveCompute.edition": "config_hash",
     "deployments.gateway.dispatch:Dispatcher.edition": "config_hash",
+    "scheduler_plugin.slots:Slots.standing": "admission_class",
+    "scheduler_plugin.slots:Standing.CONTINUATION": "CONTINUATION_WITHOUT_SLOT",
+    "scheduler_plugin.slots:Standing.HEIR": "CONTINUATION_WITH_SLOT",
 }
 """Attributes and constructor keywords that were renamed within their class."""
