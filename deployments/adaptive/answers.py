@@ -1,7 +1,7 @@
 """Reading and comparing the short answers that probes give.
 
-This runs on the event loop, so it is string work on a few dozen characters and never algebra.
-Two spellings that it fails to match only delay an exit.
+This runs on the event loop, so it only compares short strings and does no symbolic algebra. If it
+fails to see that two spellings mean the same, the only cost is a later exit.
 """
 
 import re
@@ -28,7 +28,7 @@ _CODE = re.compile(
     r"""[`#;"\n] | \(\) | == | -> | =>
     | [A-Za-z]{2}\\?_[A-Za-z]{2} | [a-z]{2}[A-Z][a-z]   # snake_case, camelCase
     | [A-Za-z]{3}[(\[] | [A-Za-z]\.[A-Za-z]{2}          # call(, index[, dotted.name
-    | \bO\s*\(                                          # a complexity is not the program
+    | \bO\s*\(                                          # big-O notation
     | \b(?:def|return|import|class|function|lambda|SELECT)\b""",
     re.VERBOSE,
 )
@@ -74,7 +74,7 @@ def is_value(answer: str) -> bool:
     """Whether `answer` is a number, a formula, a choice or a name.
 
     Asked to box its answer to "write a parser" or "plan my trip", a model still boxes something,
-    sometimes with confidence: code, a phrase, or the word "answer". That settles nothing.
+    sometimes with confidence: code, a phrase, or the word "answer". None of those may stop it.
     """
     bare = _COMMAND.sub(" ", answer)
     return (
@@ -86,12 +86,12 @@ def is_value(answer: str) -> bool:
 
 
 def same_answer(first: str, second: str) -> bool:
-    """Whether two answers are equal but for spelling, as `0.5`, `1/2` and `\\dfrac12` are."""
+    """Whether two answers differ at most in spelling, as `0.5`, `1/2` and `\\dfrac12` do."""
     return first == second or _canonical(first) == _canonical(second)
 
 
 def _open_box(prompt: str) -> str:
-    """The end of `prompt`, from a box that it leaves open."""
+    """The unclosed `\\boxed` that `prompt` ends in, and what follows it. Empty if there is none."""
     _, box, rest = prompt.rpartition(BOX)
     return box + rest if box and "}" not in rest else ""
 

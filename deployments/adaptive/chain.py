@@ -1,10 +1,10 @@
-"""Where a request's thinking starts and ends."""
+"""A request's chain of thought: where in its output the thinking starts and ends."""
 
 from collections.abc import Iterable, Sequence
 
 from deployments.adaptive.vocabulary import Vocabulary
 
-# What a model without markers is given on exit. It writes the answer itself.
+# An exit inserts this if the model has no thinking markers. The model then completes the sentence.
 _ANSWER_CUE = "\n\nTherefore, the final answer is"
 _TOOL_CALL = "<tool_call>"
 _CODE_FENCE = "```"
@@ -12,9 +12,10 @@ _TAIL_CHARACTERS = 32
 
 
 class Chain:
-    """The output of one request so far, held tokens included, and which part is thinking.
+    """The output of one request so far, and which part of it is thinking.
 
-    Without markers, all of it is.
+    It includes the tokens that are still held back from the client. If the model has no thinking
+    markers, all of the output counts as thinking.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
@@ -26,7 +27,7 @@ class Chain:
         self.start: int | None = 0
         """Where the thinking starts. None while the model has yet to open it."""
         self.is_over = False
-        """Whether it is too late to cut: the thinking ended, never began, or turned to code."""
+        """Whether no exit is possible now: the thinking ended, never began, or turned to code."""
         if markers := vocabulary.markers:
             self._endings.append(markers.end)
             self._tail_size += max(len(markers.start), len(markers.end))
@@ -63,7 +64,7 @@ class Chain:
         return self._vocabulary.encode_closing(text)
 
     def _tokens_before(self, position: int) -> list[int]:
-        """The last few: enough to hold any one character."""
+        """The four tokens before `position`, which are enough to hold any UTF-8 character."""
         return self.token_ids[max(0, position - 4) : position]
 
     def _read(self, token_id: int) -> None:

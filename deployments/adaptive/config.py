@@ -25,7 +25,7 @@ class AdaptiveSettings(BaseModel):
     method: str = "logprob"
     """The stop rule: logprob, agreement, prompting, or your own as package.module:Class."""
     effort: Effort = "medium"
-    """How hard to cut. It chooses the threshold and the window."""
+    """How hard to cut the thinking: heavy stops soonest. It sets the threshold and the window."""
     token_interval: TokenInterval = 64
     """The fewest tokens between two probes."""
     prompt: Prompt | None = None
@@ -112,7 +112,7 @@ def _overridden(settings: AdaptiveSettings, asked: Mapping[str, Any]) -> Adaptiv
 
 
 class _RequestField(BaseModel):
-    """`adaptive_compute` as an object. Each second name is Dynasor's."""
+    """A request's `adaptive_compute` object. The aliases are the names that Dynasor uses."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -152,5 +152,5 @@ def _parse(model: type[_Model], name: str, value: Any) -> _Model:
         first = error.errors()[0]
         reason = first["msg"]
         if first["type"] == "extra_forbidden":
-            reason = "unknown field, or a second name for one that is already given"
+            reason = "unknown field, or an alias of a field that is already given"
         raise InvalidOption(".".join([name, *map(str, first["loc"])]), reason) from None

@@ -1,4 +1,4 @@
-"""The AdaptiveCompute deployment: the loop over an EnginePool, served over links."""
+"""The AdaptiveCompute deployment. It runs the reasoning loop between the Gateways and Engines."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -52,6 +52,6 @@ class AdaptiveCompute:
         return report(self._streams / self._capacity)
 
     async def __del__(self) -> None:
-        """Wait for our streams: they came over links, so Serve does not wait for them."""
+        """Wait for open streams. Serve does not drain them, as they use our own connections."""
         while self._streams:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_S)

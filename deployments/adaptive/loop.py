@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-# A probe is ignored if the thinking ends before it returns. So that this is no race, it is also
-# ignored if the thinking ends within its own length plus this many tokens.
-_HEAD_START = 8
+# A probe is ignored if the thinking ends before the probe returns, which depends on timing. To keep
+# exits repeatable, it is also ignored if the thinking ends within the probe's length plus this.
+_MARGIN_TOKENS = 8
 
 
 async def think(
@@ -37,33 +37,36 @@ async def think(
     async with MainStream(backend.source.generate(request), chain) as main:
         while await main.has_more():
             if delta := main.release(prober.is_probe_point):
-                yield prober.stamp(delta)
+                yield prober.attach_report(delta)
                 continue
 
-            # A probe point. The main request runs on, but its tokens wait for the verdict.
+            # A probe point. The main request keeps running, but its tokens are held back meanwhile.
             probe = await main.while_thinking(prober.ask(main.position, main.engine))
             if probe is None or not prober.is_settled_by(probe):
                 continue
-            if await main.thinks_on_for(probe.cost + _HEAD_START):
+            if await main.keeps_thinking_for(probe.cost + _MARGIN_TOKENS):
                 break
         else:
-            return  # No exit came: the output is the main request's, untouched.
+            return  # No early exit: the client got the main request's output unchanged.
 
         # Drop the held tokens, close the thinking, and let the model write its own answer.
         closing = chain.closing(main.position)
         rest = continuation(request, chain.token_ids[: main.position] + closing, main.engine)
         async with aclosing(backend.source.generate(rest)) as answer:
             first = await anext(answer)
-            await main.close()  # No sooner, or its slot would go to another request.
+            await main.close()  # Only now, so that the continuation gets the main request's slot.
             prober.note_exit(discarded_tokens=main.held_tokens)
             for delta in join(closing, first):
-                yield prober.stamp(delta)
+                yield prober.attach_report(delta)
             async for delta in answer:
                 yield delta
 
 
 class AdaptiveLoop:
-    """A `TokenSource` over another. `request.adaptive` holds the `Options`, or None for off."""
+    """Wraps a `TokenSource`, and runs `think` on each request that has `LoopOptions`.
+
+    A request whose `adaptive` is None passes straight through.
+    """
 
     def __init__(
         self, backend: Backend, constrains_thinking: bool = False, is_usable: bool = True
@@ -77,7 +80,7 @@ class AdaptiveLoop:
     def from_vllm_config(
         cls, source: TokenSource, vllm_config: VllmConfig, settings: AdaptiveSettings
     ) -> TokenSource:
-        """The loop over `source`. If it cannot run on this server, the log says why."""
+        """Wrap `source` in the loop. If the loop cannot run on this server, log why."""
         model = vllm_config.model_config
         conflict = obstacles.conflicting_option(
             model.logprobs_mode, model.return_sampling_mask, vllm_config.aux_output_config.enabled
@@ -99,13 +102,13 @@ class AdaptiveLoop:
 
         backend = Backend(source, vocabulary, model.max_model_len, settings.probe_timeout_s)
         grammar = vllm_config.structured_outputs_config
-        # Only a parser tells vLLM to hold a grammar back until the thinking ends.
+        # Without a reasoning parser, vLLM applies a structured-output grammar to the thinking too.
         constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser
         return cls(backend, constrains_thinking, is_usable=not why_off)
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if request.adaptive is not None:
-            if not (reason := self._why_it_cannot_be_cut(request)):
+            if not (reason := self._why_no_early_exit(request)):
                 chain = Chain(self._backend.vocabulary, request.core.prompt_token_ids)
                 if not chain.is_over:
                     return think(self._backend, request, chain)
@@ -113,22 +116,22 @@ class AdaptiveLoop:
             self._log_once(reason)
         return self._backend.source.generate(request)
 
-    def _why_it_cannot_be_cut(self, request: GenerationRequest) -> str:
-        """Why no second request could take over from this one halfway. Empty if one could."""
+    def _why_no_early_exit(self, request: GenerationRequest) -> str:
+        """Why a continuation could not take over from this request. Empty if it could."""
         core, vocabulary = request.core, self._backend.vocabulary
         params = core.sampling_params
         if not self._is_usable:
-            return "it cannot run on this server (the log of the start says why)"
+            return "it cannot run on this server (the start-up log says why)"
         if core.prompt_embeds is not None:
             return "its prompt is given as embeddings"
         if vocabulary.end_id in params.stop_token_ids:
-            return "its stop_token_ids hold the marker that closes the thinking"
+            return "its stop_token_ids include the marker that closes the thinking"
         if not (grammar := params.structured_outputs):
             return ""
-        # A grammar that binds from the first token cannot be resumed in the middle.
-        binds_at_once = core.reasoning_ended or self._constrains_thinking
-        if not vocabulary.markers or (binds_at_once and not can_restart_after_thinking(grammar)):
-            return "a grammar binds its output from the first token"
+        # A continuation starts its grammar afresh, which is wrong if the thinking was part of it.
+        covers_thinking = core.reasoning_ended or self._constrains_thinking
+        if not vocabulary.markers or (covers_thinking and not can_restart_after_thinking(grammar)):
+            return "a structured-output grammar applies from its first token"
         return ""
 
     def _log_once(self, reason: str) -> None:

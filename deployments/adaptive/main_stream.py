@@ -1,4 +1,4 @@
-"""The main request, which runs on while its tokens are held back."""
+"""The client's own request, which keeps generating while a probe holds its tokens back."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class MainStream:
-    """Reads a stream as fast as it comes, and lets it out as far as the next probe point."""
+    """Buffers the engine's stream, and releases it to the client up to the next probe point."""
 
     def __init__(self, stream: AsyncGenerator[Delta, None], chain: Chain) -> None:
         self._stream = stream
@@ -24,9 +24,9 @@ class MainStream:
         self._held: deque[Delta] = deque()
         self._changed = asyncio.Event()
         self.position = 0
-        """How many tokens have been let out."""
+        """How many tokens have been released to the client."""
         self.engine: str | None = None
-        """Where the request runs now, and so where its KV cache is."""
+        """The engine that runs the request now, and so holds its KV cache."""
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
@@ -52,7 +52,7 @@ class MainStream:
         return bool(self._held)
 
     def release(self, is_probe_point: Callable[[int], bool]) -> Delta | None:
-        """Let out the next delta, or its part before a probe point. None if we stand at one."""
+        """The next delta, cut short at a probe point. None if `position` is a probe point."""
         delta = self._held[0]
         size = len(delta.output.new_token_ids)
         for offset in range(size):
@@ -66,7 +66,7 @@ class MainStream:
         return self._held.popleft()
 
     async def while_thinking(self, work: Awaitable[T]) -> T | None:
-        """The result of `work`, unless the thinking ends first, which cancels it."""
+        """The result of `work`. If the thinking ends first, cancel `work` and return None."""
         task = asyncio.ensure_future(work)
         task.add_done_callback(lambda _: self._changed.set())
         try:
@@ -76,8 +76,8 @@ class MainStream:
         finally:
             await _cancel(task)
 
-    async def thinks_on_for(self, tokens: int) -> bool:
-        """Wait to see whether the thinking goes on for `tokens` more than have been let out."""
+    async def keeps_thinking_for(self, tokens: int) -> bool:
+        """Wait to see whether the thinking lasts at least `tokens` tokens beyond `position`."""
         while self.held_tokens < tokens and not self._chain.is_over:
             await self._next_change()
         return not self._chain.is_over

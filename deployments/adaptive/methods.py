@@ -20,7 +20,7 @@ class Probe:
     """What the model wrote when it was asked for its answer partway through its thinking."""
 
     position: int
-    """How many output tokens came before the question."""
+    """How many output tokens came before the probe."""
     cost: int
     """How many tokens the reply took."""
     text: str = ""
@@ -35,7 +35,7 @@ class Method(ABC):
 
     default_prompt: ClassVar[str] = "\n**Final Answer**\n\\boxed"
     is_rationed: ClassVar[bool] = True
-    """Whether its probes are held to a small share of the output. See `Schedule`."""
+    """Whether probe tokens are limited to a small share of the output. See `Schedule`."""
 
     def __init__(self, options: LoopOptions) -> None:
         self.options = options
@@ -43,20 +43,20 @@ class Method(ABC):
     def is_probe_point(self, before: str, upcoming: str, waited: int) -> bool:
         """Whether to probe between the text `before` and the `upcoming` token.
 
-        Asked at each token once a probe is due. The last probe was `waited` tokens ago.
+        Called for each token once a probe is due. The last probe was `waited` tokens ago.
         """
         if upcoming.strip() == "Wait":
             return True
         return waited >= 2 * self.options.token_interval and before.endswith("\n\n")
 
     def has_seen_enough(self, probe: Probe) -> bool:
-        """Whether to end a probe that has got this far."""
-        is_boxed = asks_for_box(self.options.prompt)  # Free text has no end to wait for.
+        """Whether the reply so far, `probe`, is enough, so that its generation can stop."""
+        is_boxed = asks_for_box(self.options.prompt)  # Only a boxed answer has a clear end.
         return is_boxed and bool(probe.answer) and not self.options.must_close_thinking
 
     @abstractmethod
     def confidence(self, probes: Sequence[Probe]) -> float:
-        """How sure the last of `probes` is, from 0 to 1."""
+        """The confidence in the answer of the last of `probes`, from 0 to 1."""
 
     def is_settled(self, probes: Sequence[Probe]) -> bool:
         """Whether to stop thinking at the last of `probes`."""
@@ -68,10 +68,11 @@ class Logprob(Method):
 
     def confidence(self, probes: Sequence[Probe]) -> float:
         probe = probes[-1]
-        # After a bare `\boxed` the first token is the brace, whose spelling is anyone's guess.
+        # After a bare `\boxed` the first token holds the brace. Several tokens can spell that, so
+        # its probability says nothing about the answer.
         logprobs = probe.logprobs[1:] if self.options.prompt.endswith(BOX) else probe.logprobs
         if self.options.ignores_closing_brace and asks_for_box(self.options.prompt):
-            logprobs = logprobs[:-1]  # The probe ended there.
+            logprobs = logprobs[:-1]  # The reply's last token is the closing brace.
         if not probe.answer or not logprobs:
             return 0.0
         if self.options.must_close_thinking and not probe.closed_thinking:
@@ -80,9 +81,9 @@ class Logprob(Method):
 
 
 class Agreement(Logprob):
-    """As `Logprob`, but an answer given n times in a row has its doubt divided by n squared."""
+    """As `Logprob`, but for an answer given n times in a row, 1 - confidence is divided by n²."""
 
-    # Without a limit, repetition alone would in the end pass any guess.
+    # Without a limit on n, any guess would pass the threshold if it were repeated often enough.
     LONGEST_STREAK = 8
 
     def confidence(self, probes: Sequence[Probe]) -> float:
@@ -106,10 +107,10 @@ class Prompting(Method):
         return True
 
     def has_seen_enough(self, probe: Probe) -> bool:
-        return False  # The hedge comes after the answer.
+        return False  # Read on, because a hedge such as "wait" comes after the answer.
 
     def confidence(self, probes: Sequence[Probe]) -> float:
-        """How much of the window is filled."""
+        """The share of the window that is filled by the latest run of equal, unhedged answers."""
         recent = probes[-self.options.window :]
         unhedged = takewhile(lambda probe: not self.HEDGE.search(probe.text), reversed(recent))
         return min(streak(recent), len(list(unhedged))) / self.options.window

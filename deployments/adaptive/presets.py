@@ -1,4 +1,4 @@
-"""What each effort means for each model family. docs/adaptive-compute.md has the evidence."""
+"""The thresholds for each effort and model family. See docs/adaptive-compute-figures.md."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ ByEffort = Mapping[Effort, float]
 
 WINDOWS: Mapping[Effort, int] = {"light": 5, "medium": 3, "heavy": 2}
 THRESHOLDS: ByEffort = {"light": 0.999, "medium": 0.995, "heavy": 0.99}
-# Stricter on paper, because `agreement` raises a probe's confidence when its answer repeats.
+# These are higher, because `agreement` raises a probe's confidence when its answer repeats.
 AGREEMENT_THRESHOLDS: ByEffort = {"light": 0.9997, "medium": 0.999, "heavy": 0.998}
 
 
@@ -30,16 +30,17 @@ class Preset:
         return (self.agreement_thresholds if method == "agreement" else self.thresholds)[effort]
 
 
-# The first match holds, so DeepSeek's distillations into Qwen3 count as R1.
+# The first match wins, so DeepSeek's distillations into Qwen3 count as R1.
 PRESETS = (
     Preset(r"r1[-_]distill|deepseek[-_]r1"),
-    # Qwen3 boxes early guesses with confidence. Only what it writes next gives them away.
+    # Qwen3 gives early guesses a high probability too. After a guess, though, it goes on thinking.
     Preset(
         r"qwen3",
         agreement_thresholds={"light": 0.9995, "medium": 0.998, "heavy": 0.996},
         must_close_thinking=True,
     ),
-    # However sure of its answer, SmolLM3 wavers between one newline and two after the brace.
+    # SmolLM3 splits its probability between a brace with one newline and a brace with two, so that
+    # token is unlikely even when the answer is certain.
     Preset(r"smollm3", ignores_closing_brace=True),
     Preset(r""),
 )

@@ -1,4 +1,4 @@
-"""Asking one request, beside its main stream, what its answer would be now."""
+"""Probes: short side requests that ask the model what its answer would be if it stopped now."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Backend:
 
 
 class Prober:
-    """Places, sends and judges the probes of one request, and keeps the account of them."""
+    """Schedules, sends and judges the probes of one request, and totals them in `report`."""
 
     def __init__(self, backend: Backend, request: GenerationRequest, chain: Chain) -> None:
         self._backend = backend
@@ -47,7 +47,7 @@ class Prober:
         self._suffix = backend.vocabulary.encode(self._method.options.prompt)
         self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
         self._max_tokens = min(request.core.sampling_params.max_tokens, self._context_left)
-        self._stamped: LoopReport | None = None
+        self._last_sent_report: LoopReport | None = None
         self.report = LoopReport()
 
     def is_probe_point(self, position: int) -> bool:
@@ -70,7 +70,7 @@ class Prober:
         started = time.monotonic()
         try:
             async with asyncio.timeout(self._backend.probe_timeout_s):
-                return await self._listen(request, position, reply)
+                return await self._read_reply(request, position, reply)
         except Exception as error:  # Whatever went wrong, the main request is still good.
             logger.warning("Probe %s failed: %r", request.id, error)
             return Probe(position, cost=len(reply))
@@ -91,14 +91,14 @@ class Prober:
     def note_exit(self, discarded_tokens: int) -> None:
         self.report = replace(self.report, exit="early", discarded_tokens=discarded_tokens)
 
-    def stamp(self, delta: Delta) -> Delta:
+    def attach_report(self, delta: Delta) -> Delta:
         """Put the report on `delta` if it has changed since it was last sent."""
-        if self.report is not self._stamped:
-            delta.report = self._stamped = self.report
+        if self.report is not self._last_sent_report:
+            delta.report = self._last_sent_report = self.report
         return delta
 
     def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:
-        """The same prompt, LoRA and cache salt, so the KV cache hits; none of the same sampling."""
+        """Keep the prompt, LoRA and cache salt, so the prefix cache hits, but sample greedily."""
         vocabulary = self._backend.vocabulary
         params = SamplingParams(
             temperature=0,
@@ -112,10 +112,10 @@ class Prober:
         core = msgspec.structs.replace(probe.core, sampling_params=params)
         return replace(probe, core=core, lane=Lane.PROBE, engine=engine, adaptive=None)
 
-    async def _listen(
+    async def _read_reply(
         self, request: GenerationRequest, position: int, reply: list[tuple[int, float]]
     ) -> Probe:
-        """Fill `reply` a token at a time, so that how tokens are batched changes nothing."""
+        """Fill `reply` token by token, so that the result does not depend on the deltas' sizes."""
         probe = Probe(position, cost=0)
         async with aclosing(self._backend.source.generate(request)) as stream:
             async for delta in stream:
@@ -124,13 +124,13 @@ class Prober:
                     raise GenerationFailed(f"finished with {output.finish_reason}")
                 for row, token_id in enumerate(output.new_token_ids):
                     reply.append((token_id, float(output.new_logprobs.logprobs[row, 0])))
-                    probe = self._read(position, reply)
+                    probe = self._parse_reply(position, reply)
                     is_over = token_id in self._backend.vocabulary.boundaries
                     if is_over or probe.closed_thinking or self._method.has_seen_enough(probe):
                         return probe
         return probe
 
-    def _read(self, position: int, reply: list[tuple[int, float]]) -> Probe:
+    def _parse_reply(self, position: int, reply: list[tuple[int, float]]) -> Probe:
         vocabulary = self._backend.vocabulary
         token_ids, logprobs = zip(*reply, strict=True)
         text = vocabulary.decode([each for each in token_ids if each not in vocabulary.boundaries])

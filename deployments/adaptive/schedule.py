@@ -8,10 +8,10 @@ from deployments.adaptive.methods import Method, Probe
 MAX_PROBE_TOKENS = 20
 MIN_PROBE_TOKENS = 6
 
-# A request earns 3 probe tokens for every 64 of output and never overdraws, which keeps probes
-# under 5% of its tokens. Whoever asks for a shorter interval earns them that much faster.
-_RATION = 3
-_RATION_INTERVAL = 64
+# A request may spend 3 probe tokens for every 64 tokens of output so far, which keeps probes under
+# 5% of its tokens. With a `token_interval` below 64, it may spend 3 for every interval.
+_BUDGET_TOKENS = 3
+_BUDGET_INTERVAL = 64
 
 _MAX_BACK_OFF = 16
 
@@ -21,8 +21,8 @@ class Schedule:
 
     def __init__(self, method: Method) -> None:
         self._interval = method.options.token_interval
-        self._earnings = (
-            Fraction(_RATION, min(self._interval, _RATION_INTERVAL))
+        self._budget_per_token = (
+            Fraction(_BUDGET_TOKENS, min(self._interval, _BUDGET_INTERVAL))
             if method.is_rationed
             else Fraction(MAX_PROBE_TOKENS)
         )
@@ -34,7 +34,7 @@ class Schedule:
 
     def allowance(self, position: int) -> int:
         """The most tokens that a probe at `position` may generate."""
-        return min(MAX_PROBE_TOKENS, math.floor(position * self._earnings) - self._spent)
+        return min(MAX_PROBE_TOKENS, math.floor(position * self._budget_per_token) - self._spent)
 
     def record(self, probe: Probe) -> None:
         self.probes.append(probe)
@@ -42,12 +42,13 @@ class Schedule:
         self._spent += probe.cost
         self._misses = 0 if probe.answer else self._misses + 1
 
-        # One miss is forgiven. Each further one in a row doubles the wait.
+        # A miss is a probe with no answer. From the second in a row, each miss doubles the wait.
         back_off = min(2 ** max(0, self._misses - 1), _MAX_BACK_OFF)
-        # After a miss, save up for a longer probe: the answer may just not have fitted.
+        # After a miss, wait until the budget allows a longer probe: the answer may not have fitted.
         wanted = probe.cost if probe.answer else 2 * probe.cost
         needed = min(MAX_PROBE_TOKENS, max(MIN_PROBE_TOKENS, wanted))
         self.due_at = max(probe.position + back_off * self._interval, self._affordable_at(needed))
 
     def _affordable_at(self, tokens: int) -> int:
-        return math.ceil((self._spent + tokens) / self._earnings)
+        """The first position at which the budget covers a probe of this many tokens."""
+        return math.ceil((self._spent + tokens) / self._budget_per_token)

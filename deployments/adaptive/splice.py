@@ -1,4 +1,4 @@
-"""Cutting one stream and joining another to it, so that the client sees no seam."""
+"""Cut the main stream and join the continuation to it, so that the client sees one response."""
 
 from __future__ import annotations
 
@@ -53,11 +53,13 @@ def can_restart_after_thinking(constraint: StructuredOutputsParams) -> bool:
 
 
 def join(closing: list[int], first: Delta) -> tuple[Delta, Delta]:
-    """A delta for the tokens that we insert, and the continuation's `first` as it may follow."""
+    """A delta for the inserted `closing` tokens, then the continuation's `first` delta."""
     inserted = EngineCoreOutput(
-        first.output.request_id, closing, _certain(closing, like=first.output.new_logprobs)
+        first.output.request_id,
+        closing,
+        _logprobs_of_inserted(closing, like=first.output.new_logprobs),
     )
-    # These describe the continuation's own prompt and queueing, which the client never sent.
+    # Drop the fields about the continuation's own prompt and queueing: the client never sent it.
     output = msgspec.structs.replace(
         first.output,
         prefill_stats=None,
@@ -78,8 +80,8 @@ def _rows(logprobs: LogprobsLists | None, rows: slice) -> LogprobsLists | None:
     )
 
 
-def _certain(token_ids: list[int], like: LogprobsLists | None) -> LogprobsLists | None:
-    """Rows that give each token a probability of 1 and no rival, as wide as those `like` has."""
+def _logprobs_of_inserted(token_ids: list[int], like: LogprobsLists | None) -> LogprobsLists | None:
+    """Logprobs that give each token a probability of 1 and no alternatives, shaped as `like`."""
     if like is None:
         return None
     column = np.array(token_ids, like.logprob_token_ids.dtype)[:, None]

@@ -18,7 +18,7 @@ class Markers:
     start: str
     end: str
     forced_end: str
-    """What closes the thinking from outside: `end`, perhaps after a phrase of the operator's."""
+    """The text that an exit inserts: `end`, perhaps after a phrase that the operator configured."""
 
 
 class Vocabulary:
@@ -34,7 +34,7 @@ class Vocabulary:
         self.boundaries = frozenset(
             id_ for text, id_ in self.control_ids.items() if text not in marker_text
         )
-        """Control tokens, as start a turn or a tool call. No thinking runs across one."""
+        """Control tokens other than the markers, such as a turn's start. Each ends the thinking."""
         self.end_id = self.control_ids.get(markers.end) if markers else None
         self.eos_id: int | None = tokenizer.eos_token_id
 
@@ -46,7 +46,8 @@ class Vocabulary:
         end = spell(reasoning.natural_reasoning_end_token_ids)
         forced_end = spell(reasoning.reasoning_end_token_ids)
         if reasoning.reasoning_end_str and end == forced_end:
-            # No parser gave an end, so vLLM took the operator's, with any phrase around the token.
+            # No parser gave an end marker, so vLLM used the operator's `reasoning_end_str`. That
+            # may have a phrase around the marker, which the model itself would not write.
             end = _without_phrase(end, _control_ids(tokenizer, None))
         return cls(tokenizer, Markers(spell(reasoning.reasoning_start_token_ids), end, forced_end))
 
@@ -71,7 +72,7 @@ class Vocabulary:
         return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
 
     def last_turn(self, prompt: Sequence[int]) -> str:
-        """The prompt after its last control token. Markers before that are only quoted."""
+        """The prompt after its last boundary token. Earlier markers belong to other turns."""
         turn = list(takewhile(lambda token_id: token_id not in self.boundaries, reversed(prompt)))
         return "".join(map(self.piece, reversed(turn)))
 

@@ -1,4 +1,4 @@
-"""The model families whose thinking we know, and how each shows in a chat template or a name."""
+"""The known families of reasoning models, and how to recognise each by chat template or name."""
 
 import re
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ GPT_OSS = Family("openai_gptoss", None)
 
 FAMILIES = (R1, QWEN3, GLM, DEEPSEEK_V3, GEMMA4, KIMI_K2, MAGISTRAL, GPT_OSS)
 
-# The first match holds. The patterns are narrow, because most parsers would take the whole
-# answer of a model that never thinks for its reasoning.
+# The first match wins. The patterns are narrow because a false match is costly: on a model that
+# never thinks, most parsers would report the whole answer as reasoning.
 _BY_NAME = (
     (r"deepseek[-_]r1|r1[-_]distill", R1),
     (r"qwen3.*(instruct|coder|base|embedding|reranker)", None),
@@ -72,7 +72,7 @@ def family_by_template(template: str) -> Family | None:
     new_turn = template.rpartition("add_generation_prompt")[2]
     if "<|im_start|>" in template:
         return QWEN3 if "<think>" in new_turn else None
-    # `deepseek_r1` takes all output for thinking, so it suits only models that always think.
+    # `deepseek_r1` treats all output as thinking, so it suits only models that always think.
     if "</think>" in new_turn:
         # Later DeepSeeks, which call tools in DSML, have other parsers and other defaults.
         is_v3 = _DEEPSEEK_TURN in template and "DSML" not in template

@@ -19,13 +19,17 @@ from deployments.adaptive.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Finding:
+class MarkerCheck:
+    """The result of `check_markers`. The fields mean the same as in `thinking.Thinking`."""
+
     markers: tuple[str, str] | None = None
     why_off: str = ""
     note: str = ""
 
 
-def check_markers(config: Mapping[str, str], args: argparse.Namespace, allow_text: bool) -> Finding:
+def check_markers(
+    config: Mapping[str, str], args: argparse.Namespace, allow_text: bool
+) -> MarkerCheck:
     """`config` holds the fields of the `ReasoningConfig` that the engines will be given.
 
     `allow_text` accepts markers that are plain text, if the model has no tokens for thinking.
@@ -40,22 +44,22 @@ def check_markers(config: Mapping[str, str], args: argparse.Namespace, allow_tex
         reasoning.initialize_token_ids(model)
     except Exception as error:  # Each parser refuses a tokenizer in its own way.
         reason = f"the {parser} parser cannot be used with this model ({error})"
-        return Finding(why_off=obstacles.will_not_run(reason, obstacles.NAME_A_PARSER))
+        return MarkerCheck(why_off=obstacles.will_not_run(reason, obstacles.NAME_A_PARSER))
 
     vocabulary = Vocabulary.of(tokenizer, reasoning)
     if why_off := obstacles.unusable_markers(vocabulary):
-        return Finding(why_off=why_off)
+        return MarkerCheck(why_off=why_off)
     if vocabulary.markers is None:
-        return Finding(why_off=obstacles.no_markers(f"the {parser} parser defines no markers"))
+        return MarkerCheck(why_off=obstacles.no_markers(f"the {parser} parser defines no markers"))
     start, end = markers = vocabulary.markers.start, vocabulary.markers.end
     if vocabulary.controls_in(end):
-        return Finding(markers, note=_why_it_may_not_think(parser, tokenizer, vocabulary, args))
+        return MarkerCheck(markers, note=_why_it_may_not_think(parser, tokenizer, vocabulary, args))
     reason = f"{start} and {end} are not control tokens of this model"
     if allow_text:
         note = f"Adaptive compute runs only where the model writes its markers as text: {reason}."
-        return Finding(markers, note=note)
+        return MarkerCheck(markers, note=note)
     advice = f"If it writes them as text, set engine.reasoning_parser={parser}."
-    return Finding(why_off=obstacles.no_markers(reason, advice))
+    return MarkerCheck(why_off=obstacles.no_markers(reason, advice))
 
 
 def given_template(args: argparse.Namespace) -> str | None:
@@ -66,7 +70,7 @@ def given_template(args: argparse.Namespace) -> str | None:
 
 
 def _tokenizer_settings(args: argparse.Namespace) -> SimpleNamespace:
-    """What vLLM reads of a `ModelConfig` to load a tokenizer. A whole one takes seconds to make."""
+    """The `ModelConfig` fields needed to load a tokenizer. A real config takes seconds to build."""
     return SimpleNamespace(
         model=args.model,
         tokenizer=args.tokenizer or args.model,
@@ -89,14 +93,14 @@ def _load_tokenizer(model: SimpleNamespace) -> TokenizerLike | None:
         return None
 
 
-def _unchecked(reasoning: ReasoningConfig, reason: str) -> Finding:
+def _unchecked(reasoning: ReasoningConfig, reason: str) -> MarkerCheck:
     family = family_by_parser(reasoning.reasoning_parser)
     given = reasoning.reasoning_start_str, reasoning.reasoning_end_str
     note = (
         f"The thinking markers were not checked, because {reason}. AdaptiveCompute checks them "
         "when it starts, and logs a warning if adaptive compute will not run."
     )
-    return Finding(family.markers if family else given if all(given) else None, note=note)
+    return MarkerCheck(family.markers if family else given if all(given) else None, note=note)
 
 
 def _why_it_may_not_think(
@@ -109,7 +113,7 @@ def _why_it_may_not_think(
             "on requests with such a prompt. The model's own is in its SYSTEM_PROMPT.txt."
         )
     defaults = args.default_chat_template_kwargs or {}
-    # The small Gemma 4 models' prompts have no marker that shows that thinking is off.
+    # A small Gemma 4's prompt does not show that thinking is off, so look at the switch itself.
     is_off = family is GEMMA4 and not defaults.get(family.switch)
     if not is_off and not _prompt_closes_thinking(tokenizer, vocabulary, args):
         return ""

@@ -26,11 +26,11 @@ def parser_by_name(model: str) -> str | None:
 
 
 def family_of(model: str, revision: str | None = None, template: str = "") -> Family | None:
-    """`template` is a chat template that the operator gave in place of the model's.
+    """The family of `model`, or None. `template` is the operator's chat template, if one is set.
 
-    The chat template decides, so fine-tunes are recognised under any name, and the members of a
-    family that never think have none. This may download the tokenizer's files. If there is no
-    template to be had, the name decides.
+    The chat template decides, so a fine-tune is recognised under any name, and a variant that
+    never thinks gets None. If no template can be read, the name decides. This may download the
+    tokenizer's files.
     """
     family = family_by_template(template)
     if family is None:
@@ -70,7 +70,7 @@ def _has_token(model: str, revision: str | None, token: str) -> bool:
 
 
 def _read(model: str, revision: str | None, name: str) -> str:
-    """A file of the model's, or nothing. Why a model cannot be loaded is for vLLM to report."""
+    """The text of one of the model's files. Empty on any error, which vLLM will report later."""
     try:
         if Path(model).is_dir():
             return (Path(model) / name).read_text("utf-8-sig")

@@ -1,4 +1,7 @@
-"""Why the loop cannot run on a server, and what to set. Start-up and the replicas share these."""
+"""Messages that say why the loop cannot run on a server, and which setting fixes that.
+
+Both the checks before start-up and the AdaptiveCompute replicas use them.
+"""
 
 from deployments.adaptive.startup.families import FAMILIES
 from deployments.adaptive.vocabulary import Vocabulary
@@ -34,12 +37,12 @@ NO_PREFIX_CACHE = (
 
 
 def no_markers(reason: str, advice: str = NAME_A_PARSER) -> str:
-    """The loop needs no markers for a request that asks for it: all the output is the chain."""
+    """A request can still ask for the loop, which then treats all of its output as thinking."""
     return f"Adaptive compute will not run unless a request asks for it, because {reason}. {advice}"
 
 
 def conflicting_option(logprobs_mode: str, sampling_mask: bool, routed_experts: bool) -> str:
-    """An engine option under which a probe has no probabilities, or a splice would lose data."""
+    """The message if an engine option leaves probes no probabilities, or makes exits lose data."""
     or_else = "or the server will not start with adaptive_compute.enabled."
     if logprobs_mode.endswith("logits"):
         return will_not_run(
@@ -55,7 +58,7 @@ def conflicting_option(logprobs_mode: str, sampling_mask: bool, routed_experts: 
 
 
 def unusable_markers(vocabulary: Vocabulary) -> str:
-    """Why an exit would insert tokens that do not close this model's thinking, if it would."""
+    """The message if the tokens that an exit inserts would not close the thinking, or empty."""
     if {"<|channel|>", "<|message|>"} <= vocabulary.control_ids.keys():
         return HARMONY
     if (markers := vocabulary.markers) is None:

@@ -19,8 +19,10 @@ _NOT_CALIBRATED = (
 
 @dataclass(frozen=True)
 class Thinking:
+    """What start-up found out about a model's thinking, and the engine options that follow."""
+
     options: dict[str, Any] = field(default_factory=dict)
-    """Engine options to lay over the user's."""
+    """Engine options that override the user's."""
     parser: str | None = None
     markers: tuple[str, str] | None = None
     """What opens the thinking, and what closes it."""

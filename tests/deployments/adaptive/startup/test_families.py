@@ -134,7 +134,7 @@ async def test_a_clients_own_grammar_over_the_thinking_is_not_cut(model, serve_l
         TAGS, "<think>", structured_outputs={"grammar": grammar}, include_reasoning=False
     )
     assert reply.exit is None
-    assert "a grammar binds" in serve_log(logging.WARNING)[0]
+    assert "a structured-output grammar applies" in serve_log(logging.WARNING)[0]
 
 
 async def test_the_first_magistral_runs_on_text_markers_once_its_parser_is_named(tmp_path):
