@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from thinkserve.errors import UserError
+from thinkserve.errors import run_command
 
 # For each command, the module that runs it and its summary.
 _COMMANDS = {
@@ -33,7 +33,6 @@ _BENCHMARKS = {
         "A reconfiguration and a routing choice over many simulated replicas.",
     ),
 }
-_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,13 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.vllm_words = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    try:
-        return args.run(args)
-    except UserError as error:
-        print(f"thinkserve: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    return run_command(args)
 
 
 def _build_parser(words: Sequence[str]) -> argparse.ArgumentParser:

@@ -1,5 +1,10 @@
 """The error that the command line prints as one line."""
 
+import argparse
+import sys
+
+_INTERRUPTED = 130
+
 
 class UserError(Exception):
     """Something the user can fix. The message names the cause; no traceback is shown."""
@@ -7,3 +12,14 @@ class UserError(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Call `args.run`, and turn a `UserError` or Ctrl-C into an exit code."""
+    try:
+        return args.run(args)
+    except UserError as error:
+        print(f"thinkserve: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED

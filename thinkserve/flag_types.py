@@ -1,9 +1,29 @@
-"""Types for argparse that refuse a bad value before any work starts."""
+"""Declaring flags, with types that refuse a bad value before any work starts."""
 
 import json
 import math
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, _ActionsContainer
+from collections.abc import Callable
 from typing import Any
+
+
+def flag_adder(parser: _ActionsContainer) -> Callable[..., None]:
+    """Gives `add(name, meaning, type, default)`, which adds a flag and puts its default in --help.
+
+    The type `bool` makes a switch. `unset` says in words what happens when there is no default.
+    """
+
+    def add(
+        name: str, meaning: str, type: Any = None, default: Any = None, unset: str = "", **more: Any
+    ) -> None:
+        if shown := unset or (default is not None and "%(default)s"):
+            meaning += f" Default: {shown}."
+        if type in _METAVARS:
+            more.setdefault("metavar", _METAVARS[type])
+        more |= {"action": "store_true"} if type is bool else {"type": type, "default": default}
+        parser.add_argument(name, help=meaning, **more)
+
+    return add
 
 
 def count(text: str) -> int:
@@ -40,3 +60,6 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ArgumentTypeError(f"must be a JSON object, not {text!r}")
     return value
+
+
+_METAVARS = {count: "N", counts: "N,N", json_object: "JSON"}

@@ -2,8 +2,9 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rich import box
@@ -11,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from thinkserve import flag_types
 from thinkserve.errors import UserError
+from thinkserve.flag_types import count, flag_adder
 
 Result = dict[str, Any]
 
@@ -20,20 +21,23 @@ RESULT_VERSION = 1
 """The `version` field of a result. It rises when a field changes its meaning or goes."""
 
 
-def add_output_arguments(parser: argparse.ArgumentParser, default: str | None = "results") -> None:
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=default,
-        metavar="FOLDER",
-        help="Write the result and its plot there." + (f" Default: {default}." if default else ""),
-    )
-    parser.add_argument("--json", action="store_true", help="Print only the result, as JSON.")
+def add_output_arguments(
+    parser: argparse.ArgumentParser,
+    default: str | Path | None = "results",
+    meaning: str = "Write the result and its plot to this folder.",
+) -> None:
+    add = flag_adder(parser)
+    add("--output", meaning, Path, default, metavar="FOLDER")
+    add("--json", "Print only the result, as JSON.", bool)
 
 
 def add_repeats_argument(parser: argparse.ArgumentParser) -> None:
-    meaning = "Times each figure is measured; the median is shown. Default: 5."
-    parser.add_argument("--repeats", type=flag_types.count, default=5, help=meaning)
+    flag_adder(parser)("--repeats", "Measure each figure N times, and show the median.", count, 5)
+
+
+def medians(runs: Sequence[Mapping[str, float]]) -> Result:
+    """The median of each figure over repeated runs, and the runs themselves."""
+    return {name: median(run[name] for run in runs) for name in runs[0]} | {"runs": runs}
 
 
 def make_folder(folder: Path | None) -> None:
@@ -75,21 +79,25 @@ def publish(
     plot: Callable[[Result, Any], None],
 ) -> None:
     """Print `result`, and write NAME.json and NAME.png. `plot` draws on a matplotlib figure."""
-    text = json.dumps({"version": RESULT_VERSION, **result}, indent=2)
+    versioned = {"version": RESULT_VERSION, **result}
     if args.json:
-        print(text)
+        print(json.dumps(versioned, indent=2))
     else:
         show(result, Console(markup=False, highlight=False))
-    if args.output is None:
-        return
+    if args.output is not None:
+        write_files(args.output, name, versioned, plot)
+        Console(stderr=True).out(f"Wrote {args.output / name}.json and .png", highlight=False)
 
+
+def write_files(
+    folder: Path, name: str, result: Result, plot: Callable[[Result, Any], None]
+) -> None:
     from matplotlib.figure import Figure  # Slow to import.
 
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     plot(result, figure)
     try:
-        (args.output / f"{name}.json").write_text(text + "\n")
-        figure.savefig(args.output / f"{name}.png", dpi=130)
+        (folder / f"{name}.json").write_text(json.dumps(result, indent=2) + "\n")
+        figure.savefig(folder / f"{name}.png", dpi=130)
     except OSError as error:
-        raise UserError(f"Cannot write to {args.output}: {error.strerror}.") from None
-    Console(stderr=True).out(f"Wrote {args.output / name}.json and .png", highlight=False)
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None

@@ -18,7 +18,7 @@ from deployments.adaptive.presets import Effort
 from thinkserve.client.openai_api import Listener, Model, Reply
 from thinkserve.client.openai_client import add_server_arguments, connect
 from thinkserve.errors import UserError
-from thinkserve.flag_types import count, json_object, non_negative
+from thinkserve.flag_types import count, flag_adder, json_object, non_negative
 
 # A model's words must not be able to steer the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))
@@ -30,25 +30,21 @@ _ENDINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("message", nargs="?", help="ask this and leave (default: converse, or read piped input)")
+    add = flag_adder(parser)
+    add("message", "Ask this, and exit.", nargs="?", unset="converse, or read piped input")
     add(
         "--effort",
+        "How hard to cut the thinking.",
+        unset="adaptive compute is on, at the server's effort",
         choices=("off", *get_args(Effort)),
-        help="how hard to cut the thinking (default: the server's effort, with the loop on)",
     )
-    add(
-        "--adaptive-compute",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help='more fields for the loop, as {"method": "agreement"}',
-    )
-    add("--system", help="a system message")
-    add("--max-tokens", type=count, help="for each reply (default: up to the context length)")
-    add("--temperature", type=non_negative, help="default: the server's")
-    add("--seed", type=int, help="makes replies repeat")
-    add("--json", action="store_true", help="print each reply as JSON once it is finished")
+    meaning = 'More `adaptive_compute` fields for each request, such as {"method": "agreement"}.'
+    add("--adaptive-compute", meaning, json_object, {}, unset="none")
+    add("--system", "A system message.")
+    add("--max-tokens", "The most tokens in a reply.", count, unset="up to the context length")
+    add("--temperature", "The sampling temperature.", non_negative, unset="the server's")
+    add("--seed", "The sampling seed, which makes replies repeatable.", int)
+    add("--json", "Print each reply as JSON once it is finished.", bool)
     add_server_arguments(parser)
 
 

@@ -18,7 +18,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from thinkserve import flag_types
+from thinkserve import reporting
 from thinkserve.client.admin import AdminClient
 from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_api_key_argument, add_url_argument
@@ -27,13 +27,8 @@ from thinkserve.commands import agreement, findings
 from thinkserve.commands.agreement import Answer, Differences
 from thinkserve.commands.findings import Finding, Status, Steps
 from thinkserve.errors import UserError
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    make_folder,
-    progress_bar,
-    publish,
-)
+from thinkserve.flag_types import count, flag_adder, positive
+from thinkserve.reporting import Result
 
 PROMPTS = [
     "A train leaves at 9:40 and covers 210 km at 84 km an hour. When does it arrive? First,",
@@ -52,33 +47,27 @@ _STYLES = {Status.PASS: "green", Status.FAIL: "red", Status.INCONCLUSIVE: "yello
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--requests-per-rank",
-        type=flag_types.count,
-        help=f"Prompts sent together. Default: {REQUESTS_PER_RANK}, or max_num_seqs if lower.",
-    )
+    add = flag_adder(parser)
+    usual = f"{REQUESTS_PER_RANK}, or max_num_seqs if that is lower"
+    add("--requests-per-rank", "Send N prompts at once for each rank.", count, unset=usual)
     add(
         "--dtype",
+        "The model's dtype, which sets the tolerance.",
+        unset="inferred from the logprobs",
         choices=list(agreement.TOLERANCES),
-        help="The model's, which sets the tolerance. Default: inferred from the logprobs.",
     )
-    add(
-        "--tolerance",
-        type=flag_types.positive,
-        help="The most that logprobs may differ on average, in nats.",
-    )
+    add("--tolerance", "The most that logprobs may differ on average, in nats.", positive)
     add_url_argument(parser)
     add_api_key_argument(parser)
-    add_output_arguments(parser, default=None)
+    reporting.add_output_arguments(parser, default=None)
 
 
 def run(args: argparse.Namespace) -> int:
-    make_folder(args.output)
+    reporting.make_folder(args.output)
     with AdminClient(args.url) as admin, Completions(args.url, args.api_key) as server:
         ranks = findings.ranks(admin.metric("thinkserve_engine_up"))
         copies = _copies(admin, args.requests_per_rank)
-        with progress_bar() as progress:
+        with reporting.progress_bar() as progress:
             at_start = Steps.read(admin)
             one_by_one = progress.track(PROMPTS, description="alone")
             alone = [_ask(server, [prompt])[0] for prompt in one_by_one]
@@ -110,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
             {"prompt": fmean(d.prompt), "generated": fmean(d.generated)} for d in differences
         ],
     }
-    publish("check", result, args, _show, _plot)
+    reporting.publish("check", result, args, _show, _plot)
     return _EXIT_CODES[verdict]
 
 

@@ -12,7 +12,7 @@ from deployments.adaptive.presets import Effort
 from thinkserve.client.openai_api import Reply
 from thinkserve.client.openai_client import Client
 from thinkserve.errors import UserError
-from thinkserve.flag_types import json_object
+from thinkserve.flag_types import flag_adder, json_object
 
 OFF = "off"
 EFFORTS = get_args(Effort)
@@ -39,18 +39,11 @@ class Arm:
 
 
 def add_arm_arguments(parser: argparse.ArgumentParser, default: str, budgets: str) -> None:
-    parser.add_argument(
-        "--arms",
-        default=default,
-        help=f"any of off, {', '.join(EFFORTS)}, {budgets} (default: {default})",
-    )
-    parser.add_argument(
-        "--adaptive-compute",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help='more fields for the efforts, as {"method": "agreement"}',
-    )
+    add = flag_adder(parser)
+    choices = f"off, {', '.join(EFFORTS)}, {budgets}"
+    add("--arms", f"The settings to compare, with commas. Any of {choices}.", default=default)
+    meaning = 'More `adaptive_compute` fields for the effort arms, such as {"method": "agreement"}.'
+    add("--adaptive-compute", meaning, json_object, {}, unset="none")
 
 
 def parse_arms(text: str, adaptive_compute: Mapping[str, Any]) -> list[Arm]:

@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_arm_arguments(
         parser,
         default="off,light,medium,heavy,budget:medium",
-        budgets="budget:TOKENS, budget:EFFORT for that effort's tokens, budget for every effort's",
+        budgets="budget:TOKENS, budget:EFFORT (a budget that spends as many tokens as that "
+        "effort), or budget (one such arm for each effort)",
     )
 
 

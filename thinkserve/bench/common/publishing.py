@@ -14,7 +14,14 @@ def publish(
     as_text: Callable[[Result], str],
     draw: Callable[[Any, Result], None],
 ) -> None:
-    """`draw` is given matplotlib axes to draw on."""
+    """Print and save the result of a live benchmark. `draw` draws on matplotlib axes."""
+    result = {"benchmark": args.benchmark, "source": "live", **figures}
+    plot = single_plot(draw)
+    reporting.publish(args.benchmark, result, args, lambda shown, _: print(as_text(shown)), plot)
+
+
+def single_plot(draw: Callable[[Any, Result], None]) -> Callable[[Result, Any], None]:
+    """Turn a function that draws on one pair of axes into one that fills a whole figure."""
 
     def plot(result: Result, figure: Any) -> None:
         figure.set_figwidth(7)
@@ -22,8 +29,7 @@ def publish(
         draw(axes, result)
         axes.title.set_wrap(True)  # A model's name can be long.
 
-    result = {"benchmark": args.benchmark, "source": "live", **figures}
-    reporting.publish(args.benchmark, result, args, lambda shown, _: print(as_text(shown)), plot)
+    return plot
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:

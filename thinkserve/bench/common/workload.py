@@ -10,43 +10,34 @@ from typing import Any
 from thinkserve.bench.common.problems import Problem, load_problems
 from thinkserve.client.openai_api import Model
 from thinkserve.client.openai_client import add_server_arguments
-from thinkserve.flag_types import count, non_negative, positive
+from thinkserve.flag_types import count, flag_adder, non_negative, positive
+from thinkserve.reporting import add_output_arguments
 
 INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
 _SAMPLING = ("max_tokens", "temperature", "top_p")
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser, benchmark: str) -> None:
-    add = parser.add_argument
-    add("problems", help="a JSON Lines file, or a Hugging Face data set's name or folder")
-    add("--split", default="test", help="of a data set (default: test)")
-    add("--subset", help="of a data set that has several, as `main` of openai/gsm8k")
-    add("--limit", type=count, metavar="N", help="take the first N problems")
-    add("--max-tokens", type=count, help="for each reply (default: up to the context length)")
-    add("--temperature", type=non_negative, default=0.6, help="default: 0.6")
-    add("--top-p", type=positive, default=0.95, help="default: 0.95")
-    add("--seed", type=int, default=0, help="of the first request; the rest count up (default: 0)")
-    add("--system", help="a system message (default: none)")
-    add(
-        "--instruction",
-        default=INSTRUCTION,
-        help="what follows each problem that has an answer (default: %(default)s)",
-    )
-    add(
-        "--output",
-        type=Path,
-        default=Path("results") / benchmark,
-        metavar="FOLDER",
-        help="for the results; a run found there is resumed (default: %(default)s)",
-    )
-    add("--json", action="store_true", help="print the result as JSON")
+    add = flag_adder(parser)
+    add("problems", "A JSON Lines file, or the name or folder of a Hugging Face data set.")
+    add("--split", "Which split of the data set to use.", default="test")
+    add("--subset", "Which subset to use, if there are several: openai/gsm8k has `main`.")
+    add("--limit", "Use only the first N problems.", count)
+    add("--max-tokens", "The most tokens in a reply.", count, unset="up to the context length")
+    add("--temperature", "The sampling temperature.", non_negative, 0.6)
+    add("--top-p", "The top-p of sampling.", positive, 0.95)
+    add("--seed", "The seed of the first request. The others count up from it.", int, 0)
+    add("--system", "A system message.", unset="none")
+    add("--instruction", "Text to append to each problem that has an answer.", default=INSTRUCTION)
+    meaning = "Write the results to this folder, and resume a run that is found there."
+    add_output_arguments(parser, Path("results") / benchmark, meaning)
     add_server_arguments(parser)
 
 
 def add_sample_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--samples", type=count, default=1, help="runs of each problem (default: 1)")
-    add("--concurrency", type=count, default=16, help="runs at a time (default: 16)")
+    add = flag_adder(parser)
+    add("--samples", "Run each problem N times.", count, 1)
+    add("--concurrency", "Keep N runs in flight.", count, 16)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,17 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from thinkserve import flag_types
 from thinkserve.bench.overlap import advice, output, random_moe
 from thinkserve.client.live_settings import sigterm_as_interrupt
 from thinkserve.errors import UserError
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    make_folder,
-    progress_bar,
-    publish,
-)
+from thinkserve.flag_types import count, counts, flag_adder, positive
+from thinkserve.reporting import Result, add_output_arguments, make_folder, progress_bar, publish
 
 _CPU_LINK_SHARE = 0.5
 _PREFILL_TOKENS = "128,512,1024,2048"
@@ -38,52 +32,21 @@ _ENVIRONMENT = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", nargs="?", help="An MoE model. Default, on a CPU: a small random one.")
-    for flag, default, meaning in (
-        ("--ubatches", "2,3,4", "Microbatch counts to compare with an unsplit step."),
-        ("--decode-tokens", "8,32,128", "Requests a rank in a step of decodes."),
-    ):
-        add(
-            flag,
-            type=flag_types.counts,
-            default=default,
-            metavar="N,N",
-            help=f"{meaning} ({default})",
-        )
-    add(
-        "--prefill-tokens",
-        type=flag_types.counts,
-        metavar="N,N",
-        help=f"Tokens a rank in a step of prefills. ({_PREFILL_TOKENS}; on DeepEP's low-latency "
-        f"backend, {_LOW_LATENCY_PREFILL_TOKENS})",
+    add = flag_adder(parser)
+    add("model", "An MoE model.", nargs="?", unset="on a CPU, a small one with random weights")
+    add("--ubatches", "Microbatch counts to compare with an unsplit step.", counts, "2,3,4")
+    add("--decode-tokens", "Requests on each rank in a decode step.", counts, "8,32,128")
+    usual = f"{_PREFILL_TOKENS}; on DeepEP's low-latency backend, {_LOW_LATENCY_PREFILL_TOKENS}"
+    add("--prefill-tokens", "Tokens on each rank in a prefill step.", counts, unset=usual)
+    add("--rounds", "Measure each case N times.", count, 3)
+    meaning = "Options for `vllm serve`, as in '-dp 8 --all2all-backend deepep_high_throughput'."
+    add("--engine-options", meaning, default="", unset="none", metavar="'OPTIONS'")
+    link = flag_adder(parser.add_mutually_exclusive_group())
+    meaning = (
+        "Simulate a link that takes this share of the largest unsplit prefill step; 0 is none."
     )
-    add(
-        "--rounds",
-        type=flag_types.count,
-        default=3,
-        help="Times each case is measured. Default: 3.",
-    )
-    add(
-        "--engine-options",
-        default="",
-        metavar="'OPTIONS'",
-        help="Of `vllm serve`, such as '-dp 8 --all2all-backend deepep_high_throughput'.",
-    )
-    link = parser.add_mutually_exclusive_group().add_argument
-    link(
-        "--link-share",
-        type=float,
-        metavar="SHARE",
-        help="Simulate a link that takes this share of the largest unsplit prefill step. "
-        f"0 is none. Default, on a CPU: {_CPU_LINK_SHARE}.",
-    )
-    link(
-        "--link-mb-per-s",
-        type=flag_types.positive,
-        metavar="MB",
-        help="Simulate a link of this bandwidth.",
-    )
+    link("--link-share", meaning, float, unset=f"on a CPU, {_CPU_LINK_SHARE}", metavar="SHARE")
+    link("--link-mb-per-s", "Simulate a link of this bandwidth.", positive, metavar="MB")
     add_output_arguments(parser)
 
 
@@ -99,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    prefills = args.prefill_tokens or flag_types.counts(_LOW_LATENCY_PREFILL_TOKENS)
+    prefills = args.prefill_tokens or counts(_LOW_LATENCY_PREFILL_TOKENS)
     most, smallest = max(args.ubatches), min(prefills + args.decode_tokens)
     if most < 2:
         raise UserError("--ubatches needs a count of 2 or more.")
@@ -122,7 +85,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
         raise UserError("On GPUs, name the model.")
     given = given_options(args.engine_options, on_cpu)
     usual = _LOW_LATENCY_PREFILL_TOKENS if is_low_latency(given) else _PREFILL_TOKENS
-    sizes = [("prefill", n) for n in args.prefill_tokens or flag_types.counts(usual)]
+    sizes = [("prefill", n) for n in args.prefill_tokens or counts(usual)]
     sizes += [("decode", n) for n in args.decode_tokens]
     model = {"model": args.model} if args.model else random_moe.write(scratch)
     options = engine_options(model, given, sizes, max(args.ubatches))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from deployments.defaults import default_options
 from thinkserve.bench.common.server_process import Started, started
 
 _START_TIMEOUT_S = 1800
@@ -52,6 +53,13 @@ CONTENDERS = {
     "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
     "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
 }
+
+
+def options_for(model: str | None) -> dict[str, Any]:
+    """The engine options that serve `model` on one rank, or else those of the default CPU app."""
+    if model:
+        return {"model": model}
+    return default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
 
 
 @contextmanager

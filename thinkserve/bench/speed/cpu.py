@@ -12,37 +12,27 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from deployments.defaults import default_options
-from thinkserve import flag_types
-from thinkserve.bench.speed.contenders import serving
+from thinkserve import reporting
+from thinkserve.bench.speed.contenders import options_for, serving
 from thinkserve.bench.speed.stream_load import StreamLoad, prompts
 from thinkserve.client.live_settings import sigterm_as_interrupt
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    add_repeats_argument,
-    make_folder,
-    progress_bar,
-    publish,
-    table,
-)
+from thinkserve.flag_types import count, counts, flag_adder
+from thinkserve.reporting import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", nargs="?", help="Serve this on one rank. Default: the default app, on two.")
-    add("--streams", type=flag_types.counts, default="8", metavar="N,N", help="Default: 8.")
-    add("--tokens", type=flag_types.count, default=32, help="Tokens a stream. Default: 32.")
-    add_repeats_argument(parser)
-    add_output_arguments(parser)
+    add = flag_adder(parser)
+    add("model", "Serve this model on one rank.", nargs="?", unset="the default app, on two ranks")
+    add("--streams", "The numbers of concurrent streams to try.", counts, "8")
+    add("--tokens", "Generate N tokens in each stream.", count, 32)
+    reporting.add_repeats_argument(parser)
+    reporting.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    make_folder(args.output)
-    default = default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
-    options = {"model": args.model} if args.model else default
-    options |= {"dtype": "float32", "device": "cpu"}
-    with sigterm_as_interrupt(), progress_bar() as progress:
+    reporting.make_folder(args.output)
+    options = options_for(args.model) | {"dtype": "float32", "device": "cpu"}
+    with sigterm_as_interrupt(), reporting.progress_bar() as progress:
         with serving("thinkserve", options, args.output / "cpu.log") as (url, _):
             load = StreamLoad(url, options["model"])
             ours = _repeat(lambda n: load.run(n, n, args.tokens).tokens_per_s, args, progress)
@@ -57,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         }
         for streams in args.streams
     ]
-    publish("cpu", {"options": options, "tokens": args.tokens, "rows": rows}, args, _show, _plot)
+    result = {"options": options, "tokens": args.tokens, "rows": rows}
+    reporting.publish("cpu", result, args, _show, _plot)
     return 0
 
 
@@ -86,7 +77,7 @@ def _transformers(name: str, tokens: int) -> Callable[[int], float]:
 
 
 def _show(result: Result, console: Console) -> None:
-    rows = table("streams", "thinkserve tokens/s", "transformers tokens/s", "ratio")
+    rows = reporting.table("streams", "thinkserve tokens/s", "transformers tokens/s", "ratio")
     for row in result["rows"]:
         speeds = (f"{row[name]:,.1f}" for name in ("thinkserve", "transformers"))
         rows.add_row(str(row["streams"]), *speeds, f"{row['ratio']:.2f}")

@@ -10,22 +10,22 @@ import os
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from rich.progress import Progress
 
-from thinkserve import flag_types
 from thinkserve.bench.common.server_process import Started
 from thinkserve.bench.speed import one_layer, overhead_output
 from thinkserve.bench.speed.contenders import CONTENDERS, serving
 from thinkserve.bench.speed.stream_load import StreamLoad
 from thinkserve.client.live_settings import sigterm_as_interrupt
 from thinkserve.errors import UserError
+from thinkserve.flag_types import count, flag_adder
 from thinkserve.reporting import (
     add_output_arguments,
     add_repeats_argument,
     make_folder,
+    medians,
     progress_bar,
     publish,
 )
@@ -50,20 +50,10 @@ _DEFAULT_SERVERS = "vllm,thinkserve,thinkserve-proxy,ray-llm,ray-llm-direct"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--servers",
-        type=_names,
-        default=_DEFAULT_SERVERS,
-        metavar="NAME,NAME",
-        help=f"Of {', '.join(CONTENDERS)}. Default: {_DEFAULT_SERVERS}.",
-    )
-    parser.add_argument(
-        "--memory-requests",
-        type=flag_types.count,
-        default=10_000,
-        metavar="N",
-        help="Follow thinkserve's memory over this many more requests. Default: 10000.",
-    )
+    add = flag_adder(parser)
+    meaning = f"The servers to compare. Any of {', '.join(CONTENDERS)}."
+    add("--servers", meaning, _names, _DEFAULT_SERVERS, metavar="NAME,NAME")
+    add("--memory-requests", "Follow thinkserve's memory over N more requests.", count, 10_000)
     add_repeats_argument(parser)
     add_output_arguments(parser)
 
@@ -103,11 +93,8 @@ def _measure(
                 runs[label].append(_run_case(load, case, process))
                 bar.advance(task)
         memory = _follow_memory(load, process, args.memory_requests) if name == "thinkserve" else []
-    warm = {label: figures[1:] for label, figures in runs.items()}
-    return {
-        "cases": {label: _medians(figures) for label, figures in warm.items()},
-        "memory": memory,
-    }
+    # The first round only warms up.
+    return {"cases": {label: medians(runs[label][1:]) for label in cases}, "memory": memory}
 
 
 def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
@@ -126,10 +113,6 @@ def _follow_memory(load: StreamLoad, process: Started, requests: int) -> list[di
         load.run(streams=32, requests=batch, tokens=4)
         samples.append({"requests": sample * batch, "mb": process.memory_bytes() / 1e6})
     return samples
-
-
-def _medians(runs: list[dict[str, float]]) -> dict[str, Any]:
-    return {name: median(run[name] for run in runs) for name in runs[0]} | {"runs": runs}
 
 
 def _names(text: str) -> list[str]:

@@ -29,16 +29,10 @@ from scheduler_plugin.config import (
     SchedulerReconfigure,
     SchedulerStatus,
 )
-from thinkserve import flag_types
+from thinkserve import reporting
 from thinkserve.errors import UserError
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    add_repeats_argument,
-    make_folder,
-    publish,
-    table,
-)
+from thinkserve.flag_types import counts, flag_adder
+from thinkserve.reporting import Result
 
 _CEILING = Ceiling(max_num_seqs=256, max_num_batched_tokens=8192)
 _TIMEOUT_S = 30
@@ -64,25 +58,19 @@ class _StandIn:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--replicas",
-        type=flag_types.counts,
-        default="8,64,256",
-        metavar="N,N",
-        help="Default: 8,64,256.",
-    )
-    add_repeats_argument(parser)
-    add_output_arguments(parser)
+    flag_adder(parser)("--replicas", "The numbers of replicas to try.", counts, "8,64,256")
+    reporting.add_repeats_argument(parser)
+    reporting.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     files = _FILES_PER_REPLICA * max(args.replicas) + _SPARE_FILES
     if files > (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]):
         raise UserError(f"That needs {files} open files, and `ulimit -n` is {limit}.")
-    make_folder(args.output)
+    reporting.make_folder(args.output)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     rows = [asyncio.run(_measure(replicas, args.repeats)) for replicas in args.replicas]
-    publish("replicas", {"simulated": True, "rows": rows}, args, _show, _plot)
+    reporting.publish("replicas", {"simulated": True, "rows": rows}, args, _show, _plot)
     return 0
 
 
@@ -117,17 +105,15 @@ async def _change_ms(fanout: SchedulerFanout, turn: int) -> float:
 
 
 def _route_us(pool: EnginePool) -> float:
-    request, began = (
-        GenerationRequest(SimpleNamespace(data_parallel_rank=None)),
-        time.perf_counter(),
-    )
+    request = GenerationRequest(SimpleNamespace(data_parallel_rank=None))
+    began = time.perf_counter()
     for _ in range(_CHOICES):
         pool.route(request)
     return 1e6 * (time.perf_counter() - began) / _CHOICES
 
 
 def _show(result: Result, console: Console) -> None:
-    rows = table("simulated replicas", "reconfiguration ms", "routing choice µs")
+    rows = reporting.table("simulated replicas", "reconfiguration ms", "routing choice µs")
     for row in result["rows"]:
         rows.add_row(str(row["replicas"]), f"{row['fanout_ms']:.1f}", f"{row['route_us']:.1f}")
     console.print(rows)

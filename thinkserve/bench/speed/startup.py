@@ -5,59 +5,42 @@ It times each from the command to a healthy server, and then watches it stand id
 
 import argparse
 import time
-from statistics import median
 from typing import Any
 
 from rich.console import Console
 
-from deployments.defaults import default_options
-from thinkserve import flag_types
-from thinkserve.bench.speed.contenders import serving
+from thinkserve import reporting
+from thinkserve.bench.speed.contenders import options_for, serving
 from thinkserve.client.live_settings import sigterm_as_interrupt
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    add_repeats_argument,
-    make_folder,
-    progress_bar,
-    publish,
-    table,
-)
+from thinkserve.flag_types import flag_adder, positive
+from thinkserve.reporting import Result
 
 _SERVERS = ("vllm", "thinkserve")
 _SETTLE_S = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", nargs="?", help="Serve this on one rank instead. Download it first.")
-    add(
-        "--idle-s",
-        type=flag_types.positive,
-        default=30,
-        help="Watch each idle server for this long. Default: 30, Ray's slowest timer.",
-    )
-    add_repeats_argument(parser)
-    add_output_arguments(parser)
+    add = flag_adder(parser)
+    add("model", "Serve this model on one rank instead. Download it first.", nargs="?")
+    meaning = "Seconds to watch each idle server. The default spans Ray's slowest timer."
+    add("--idle-s", meaning, positive, 30)
+    reporting.add_repeats_argument(parser)
+    reporting.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    make_folder(args.output)
-    default = default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
-    options = {"model": args.model} if args.model else default
+    reporting.make_folder(args.output)
+    options = options_for(args.model)
     # What thinkserve chooses for a rank of one device. vLLM's own choice may add a process.
     options["distributed_executor_backend"] = "uni"
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in _SERVERS}
-    with sigterm_as_interrupt(), progress_bar() as progress:
+    with sigterm_as_interrupt(), reporting.progress_bar() as progress:
         for name in progress.track(_SERVERS * args.repeats, description="starts"):
             runs[name].append(_start(name, options, args))
-    servers = {
-        name: {figure: median(run[figure] for run in own) for figure in own[0]} | {"runs": own}
-        for name, own in runs.items()
-    }
-    ours, theirs = (median(run["start_s"] for run in runs[name]) for name in ("thinkserve", "vllm"))
+    servers = {name: reporting.medians(own) for name, own in runs.items()}
+    ours, theirs = servers["thinkserve"]["start_s"], servers["vllm"]["start_s"]
     result = {"options": options, "servers": servers, "ratio": ours / theirs}
-    publish("startup", result, args, _show, _plot)
+    reporting.publish("startup", result, args, _show, _plot)
     return 0
 
 
@@ -71,7 +54,9 @@ def _start(name: str, options: dict[str, Any], args: argparse.Namespace) -> dict
 
 
 def _show(result: Result, console: Console) -> None:
-    rows = table("server", "start s", "idle, % of a core", title=result["options"]["model"])
+    rows = reporting.table(
+        "server", "start s", "idle, % of a core", title=result["options"]["model"]
+    )
     for name, server in result["servers"].items():
         rows.add_row(name, f"{server['start_s']:.1f}", f"{100 * server['idle_cores']:.1f}")
     console.print(rows)

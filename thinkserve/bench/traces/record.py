@@ -10,9 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import ValidationError
-
-from deployments.adaptive.config import AdaptiveSettings, InvalidOption, options_for
+from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import METHODS, load_method
 from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.journal import Journal
@@ -26,9 +24,10 @@ from thinkserve.bench.common.workload import (
 )
 from thinkserve.bench.traces.format import Trace
 from thinkserve.bench.traces.recorder import Recorder
+from thinkserve.bench.traces.settings import settings_from_flags
 from thinkserve.client.openai_client import connect
 from thinkserve.errors import UserError
-from thinkserve.flag_types import count
+from thinkserve.flag_types import count, flag_adder
 
 _SETTINGS = ("method", "token_interval", "prompt")
 
@@ -36,41 +35,29 @@ _SETTINGS = ("method", "token_interval", "prompt")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_arguments(parser, "record")
     add_sample_arguments(parser)
-    add = parser.add_argument
+    add = flag_adder(parser)
     add(
         "--method",
+        f"The stop rule whose probes to send: {', '.join(METHODS)} or package.module:Class. "
+        "Traces of logprob can be replayed with agreement too.",
         default="logprob",
-        help=f"whose probes to send: {', '.join(METHODS)} or package.module:Class "
-        "(default: logprob, whose traces serve agreement too)",
     )
-    add("--token-interval", type=count, default=64, help="fewest between probes (default: 64)")
-    add("--prompt", help="what a probe appends to the thinking (default: the method's)")
-    add("--cut-interval", type=count, default=64, help="tokens between cuts (default: 64)")
-    add("--no-cuts", action="store_true", help="quicker, but replay cannot score a fixed budget")
-    add("--end-marker", default="</think>", help="what ends the thinking (default: </think>)")
+    add("--token-interval", "The fewest tokens between probes.", count, 64)
+    add("--prompt", "The text that a probe appends to the thinking.", unset="the method's own")
+    add("--cut-interval", "Record a cut every N tokens.", count, 64)
+    add("--no-cuts", "Record no cuts: quicker, but replay cannot score a fixed budget.", bool)
+    add("--end-marker", "The text that ends the thinking.", default="</think>")
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, workload = _settings(args), Workload(args)
+    if not args.end_marker:
+        raise UserError("--end-marker cannot be empty")
+    settings = settings_from_flags({name: getattr(args, name) for name in _SETTINGS})
+    workload = Workload(args)
     if not workload.is_graded:
         raise UserError(f"{args.problems} has no answers, which a trace needs")
     publish(args, asyncio.run(_record(args, workload, settings)), _as_text, _draw)
     return 0
-
-
-def _settings(args: argparse.Namespace) -> AdaptiveSettings:
-    if not args.end_marker:
-        raise UserError("--end-marker cannot be empty")
-    try:
-        settings = AdaptiveSettings(**{name: getattr(args, name) for name in _SETTINGS})
-        settings.check_method()
-    except ValidationError as error:
-        first = error.errors()[0]
-        flag = str(first["loc"][0]).replace("_", "-")
-        raise UserError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}") from None
-    except InvalidOption as error:
-        raise UserError(f"--method: {error.reason}") from None
-    return settings
 
 
 async def _record(

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import track
 
 from cluster.messages import LoopOptions
-from deployments.adaptive.config import AdaptiveSettings, InvalidOption, options_for
+from deployments.adaptive.config import options_for
 from deployments.adaptive.methods import METHODS, Logprob, Prompting, load_method
 from deployments.adaptive.presets import Effort
 from thinkserve.bench.traces import replay_output
@@ -26,7 +25,10 @@ from thinkserve.bench.traces.scoring import (
     fixed_budget,
     score,
 )
+from thinkserve.bench.traces.settings import settings_from_flags
 from thinkserve.errors import UserError
+from thinkserve.flag_types import flag_adder
+from thinkserve.reporting import add_output_arguments
 
 _THRESHOLDS = (
     *(0.99999, 0.9999, 0.9998, 0.9997, 0.9995, 0.9993, 0.999, 0.9985, 0.998, 0.997, 0.996),
@@ -37,26 +39,19 @@ _SETTINGS = ("method", "effort", "threshold", "window", "token_interval")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", type=Path, help="a trace file, as `bench record` writes; may be gzipped")
-    add(
-        "--method",
-        help=f"{', '.join(METHODS)} or package.module:Class "
-        "(default: logprob, or prompting if the probes have no logprobs)",
-    )
-    add("--effort", choices=get_args(Effort), help="how hard to cut (default: medium)")
-    add("--threshold", type=float, help="the confidence above which to stop (default: by effort)")
-    add("--window", type=int, help="for prompting, equal answers in a row (default: by effort)")
-    add("--token-interval", type=int, help="the fewest tokens between probes (default: 64)")
-    add("--every-probe", action="store_true", help="use all recorded probes, not the schedule's")
-    add(
-        "--max-loss",
-        type=float,
-        metavar="POINTS",
-        help="recommend the setting that saves most and loses at most this much accuracy",
-    )
-    add("--output", type=Path, metavar="FOLDER", help="write replay.json and replay.png there")
-    add("--json", action="store_true", help="print the result as JSON")
+    add = flag_adder(parser)
+    add("file", "A trace file, as `bench record` writes. It may be gzipped.", Path)
+    meaning = f"The stop rule: {', '.join(METHODS)} or package.module:Class."
+    add("--method", meaning, unset="logprob, or prompting if the probes have no logprobs")
+    add("--effort", "How hard to cut the thinking.", unset="medium", choices=get_args(Effort))
+    add("--threshold", "Stop when the confidence is above this.", float, unset="set by --effort")
+    meaning = "For prompting: stop after this many equal answers in a row."
+    add("--window", meaning, int, unset="set by --effort")
+    add("--token-interval", "The fewest tokens between probes.", int, unset="64")
+    add("--every-probe", "Use every recorded probe, even those that a server would skip.", bool)
+    meaning = "Recommend the setting that saves most while losing at most this much accuracy."
+    add("--max-loss", meaning, float, metavar="POINTS")
+    add_output_arguments(parser, None, "Write replay.json and replay.png to this folder.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -112,18 +107,8 @@ def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> LoopOptions:
 
     has_logprobs = all(probe.logprobs is not None for trace in traces for probe in trace.probes)
     given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-    try:
-        settings = AdaptiveSettings.model_validate(
-            {"method": "logprob" if has_logprobs else "prompting", "prompt": traces[0].prompt}
-            | given
-        )
-        settings.check_method()
-    except ValidationError as error:
-        first = error.errors()[0]
-        flag = str(first["loc"][0]).replace("_", "-")
-        raise UserError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}") from None
-    except InvalidOption as error:
-        raise UserError(f"--method: {error.reason}") from None
+    defaults = {"method": "logprob" if has_logprobs else "prompting", "prompt": traces[0].prompt}
+    settings = settings_from_flags(defaults | given)
 
     method = load_method(settings.method)
     if issubclass(method, Logprob) and not has_logprobs:

@@ -1,15 +1,13 @@
 """Showing the result of `bench replay`: as text, and as a JSON file with a plot."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from thinkserve.errors import UserError
+from thinkserve.bench.common.publishing import single_plot, with_interval
+from thinkserve.reporting import Result, make_folder, write_files
 
-Figures = dict[str, Any]
 
-
-def as_text(result: Figures) -> str:
+def as_text(result: Result) -> str:
     lines = [
         f"Replayed {result['runs']:,} runs of {result['model']} on {result['problems']:,} problems."
         f" The full runs are {result['baseline_accuracy']:.1%} right.",
@@ -31,33 +29,23 @@ def as_text(result: Figures) -> str:
     return "\n".join(lines)
 
 
-def save(result: Figures, folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "replay.json").write_text(json.dumps(result, indent=2) + "\n")
-        _plot(result, folder / "replay.png")
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+def save(result: Result, folder: Path) -> None:
+    make_folder(folder)
+    write_files(folder, "replay", result, single_plot(_draw))
 
 
-def _setting(figures: Figures) -> str:
+def _setting(figures: Result) -> str:
     knob = "window" if "window" in figures else "threshold"
     return f"{knob} {figures[knob]}"
 
 
-def _row(name: str, figures: Figures) -> str:
-    saved = "{:.1%} ({:.1%} to {:.1%})".format(figures["tokens_saved"], *figures["tokens_saved_95"])
-    points = "{:+.1f} ({:+.1f} to {:+.1f})".format(
-        figures["accuracy_points"], *figures["accuracy_points_95"]
-    )
+def _row(name: str, figures: Result) -> str:
+    saved = with_interval(figures, "tokens_saved", ".1%")
+    points = with_interval(figures, "accuracy_points", "+.1f")
     return f"{name:<33} {saved:<25} {points}"
 
 
-def _plot(result: Figures, path: Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and only needed here.
-
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
+def _draw(axes: Any, result: Result) -> None:
     axes.axhline(0, color="grey", linewidth=0.8)
     curves = {result["method"]: result["sweep"], "fixed budget": result["fixed_budget_sweep"]}
     for name, curve in curves.items():
@@ -74,4 +62,3 @@ def _plot(result: Figures, path: Path) -> None:
         ylabel="Accuracy against the full run (points, 95% interval)",
     )
     axes.legend(loc="lower left")
-    figure.savefig(path, dpi=130)

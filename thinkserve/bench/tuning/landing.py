@@ -17,20 +17,14 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from thinkserve import flag_types
+from thinkserve import reporting
 from thinkserve.client.admin import AdminClient
 from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_api_key_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, harmless_change, restoring
 from thinkserve.errors import UserError
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    make_folder,
-    progress_bar,
-    publish,
-    table,
-)
+from thinkserve.flag_types import count, flag_adder
+from thinkserve.reporting import Result
 
 BOUND_STEPS, BOUND_EXTRA_MS = 2, 100
 
@@ -41,25 +35,23 @@ _START_TIMEOUT_S = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--changes", type=flag_types.count, default=100, help="Changes to time. Default: 100.")
-    add(
-        "--streams", type=flag_types.count, default=4, help="Requests in flight a rank. Default: 4."
-    )
+    add = flag_adder(parser)
+    add("--changes", "Time N changes.", count, 100)
+    add("--streams", "Keep N requests in flight for each rank.", count, 4)
     add_url_argument(parser)
     add_api_key_argument(parser)
-    add_output_arguments(parser)
+    reporting.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    make_folder(args.output)
+    reporting.make_folder(args.output)
     with AdminClient(args.url) as admin, Completions(args.url, args.api_key) as server:
         ranks = len(admin.get_scheduler()["replicas"])
         with _traffic(server, args.streams * ranks) as check_traffic, restoring(admin) as original:
             _wait_until_every_rank_runs(admin, check_traffic)
             step_ms, changes = _time_changes(admin, original, args.changes)
     result = {"model": server.model, "ranks": ranks, "streams": args.streams * ranks}
-    publish("landing", result | summarise(step_ms, changes), args, _show, _plot)
+    reporting.publish("landing", result | summarise(step_ms, changes), args, _show, _plot)
     return 0
 
 
@@ -80,15 +72,15 @@ def summarise(step_ms: float, changes: list[dict[str, float]]) -> Result:
 
 
 def _time_changes(
-    admin: AdminClient, original: dict[str, Any], count: int
+    admin: AdminClient, original: dict[str, Any], total: int
 ) -> tuple[float, list[dict[str, float]]]:
     """The mean step time over the run, and what each change took."""
     there_and_back = itertools.cycle([harmless_change(original), original])
     pauses = random.Random(0)
     changes: list[dict[str, float]] = []
     first, began = admin.get_scheduler(), time.monotonic()
-    with progress_bar() as progress:
-        for _ in progress.track(range(count), description="changes"):
+    with reporting.progress_bar() as progress:
+        for _ in progress.track(range(total), description="changes"):
             time.sleep(pauses.uniform(0, _MAX_PAUSE_S))
             before, sent = admin.get_scheduler(), time.monotonic()
             after = apply_everywhere(admin, next(there_and_back))
@@ -142,7 +134,7 @@ def _wait_until_every_rank_runs(admin: AdminClient, check_traffic: Callable[[], 
 
 
 def _show(result: Result, console: Console) -> None:
-    rows = table(f"To land on {result['ranks']} ranks", "p50", "p90", "max")
+    rows = reporting.table(f"To land on {result['ranks']} ranks", "p50", "p90", "max")
     rows.add_row("milliseconds", *(f"{ms:,.1f}" for ms in result["landing_ms"].values()))
     rows.add_row("steps since a read", *(f"{n:.0f}" for n in result["landing_steps"].values()))
     console.print(rows)

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from thinkserve.bench.tuning import landing, restarts
-from thinkserve.errors import UserError
-
-_INTERRUPTED = 130
+from thinkserve.errors import run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,14 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
-    try:
-        return args.run(args)
-    except UserError as error:
-        print(f"thinkserve: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    return run_command(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 from rich.console import Console
 
 from deployments import admin_key
-from thinkserve import flag_types
+from thinkserve import reporting
 from thinkserve.bench.common.server_process import started
 from thinkserve.bench.tuning import grid
 from thinkserve.bench.tuning.grid import THROUGHPUT, Point, Settings
@@ -26,32 +26,19 @@ from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_url_argument, server_root
 from thinkserve.client.live_settings import describe, sigterm_as_interrupt
 from thinkserve.errors import UserError
-from thinkserve.reporting import (
-    Result,
-    add_output_arguments,
-    make_folder,
-    progress_bar,
-    publish,
-    table,
-)
+from thinkserve.flag_types import count, flag_adder
+from thinkserve.reporting import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_grid_argument(parser)
-    add = parser.add_argument
-    add(
-        "--command",
-        required=True,
-        help="Serves at --url, as in 'thinkserve serve MODEL --max-num-seqs {max_num_seqs}'.",
-    )
-    add(
-        "--restarts",
-        type=flag_types.count,
-        help="Restart for the first so many points. Default: all.",
-    )
-    add("--start-timeout", type=flag_types.count, default=1800, help="In seconds. Default: 1800.")
+    add = flag_adder(parser)
+    example = "'thinkserve serve MODEL --max-num-seqs {max_num_seqs}'"
+    add("--command", f"The command that starts a server at --url, as in {example}.", required=True)
+    add("--restarts", "Restart for the first N points only.", count, unset="all")
+    add("--start-timeout", "Wait up to N seconds for each start.", count, 1800)
     add_url_argument(parser)
-    add_output_arguments(parser)
+    reporting.add_output_arguments(parser)
     add_load_arguments(parser)
 
 
@@ -59,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     points = grid.parse_grid(args.grid)
     largest = {name: max(point[name] for point in points) for name in points[0]}
     command_for(args.command, largest)  # Refuse a bad one at once.
-    make_folder(args.output)
+    reporting.make_folder(args.output)
     load, key = ServeLoad(args), admin_key.find() or secrets.token_urlsafe()
 
     with sigterm_as_interrupt():
@@ -69,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             Completions(args.url, args.api_key) as server,
         ):
             live = grid.measured(list(sweep(admin, server, load, points)))
-        with progress_bar() as progress:
+        with reporting.progress_bar() as progress:
             chosen = progress.track(live[: args.restarts], description="restarts")
             restarted = [_restart(args, point["settings"], key, load) for point in chosen]
 
@@ -83,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         "live": live,
         "restarted": restarted,
     }
-    publish("restarts", result, args, _show, _plot)
+    reporting.publish("restarts", result, args, _show, _plot)
     return 0
 
 
@@ -117,7 +104,7 @@ def _restart(args: argparse.Namespace, settings: Settings, key: str, load: Serve
 
 
 def _show(result: Result, console: Console) -> None:
-    rows = table("", "overhead s\nlive", "\nrestart", "tokens/s\nlive", "\nrestart")
+    rows = reporting.table("", "overhead s\nlive", "\nrestart", "tokens/s\nlive", "\nrestart")
     for pair in zip(result["live"], result["restarted"], strict=False):
         overheads = (f"{point['overhead_s']:,.3f}" for point in pair)
         throughputs = (f"{point[THROUGHPUT]:,.1f}" for point in pair)

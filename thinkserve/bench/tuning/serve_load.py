@@ -11,30 +11,22 @@ import warnings
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
-from thinkserve import flag_types
 from thinkserve.bench.tuning.grid import LATENCIES, PERCENTILES, THROUGHPUT
 from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_api_key_argument
 from thinkserve.errors import UserError
+from thinkserve.flag_types import count, flag_adder
 
 
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     add_api_key_argument(parser)
-    add = parser.add_argument_group("load", "Each point gets the same requests.").add_argument
-    add("--num-prompts", type=flag_types.count, default=64, help="Requests a point. Default: 64.")
-    add("--input-len", type=flag_types.count, help="Tokens in a prompt. Default: vLLM's, 1024.")
-    add("--output-len", type=flag_types.count, help="Tokens in an answer. Default: vLLM's, 128.")
-    add(
-        "--max-concurrency",
-        type=flag_types.count,
-        help="The most requests in flight. Default: all.",
-    )
-    add(
-        "--load-options",
-        default="",
-        metavar="'OPTIONS'",
-        help="Any others of `vllm bench serve`, such as '--request-rate 4 --tokenizer NAME'.",
-    )
+    add = flag_adder(parser.add_argument_group("load", "Each grid point gets the same requests."))
+    add("--num-prompts", "Send N requests for each point.", count, 64)
+    add("--input-len", "Tokens in a prompt.", count, unset="vLLM's, 1024")
+    add("--output-len", "Tokens in an answer.", count, unset="vLLM's, 128")
+    add("--max-concurrency", "The most requests in flight.", count, unset="all")
+    meaning = "More options for `vllm bench serve`, such as '--request-rate 4 --tokenizer NAME'."
+    add("--load-options", meaning, default="", unset="none", metavar="'OPTIONS'")
 
 
 class ServeLoad:

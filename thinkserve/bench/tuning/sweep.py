@@ -17,6 +17,7 @@ from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, restoring
 from thinkserve.errors import UserError
+from thinkserve.flag_types import flag_adder
 from thinkserve.reporting import add_output_arguments, make_folder, progress_bar, publish
 
 NONE_ON_TARGET = 5
@@ -24,26 +25,18 @@ NONE_ON_TARGET = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_grid_argument(parser)
-    parser.add_argument(
-        "--target",
-        action="append",
-        default=[],
-        metavar="LATENCY=MS",
-        help=f"A limit that the best point must meet; may repeat. On {', '.join(grid.LATENCIES)}.",
-    )
-    parser.add_argument("--apply", action="store_true", help="Keep the best point's settings.")
+    add = flag_adder(parser)
+    meaning = f"A limit for the best point; may be repeated. Any of {', '.join(grid.LATENCIES)}."
+    add("--target", meaning, default=[], unset="none", action="append", metavar="LATENCY=MS")
+    add("--apply", "Keep the best point's settings.", bool)
     add_url_argument(parser)
     add_output_arguments(parser)
     add_load_arguments(parser)
 
 
 def add_grid_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "grid",
-        nargs="+",
-        metavar="NAME=VALUE,VALUE",
-        help="A live setting and its values. Every combination is tried.",
-    )
+    meaning = "A live setting and its values. Every combination is tried, and is called a point."
+    parser.add_argument("grid", nargs="+", metavar="NAME=VALUE,VALUE", help=meaning)
 
 
 def run(args: argparse.Namespace) -> int:
