@@ -1,4 +1,4 @@
-"""How many microbatches a step splits into, and when, under vLLM's names and meanings."""
+"""How many microbatches a step splits into, and when. The options mean what they do in vLLM."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -6,7 +6,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 COUNT_KEY = "ubatch_size"
-"""Where `VllmConfig.additional_config` holds the count if vLLM's parallel config may not."""
+"""The key of the count in `VllmConfig.additional_config`. It is used on a CPU, where vLLM would
+refuse the count in its parallel config."""
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -44,7 +45,7 @@ class Microbatching(BaseModel):
 
     @classmethod
     def problems(cls, options: Mapping[str, Any]) -> Iterator[str]:
-        """All that `from_options` refuses."""
+        """A message for each problem that would make `from_options` raise."""
         given = _given(options)
         try:
             microbatching, engine = cls.model_validate(given), _Engine.model_validate(given)
@@ -136,6 +137,6 @@ class _Engine(BaseModel):
 
     @property
     def overlaps_all_reduce(self) -> bool:
-        """vLLM's other schedule, for tensor parallelism alone."""
+        """With tensor parallelism alone, vLLM's microbatches overlap the all-reduce instead."""
         alone = self.data_parallel_size == 1 and not self.enable_expert_parallel
         return alone and self.tensor_parallel_size > 1

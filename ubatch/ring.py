@@ -1,7 +1,7 @@
 """Runs microbatches on vLLM's thread ring so that a failure ends the step instead of hanging it.
 
 The ring gives each microbatch a thread and lets one run at a time; each wakes the next when it
-yields. As vLLM drives it, a microbatch that raises or ends early leaves the rest parked for ever.
+yields. In stock vLLM, a microbatch that raises or ends early leaves the others waiting for ever.
 """
 
 import threading
@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 class _Abandoned(BaseException):
-    """Unwinds a parked microbatch. Not an Exception, so that model code cannot swallow it."""
+    """Unwinds a waiting microbatch. Not an Exception, so that model code cannot swallow it."""
 
 
 class _Turn(threading.Event):
-    """Set while one microbatch may run."""
+    """The event that lets one microbatch run. If that one has finished, `set` wakes the next."""
 
     next: "_Turn"
 
@@ -75,7 +75,9 @@ def run_ring(
         try:
             prepare_thread()
             try:
-                context.__enter__()  # by hand: it may raise after it has registered the thread
+                # Not `with`: entering may raise after it has registered the thread, and
+                # `__exit__` must run then too.
+                context.__enter__()
                 results[index] = work(index)
                 context.maybe_run_recv_hook()
             except BaseException as error:

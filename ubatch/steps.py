@@ -27,9 +27,10 @@ class Split(NamedTuple):
 def decide_split(
     microbatching: Microbatching, tokens_by_rank: Sequence[int], decode_only: bool
 ) -> Split:
-    """vLLM's rule: the lightest rank must reach the threshold. An idle rank has 0 tokens.
+    """vLLM's rule: a step splits if the rank with the fewest tokens reaches the threshold.
 
-    `decode_only` says that no request on any rank has more than one token in the step.
+    An idle rank has 0 tokens. `decode_only` says that no request on any rank has more than one
+    token in the step.
     """
     lightest = min(tokens_by_rank)
     if microbatching.count == 1:

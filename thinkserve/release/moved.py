@@ -127,6 +127,7 @@ NAMES = {
     "thinkserve.openai_client:Model": "thinkserve.client.openai_api:Model",
     "thinkserve.openai_client:Reply": "thinkserve.client.openai_api:Reply",
     "scheduler_plugin.slots:Standing": "scheduler_plugin.slots:AdmissionClass",
+    "ubatch.cpu.link:Passage": "ubatch.cpu.link:Transfer",
     "ubatch.gpu.handshake:PINNED_VLLM": "thinkserve.release.versions:PINNED_VLLM",
 }
 

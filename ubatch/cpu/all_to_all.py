@@ -1,8 +1,8 @@
 """An asynchronous all-to-all over gloo in which a receiver need not know how much is coming.
 
-`all_to_all_single` wants the sizes first: a second round trip, which nothing can overlap. Here a
-receiver offers room for the most that a peer could send. Gloo accepts a shorter message, and its
-first row says how many follow.
+`all_to_all_single` needs the sizes first, which takes an extra round trip that no compute can
+overlap. Here a receiver allocates a buffer for the most that a peer could send. Gloo accepts a
+shorter message, whose first row says how many rows follow.
 """
 
 import time
@@ -22,7 +22,7 @@ class AllToAll:
         self.link = Link()
         self.timeline = timeline
         self.max_tokens: dict[int, int] = {}
-        """For each rank that has any in this step, the most tokens in one microbatch."""
+        """The size of each rank's largest microbatch in this step. Idle ranks are left out."""
         self._group = group
 
     def gather(self, mine: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class AllToAll:
         max_incoming: Mapping[int, int],
         width: int,
     ) -> Callable[[], dict[int, Tensor]]:
-        """Send float32 rows to ranks, and expect at most so many rows from ranks.
+        """Send each rank its float32 `outgoing` rows, and receive up to `max_incoming` from each.
 
         Returns a function that waits for the transfer, and gives the rows from each rank.
         """
@@ -60,13 +60,13 @@ class AllToAll:
         def send() -> list[Work]:
             return [self._group.send([message], peer, tag) for peer, message in messages.items()]
 
-        passage = self.link.carry(size, send)
+        transfer = self.link.carry(size, send)
 
         def wait() -> dict[int, Tensor]:
-            for work in receives + passage.sent.result():
+            for work in receives + transfer.sent.result():
                 work.wait()
-            end = passage.end or time.monotonic()
-            self.timeline.add("transfer", name, microbatch, passage.start, end, size)
+            end = transfer.end or time.monotonic()
+            self.timeline.add("transfer", name, microbatch, transfer.start, end, size)
             self.timeline.lap("wait", name, microbatch)
             return {
                 rank: outgoing[rank] if rank == self.rank else _unframed(inboxes[rank])

@@ -10,7 +10,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id, dbo_yield
 from ubatch.cpu.all_to_all import AllToAll
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From hidden states, router weights and expert ids to this rank's share of the output."""
+"""Takes hidden states, router weights and expert ids; returns this rank's share of the output."""
 
 
 class ExpertParallelLayer:
@@ -62,12 +62,12 @@ class ExpertParallelLayer:
         return output.to(hidden.dtype)
 
     def serve_others(self) -> None:
-        """Take part with no tokens of our own."""
+        """Run this rank's experts on the other ranks' tokens, when it has none of its own."""
         hidden, weights, expert_ids = (torch.empty(0, width) for width in self._columns)
         self(hidden, weights, expert_ids.long())
 
     def _route(self, expert_ids: Tensor) -> dict[int, Tensor]:
-        """Which tokens each rank needs. Nobody expects to hear from an idle rank."""
+        """Which tokens each rank needs. An idle rank sends nothing, and no peer waits for it."""
         if len(expert_ids) == 0:
             return {}
         needed = self._holds[:, expert_ids.numpy()].any(axis=2)

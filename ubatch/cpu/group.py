@@ -27,7 +27,7 @@ class ExpertGroup:
         self.timeline = Timeline()
         self.all_to_all = AllToAll(ranks, self.timeline)
         self.layers: list[ExpertParallelLayer] = []
-        """In the order that the model runs them."""
+        """The MoE layers, in the order that the model runs them."""
         self._microbatching = microbatching
         self._slices: list[slice] = []
 
@@ -37,7 +37,7 @@ class ExpertGroup:
         self._microbatching = self._microbatching.with_count(count)
 
     def begin_step(self, tokens: int, decode_only: bool) -> None:
-        """Tell the other ranks about our step. From the same facts, all reach the same decision."""
+        """Exchange token counts with the other ranks, so that all decide alike whether to split."""
         mine = torch.tensor([tokens, decode_only, self._microbatching.count])
         tokens_by_rank, decode_only_by_rank, counts = self.all_to_all.gather(mine).T.tolist()
         agreed = self._microbatching.with_count(min(counts))
@@ -73,7 +73,11 @@ class ExpertGroup:
 def _run_microbatches(
     forward: Callable[..., Tensor], inputs: dict[str, Any], slices: list[slice]
 ) -> Tensor:
-    """Microbatches reach a layer in order, so a request cut in two finds its first part cached."""
+    """Run `forward` once for each slice of the step's tokens.
+
+    The microbatches reach each layer in order. So if a request spans two of them, its first part
+    is already in the KV cache when the second part attends to it.
+    """
 
     @torch.inference_mode()
     def run(index: int) -> Tensor:
@@ -93,7 +97,7 @@ def _run_microbatches(
 
 
 def _slice_context(step: ForwardContext, part: slice) -> ForwardContext:
-    """The attention metadata must slice by token. Layers that share it go on sharing it."""
+    """One microbatch's context. Layers that share attention metadata also share its slice."""
     distinct = {id(metadata): metadata for metadata in step.attn_metadata.values()}
     sliced = {key: metadata[part] for key, metadata in distinct.items()}
     return replace(

@@ -1,4 +1,7 @@
-"""A rank's outgoing link. Loopback leaves nothing to hide, so benchmarks can slow it down."""
+"""A rank's outgoing network link, which benchmarks can slow down to a given bandwidth.
+
+On one host, transfers are too fast for microbatching to have any delay to hide.
+"""
 
 import math
 import time
@@ -9,11 +12,11 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
-class Passage(NamedTuple, Generic[T]):
+class Transfer(NamedTuple, Generic[T]):
     sent: Future[T]
     start: float
     end: float | None
-    """When a simulated link lets the transfer through. A real one does not say."""
+    """When the transfer completes on a simulated link. None on a real link."""
 
 
 class Link:
@@ -27,12 +30,12 @@ class Link:
             raise ValueError(f"A link's bytes_per_second must be above 0, not {bytes_per_second}.")
         self._bytes_per_second = bytes_per_second
 
-    def carry(self, size: int, send: Callable[[], T]) -> Passage[T]:
-        """Call `send`: at once, or when `size` bytes have crossed behind those already queued."""
+    def carry(self, size: int, send: Callable[[], T]) -> Transfer[T]:
+        """Call `send`. On a simulated link, first wait for earlier transfers and `size` bytes."""
         if self._bytes_per_second is None:
-            passage = Passage[T](Future(), time.monotonic(), None)
-            passage.sent.set_result(send())
-            return passage
+            transfer = Transfer[T](Future(), time.monotonic(), None)
+            transfer.sent.set_result(send())
+            return transfer
         start = max(time.monotonic(), self._free_at)
         end = self._free_at = start + size / self._bytes_per_second
 
@@ -40,4 +43,4 @@ class Link:
             time.sleep(max(0.0, end - time.monotonic()))
             return send()
 
-        return Passage(self._wire.submit(send_late), start, end)
+        return Transfer(self._wire.submit(send_late), start, end)

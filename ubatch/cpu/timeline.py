@@ -5,7 +5,7 @@ from collections import deque
 from typing import Literal, TypedDict
 
 MAX_SPANS = 1_000_000
-"""A timeline that nobody stops forgets its oldest spans."""
+"""Beyond this many, the oldest spans are dropped, in case a timeline is never stopped."""
 
 Kind = Literal["compute", "wait", "transfer"]
 
@@ -23,7 +23,7 @@ class Span(TypedDict):
 
 
 class Timeline:
-    """Only one microbatch runs at a time, so compute and wait spans follow on like laps."""
+    """Only one microbatch runs at a time, so each compute or wait span starts as the last ends."""
 
     def __init__(self) -> None:
         self._spans: deque[Span] | None = None
@@ -42,7 +42,7 @@ class Timeline:
         self._lap_start = time.monotonic()
 
     def lap(self, kind: Kind, name: str, microbatch: int) -> None:
-        """Record the time since the last lap."""
+        """Record a span from the previous call, or the start of the step, until now."""
         start, self._lap_start = self._lap_start, time.monotonic()
         self.add(kind, name, microbatch, start, self._lap_start)
 

@@ -29,7 +29,7 @@ def check(vllm_config: VllmConfig) -> None:
 
 def config_problems(vllm_config: VllmConfig) -> Iterator[str]:
     parallel, sizes = vllm_config.parallel_config, vllm_config.scheduler_config
-    # The live scheduler adds these to the budget that was asked for.
+    # The scheduler plugin has added these tokens to the budget that the user asked for.
     for_probes = sizes.probe_room.tokens if hasattr(sizes, "probe_room") else 0
     yield from _settings_problems(vllm_config, sizes.max_num_batched_tokens - for_probes)
     if parallel.use_ubatching:
@@ -66,7 +66,8 @@ def host_problems(backend: str) -> Iterator[str]:
 
 def _settings_problems(vllm_config: VllmConfig, budget: int) -> Iterator[str]:
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
-    # vLLM's own budget for low latency is no mistake to refuse, as decode steps still split.
+    # vLLM's default budget on the low-latency backend is below the prefill threshold. That gets a
+    # warning and not an error, because decode steps still split.
     default = max(LOW_LATENCY_BUDGET, vllm_config.scheduler_config.max_num_seqs)
     is_default = parallel.use_batched_dp_moe and LOW_LATENCY_BUDGET <= budget <= default
     options = vars(parallel) | {

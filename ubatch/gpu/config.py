@@ -39,7 +39,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def option_problems(options: Mapping[str, Any], experts: int = 0) -> Iterator[str]:
-    """All that `check_options` refuses. Give the model's `experts` if they are known."""
+    """A message for each problem that `check_options` raises. `experts` is 0 if it is unknown."""
     try:
         engine = _Engine.model_validate({k: v for k, v in options.items() if v is not None})
     except ValidationError as error:
@@ -67,7 +67,7 @@ def uses_deep_ep(engine: Any) -> bool:
 
 
 def expert_parallel_gpus(engine: Any) -> int:
-    """The GPUs that share out one layer's experts."""
+    """The number of GPUs over which one layer's experts are spread."""
     per_rank = engine.tensor_parallel_size * engine.prefill_context_parallel_size
     return engine.data_parallel_size * per_rank
 
@@ -86,7 +86,7 @@ def _problems_beyond_two(engine: _Engine, count: int) -> Iterator[str]:
     if engine.enable_fault_tolerance:
         yield (
             f"Fault tolerance resumes after a failed step, which with {count} microbatches leaves "
-            f"their slots half used. Drop --enable-fault-tolerance, {USE_TWO}."
+            f"stale state behind. Drop --enable-fault-tolerance, {USE_TWO}."
         )
 
 

@@ -1,4 +1,7 @@
-"""What DeepEP asserts only once the weights have loaded, from the source of its `Buffer`."""
+"""DeepEP's limits, taken from the source of its `Buffer`.
+
+DeepEP asserts them only after the weights have loaded, so we check them first.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +11,7 @@ HIGH_THROUGHPUT = "deepep_high_throughput"
 HOPPER = (9, 0)
 
 NVLINK_BLOCK = 8
-"""Each block of this many consecutive GPUs maps its members' memory."""
+"""In each block of this many consecutive GPUs, the GPUs map each other's memory over NVLink."""
 QUEUE_DEPTH_VARIABLE = "NVSHMEM_QP_DEPTH"
 _DEFAULT_QUEUE_DEPTH = 1024
 _HIGH_THROUGHPUT_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
@@ -16,7 +19,7 @@ _TOKEN_ALIGNMENT = 4
 
 
 def size_problems(backend: str, gpus: int, experts: int = 0) -> Iterator[str]:
-    """`gpus` is a group's data-parallel times its tensor-parallel size. 0 `experts` is unknown."""
+    """`gpus` is the data-parallel size times the tensor-parallel. `experts` is 0 if unknown."""
     fix = "Change --data-parallel-size, or drop --all2all-backend, --ubatch-size and --enable-dbo."
     if backend == HIGH_THROUGHPUT and gpus not in _HIGH_THROUGHPUT_SIZES:
         sizes = ", ".join(map(str, _HIGH_THROUGHPUT_SIZES))
@@ -28,7 +31,7 @@ def size_problems(backend: str, gpus: int, experts: int = 0) -> Iterator[str]:
 
 
 def budget_problems(gpus: int, budget: int, added_for_probes: int = 0) -> Iterator[str]:
-    """Low latency sizes its buffers for the token budget. Call this on the GPU host."""
+    """The low-latency backend sizes its buffers by the token budget. Call this on the GPU host."""
     given = f"max_num_batched_tokens={budget - added_for_probes}"
     text = os.environ.get(QUEUE_DEPTH_VARIABLE, str(_DEFAULT_QUEUE_DEPTH))
     if not text.isdecimal():
@@ -50,7 +53,7 @@ def queue_depth_for(budget: int) -> int:
 
 
 def placement_problems(node_of_each_gpu: Sequence[str]) -> Iterator[str]:
-    """For a group's GPUs, in the order of their ranks."""
+    """Check that no NVLink block spans nodes. The GPUs are given in the order of their ranks."""
     for first in range(0, len(node_of_each_gpu), NVLINK_BLOCK):
         block = node_of_each_gpu[first : first + NVLINK_BLOCK]
         if len(set(block)) > 1:

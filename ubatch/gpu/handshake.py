@@ -1,7 +1,8 @@
-"""A watch on the handshake in which the DP ranks agree how to run a step.
+"""Hooks into the handshake in which vLLM's data-parallel ranks agree how to run a step.
 
-vLLM pads every rank's token count to the largest before it returns, so only the threshold test
-inside the handshake sees the lightest rank. Both the step counts and the graph check need that.
+We need the token count of the lightest rank, the one with the fewest tokens: to record why a step
+did not split, and to check that a CUDA graph fits the step. The handshake pads every rank's count
+to the largest before it returns, so only the threshold test inside it sees that number.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from thinkserve.release import versions
 from ubatch.steps import StepCounter, Unsplit
 
 
-class _Lightest(NamedTuple):
+class _LightestRank(NamedTuple):
     tokens: int
     decode_only: bool
 
@@ -28,7 +29,7 @@ class _Lightest(NamedTuple):
 class Handshake:
     def __init__(self) -> None:
         self.steps = StepCounter()
-        self._lightest: _Lightest | None = None
+        self._lightest: _LightestRank | None = None
         self._must_split = False
 
     @property
@@ -37,7 +38,7 @@ class Handshake:
 
     @contextmanager
     def ignoring_thresholds(self) -> Iterator[None]:
-        """Every rank must enter this for the same steps."""
+        """Split steps however small they are. Every rank must enter this for the same steps."""
         self._must_split = True
         try:
             yield
@@ -47,7 +48,7 @@ class Handshake:
     def check_thresholds(
         self, config: ParallelConfig, num_tokens: int, uniform_decode: bool
     ) -> bool:
-        self._lightest = _Lightest(num_tokens, bool(uniform_decode))
+        self._lightest = _LightestRank(num_tokens, bool(uniform_decode))
         return self._must_split or check_ubatch_thresholds(config, num_tokens, uniform_decode)
 
     def agree(
@@ -72,7 +73,7 @@ class Handshake:
         return Unsplit.BELOW_PREFILL_THRESHOLD
 
     def _graph_has_an_empty_microbatch(self, batch: BatchExecutionDescriptor) -> bool:
-        """A graph was captured with requests in every microbatch. vLLM checks that only for two."""
+        """A CUDA graph needs requests in every microbatch. vLLM checks that only for two."""
         if batch.num_ubatches <= 2 or batch.cg_mode == CUDAGraphMode.NONE:
             return False
         assert self._lightest is not None, "a step splits only after the threshold test"

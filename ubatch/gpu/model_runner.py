@@ -29,11 +29,13 @@ class MicrobatchModelRunner(GPUModelRunner):
         )
 
     def capture_model(self, *args: Any, **kwargs: Any) -> int:
-        self._reserve_workspaces()  # Warm-up may have grown the first, and capturing locks them.
+        # Warm-up may have grown the first workspace, and after the capture none can grow.
+        self._reserve_workspaces()
         return super().capture_model(*args, **kwargs)
 
     def _reserve_workspaces(self) -> None:
-        # Low latency's batches have one size whatever the tokens. High throughput's scale with
-        # them, and may still grow: it captures no graphs, so vLLM never locks its workspaces.
+        # On the low-latency backend, expert batches have a fixed size, so each microbatch needs a
+        # whole workspace. On high throughput they scale with the tokens, so a share is enough. It
+        # can still grow there: that backend captures no graphs, so vLLM never locks the workspaces.
         parallel = self.parallel_config
         reserve_workspaces(share=1 if parallel.use_batched_dp_moe else 1 / parallel.num_ubatches)

@@ -1,11 +1,11 @@
-"""Lets any GPU worker say how its steps split."""
+"""Lets any GPU worker report how many microbatches its steps ran in."""
 
 from ubatch.gpu.handshake import watch_handshake
 from ubatch.gpu.warm_up import split_before_capture
 
 
 class StepReport:
-    """A `--worker-extension-cls`. It counts steps, and may add one to the warm-up."""
+    """A `--worker-extension-cls`. It counts steps, and may add a split step to the warm-up."""
 
     def init_worker_extension(self) -> None:
         """vLLM calls this once the device is ready."""

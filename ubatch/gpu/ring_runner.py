@@ -21,7 +21,7 @@ from ubatch.ring import run_ring
 
 
 class RingRunner(UBatchRunner):
-    """Slicing, attention metadata and streams stay vLLM's."""
+    """Replaces only how the threads are run. Slicing, attention metadata and streams are vLLM's."""
 
     _pending_finish: Callable[[], Any] | None
 
@@ -32,7 +32,7 @@ class RingRunner(UBatchRunner):
         ubatch_state: UBatchState,
         for_capture: bool = False,
     ) -> Callable[[], Any]:
-        """Ready a thread for each microbatch. The function returned runs them, once."""
+        """Prepare a thread for each microbatch. Returns a function that runs them, once."""
         widen_moe_layers(self.vllm_config)  # Again, as reloading weights rebuilds the kernels.
         slices = [each.token_slice for each in ubatch_state.slices]
         inputs = [slice_model_inputs(model_inputs, tokens) for tokens in slices]
@@ -87,7 +87,8 @@ def _park_ring(
     driver = ThreadPoolExecutor(max_workers=1)
     outputs = driver.submit(run_ring, contexts, work, prepare_and_park)
     driver.shutdown(wait=False)
-    outputs.add_done_callback(lambda _: prepared.release(len(contexts)))  # If one cannot start.
+    # If a thread cannot start, `run_ring` ends early, and the loop below must not wait for it.
+    outputs.add_done_callback(lambda _: prepared.release(len(contexts)))
     for _ in contexts:
         prepared.acquire()
 

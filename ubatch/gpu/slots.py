@@ -1,6 +1,7 @@
-"""Give each microbatch a slot of its own where vLLM keeps two, or one.
+"""Give each microbatch its own copy of the state that vLLM keeps for only one or two.
 
-vLLM indexes all of these by the id of the running microbatch, so longer lists are all it needs.
+That state is DeepEP's handles, the shared experts' outputs and the workspaces (scratch memory).
+vLLM keeps each in a list indexed by microbatch id, so it is enough to lengthen ("widen") the lists.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ def widen_handles(layer: MoERunner, count: int) -> None:
 
 
 def widen_shared_experts(shared: SharedExperts, count: int) -> None:
-    """A microbatch parks its shared experts' output while it waits for its combine."""
+    """A microbatch stores its shared experts' output while it waits for its combine."""
     shared.enable_dbo = True  # Otherwise every microbatch uses the first slot.
     _pad(shared._output, count, lambda: None)
     if shared._stream is not None:
@@ -61,7 +62,7 @@ def reserve_workspaces(share: float) -> None:
     """Allocate `share` of the first microbatch's scratch memory for each of the others.
 
     vLLM profiles memory on an unsplit step, which touches only the first workspace. It would
-    give the room that the others need to the KV cache, and then lock them while still empty.
+    give the memory that the others need to the KV cache, and then lock them at size zero.
     """
     manager = current_workspace_manager()
     workspaces = manager._current_workspaces

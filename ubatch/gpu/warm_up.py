@@ -1,8 +1,9 @@
 """Makes sure that a step has split before vLLM locks its workspaces.
 
-Each microbatch allocates scratch memory, and Marlin's locks for each stream, on first use. After
-graph capture vLLM forbids that, so the first split step would kill the engine if none of the
-warm-up steps had reached a threshold. A captured step does not count: it has a stream of its own.
+On first use, each microbatch allocates scratch memory, and the Marlin kernels allocate locks for
+each stream. After graph capture vLLM forbids such allocations. So if no warm-up step had reached a
+threshold, the first split step would kill the engine. A step that is captured into a graph does not
+help, because it runs on a stream of its own.
 """
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
