@@ -21,5 +21,5 @@ def register() -> str | None:
 def _finds_platform(detect: Callable[[], str | None]) -> bool:
     try:
         return detect() is not None
-    except Exception:  # vLLM, too, takes a probe that fails to mean that the device is absent
+    except Exception:  # vLLM, too, treats a failed detection as an absent device
         return False

@@ -13,11 +13,11 @@ from ubatch.config import COUNT_KEY, Microbatching
 logger = init_logger(f"vllm.{__name__}")
 
 DEFAULT_CONTEXT = 8192
-"""The default `max_model_len`, at most: one full context of a 1B model can outweigh the model."""
+"""Caps the default `max_model_len`: a 1B model's full KV cache can be larger than its weights."""
 DEFAULT_KV_CACHE_BYTES = 2 * GiB_bytes
-"""What the workers of one engine share by default."""
+"""The default size of the KV cache, divided among the workers of one engine."""
 DEFAULT_BLOCK_SIZE = 16
-"""Small, since a prefix hit recomputes the last partial block, and prefill is dear on a CPU."""
+"""Small, since a prefix hit recomputes the last partial block, and prefill is slow on a CPU."""
 RANKS_KEY = "cpu_ranks"
 """Where `additional_config` keeps the number of workers that share the host's cores and memory."""
 
@@ -33,7 +33,7 @@ def apply_defaults(config: VllmConfig) -> None:
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = DEFAULT_BLOCK_SIZE
 
-    # Each engine core of a dense model is later told that it is the only rank.
+    # Save the count now: with a dense model, vLLM later tells each core that it is the only rank.
     _remember(config, RANKS_KEY, parallel.data_parallel_size * parallel.tensor_parallel_size)
     _carry_microbatch_count(config)
     if config.model_config is not None:
@@ -41,11 +41,11 @@ def apply_defaults(config: VllmConfig) -> None:
         _limit_context(config)
         _size_kv_cache(config)
 
-    # OpenMP does not survive a fork, and vLLM's core binding wants a NUMA node for each rank.
+    # OpenMP does not survive a fork, and vLLM's CPU pinning needs a NUMA node for each rank.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     # By default OpenMP spins for milliseconds after each op. If any other process wants a core,
-    # the spinning thread keeps its own partner from running, and steps get many times slower.
+    # a spinning thread starves the thread that it waits for, and steps get many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 

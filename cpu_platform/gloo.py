@@ -1,4 +1,7 @@
-"""vLLM makes over a dozen process groups. gloo gives each a thread, which polls even when idle."""
+"""Makes gloo's process groups share one polling thread.
+
+vLLM creates over a dozen groups. By default each gets a thread, which polls even when idle.
+"""
 
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -9,8 +12,8 @@ from torch.distributed import HashStore, ProcessGroupGloo, Store, distributed_c1
 
 
 def groups_share_a_thread() -> AbstractContextManager[Any]:
-    """For the groups made in the block. A patch, since `new_group` takes no options for gloo."""
-    # Unlike `create_default_device`, a group obeys GLOO_SOCKET_IFNAME.
+    """Applies to groups made in the block. It is a patch, as `new_group` takes no gloo options."""
+    # Take the device from a throwaway group: `create_default_device` ignores GLOO_SOCKET_IFNAME.
     usual = ProcessGroupGloo(HashStore(), 0, 1).options
     devices, threads = usual._devices, usual._threads
 

@@ -1,4 +1,8 @@
-"""Matrix products. Which way is quickest depends on the size of the weight and the rows."""
+"""Chooses the fastest matrix product for the size of the weight and the number of input rows.
+
+There are three: torch's BLAS, a kernel that reads the weight in place (`kernels/product.py`), and
+one that needs the weight repacked into panels (`kernels/panels.py`).
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -19,11 +23,11 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 MAX_KERNEL_ROWS = 16
 """With more rows than this, BLAS beats the kernel that reads a weight in place."""
 MAX_ROWS_BESIDE_PANELS = 2
-"""With more rows than this, panels beat it."""
+"""With more rows than this, the panel kernel beats the in-place kernel."""
 MIN_KERNEL_ELEMENTS = 1 << 16
 """A smaller weight stays in the CPU's cache, where BLAS is as quick."""
 MIN_PACKED_ELEMENTS = 1 << 20
-"""From this size, a large model's weight gives up its own layout for panels."""
+"""In a large model, a weight of at least this size is kept only as panels."""
 MAX_DOUBLED_BYTES = 1 << 30
 """A model this small keeps its weights in both layouts, and uses the better one in each step."""
 
@@ -51,7 +55,10 @@ class GroupedLinear:
 
 
 def speed_up_linear_layers(model: torch.nn.Module) -> None:
-    """One layer at a time, so that memory never holds two copies of a large model."""
+    """Give each linear layer its fastest product.
+
+    Layers are repacked one at a time, so that memory never holds two copies of a large model.
+    """
     is_small = sum(weight.nbytes for weight in model.parameters()) <= MAX_DOUBLED_BYTES
     for layer in model.modules():
         # The flag is vLLM's mark on a layer whose weight the model reads directly.
@@ -62,7 +69,7 @@ def speed_up_linear_layers(model: torch.nn.Module) -> None:
         if not _suits_kernel(weight[None]):
             continue
         fits_panels = len(weight) % LANES == 0
-        # An output head may double as the embedding, so it cannot give up its layout.
+        # An output head may share its weight with the embedding, so it must keep its layout.
         may_repack = isinstance(layer, LinearBase) and weight.numel() >= MIN_PACKED_ELEMENTS
         if fits_panels and is_small:
             layer.cpu_linear = in_place_linear(
@@ -93,7 +100,10 @@ def in_place_linear(
     max_rows: int = MAX_KERNEL_ROWS,
     for_many_rows: Linear = torch.nn.functional.linear,
 ) -> Linear:
-    """A lean `GroupedLinear` of one group: at batch 1, calls cost nearly as much as products."""
+    """Like `GroupedLinear` with one group, but with fewer Python calls.
+
+    At batch size 1, those calls cost nearly as much as the product itself.
+    """
     stack, (outputs, inputs) = weight.numpy()[None], weight.shape
     one_group = [np.array([(0, 0, rows)]) for rows in range(max_rows + 1)]
 

@@ -1,4 +1,4 @@
-"""Offers our RMS norm to vLLM, which falls back on its own for what ours does not take."""
+"""Registers our RMS norm with vLLM, which uses its own for inputs that ours does not support."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A patch: vLLM has no hook for the compiled ops that its CPU runner calls."""
+"""Replaces the compiled ops that vLLM's CPU runner calls. It is a patch, as vLLM has no hook."""
 
 from importlib.metadata import version
 

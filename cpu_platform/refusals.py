@@ -1,4 +1,4 @@
-"""What this platform cannot do, refused by name: settings at start-up, requests with a 400."""
+"""Refuses what this platform cannot do: settings fail at start-up, and requests get a 400."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from vllm.v1.worker.cpu import logits_processors as sampler_limits
 
 from cpu_platform.latent_attention import ARCHITECTURES
 
-# vLLM resolves `auto` to the second. Whichever is named, tokens travel by our gloo all-to-all.
+# vLLM resolves `auto` to `allgather_reducescatter`. With either, we use our own gloo all-to-all.
 _ALL_TO_ALL_DEFAULTS = ("auto", "allgather_reducescatter")
 
 
@@ -53,7 +53,7 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
 
 
 def _unsupported_tensor_parallelism(config: VllmConfig) -> Iterator[str]:
-    """Only one rank on one host may be sharded: our all-to-all joins whole ranks, not shards."""
+    """Tensor parallelism needs a single rank on one host: our all-to-all cannot join shards."""
     parallel = config.parallel_config
     if parallel.tensor_parallel_size == 1:
         return

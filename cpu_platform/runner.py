@@ -1,4 +1,4 @@
-"""vLLM's standalone CPU model runner, with steps that the ranks of an MoE group take together."""
+"""vLLM's standalone CPU model runner, extended so that an MoE model's ranks step together."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ class TorchCpuRunner(StandaloneCPUModelRunner):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if tokens_by_request := list(scheduler_output.num_scheduled_tokens.values()):
             self.group.begin_step(sum(tokens_by_request), decode_only=max(tokens_by_request) == 1)
-        with skip_dp_coordination():  # `begin_step` has done it
+        with skip_dp_coordination():  # `begin_step` has already synchronised the ranks
             return super().execute_model(scheduler_output, *args, **kwargs)
 
     def gather_batch_req_state(
@@ -44,8 +44,8 @@ class TorchCpuRunner(StandaloneCPUModelRunner):
     ) -> tuple[BatchReqState, int | None]:
         """Keep the scheduler's order, where vLLM puts the shortest requests first.
 
-        A request may reuse a prefix that an earlier one computes in this very step. Were it to
-        land in an earlier microbatch than that one, it would read blocks not yet written.
+        A request may reuse a prefix that an earlier request computes in the same step. If sorting
+        put it in an earlier microbatch than that request, it would read blocks not yet written.
         """
         state, uniform_tokens = super().gather_batch_req_state(scheduler_output, dummy_run)
         scheduled = list(scheduler_output.num_scheduled_tokens)

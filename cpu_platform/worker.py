@@ -20,11 +20,11 @@ from cpu_platform.runner import TorchCpuRunner
 from ubatch.cpu.timeline import Span
 
 HIDDEN_SIZE_PER_THREAD = 64
-"""A narrow model's ops are too short to repay waking more threads."""
+"""Limits the threads of a narrow model, whose ops take less time than waking more threads."""
 
 
 class TorchCpuWorker(Worker):
-    """vLLM's own CPU worker needs compiled ops and a NUMA node a rank, so this skips it."""
+    """Based on the GPU worker: vLLM's CPU worker needs compiled ops and a NUMA node per rank."""
 
     def init_device(self) -> None:
         install_ops()
@@ -66,7 +66,7 @@ class TorchCpuWorker(Worker):
         return self.model_runner.group.steps.rows()
 
     def set_ubatch_count(self, count: int) -> None:
-        """Split into `count` from now on. Until every rank is told, the lowest count holds."""
+        """Use `count` microbatches from now on. While the ranks differ, the lowest count holds."""
         self.model_runner.group.set_count(count)
 
     def simulate_link(self, bytes_per_second: float | None) -> None:

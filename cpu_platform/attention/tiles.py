@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 MAX_QUERIES = 256
-"""Queries of one request in a tile. It bounds the mask, and skips most of the masked half."""
+"""The most queries of one request in a tile. This bounds the size of the mask, and avoids
+computing most of the scores that the causal mask would hide."""
 MAX_KEYS = 2048
-"""Keys gathered for a tile of several requests, so that the copy stays in the CPU's cache."""
+"""The most keys gathered for a tile of several requests, so that they stay in the CPU's cache."""
 
 
 class Tile(NamedTuple):
-    """Equally long runs of queries, one run a row, and the keys that they see."""
+    """One dense attention call. Each row is a run of one request's queries, all equally long."""
 
     tokens: Tensor
     """[rows * queries]: where the queries are in the batch."""
@@ -28,7 +29,7 @@ class Tile(NamedTuple):
 
 
 class Singles(NamedTuple):
-    """Queries that are alone in their run, as `attend_single_queries` takes them."""
+    """The runs of one query, mostly decodes, in the form that `attend_single_queries` takes."""
 
     tokens: np.ndarray
     bounds: np.ndarray
@@ -122,7 +123,7 @@ class PagedBatch:
     def _tile(self, runs: list[_Run], reach: int) -> Tile:
         queries, blocks, first_block, first_token = np.array(runs).T[:, :, None]
         tokens = first_token + np.arange(queries.max())
-        # A shorter row repeats its last block, which the mask hides as lying in the future.
+        # A shorter row repeats its last block, which the causal mask hides.
         columns = first_block + np.minimum(np.arange(blocks.max()), blocks - 1)
         block_ids = self.block_table[self.rows[first_token], columns].astype(np.int64)
         pages = block_ids[:, None, :] * self.kv_heads + np.arange(self.kv_heads)[:, None]

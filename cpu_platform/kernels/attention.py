@@ -46,13 +46,16 @@ def attend_single_queries(
     scale: float,
     out: np.ndarray,
 ) -> None:
-    """Fill `out` at `tokens`. The cache's entries are rows, and the `i`th token sees the rows
-    `seen[bounds[i] : bounds[i + 1]]` for its first KV head, and a block further on for each next.
+    """Compute attention for the queries at `tokens`, and write it to `out`.
+
+    The cache is read as a table with one row for each key and value. For its first KV head, the
+    `i`th token attends to the rows `seen[bounds[i] : bounds[i + 1]]`. The rows of each further
+    KV head lie `block_size` later.
     """
     _, kv_heads, block_size, width = cache.shape
     entries = cache.reshape(-1, width)
     sharing = query.shape[1] // kv_heads
-    # By head and then by token, so that each thread gets requests of every length.
+    # Tasks are ordered by head and then by token, so each thread gets requests of every length.
     for task in numba.prange(kv_heads * len(tokens)):
         kv_head, i = divmod(np.int64(task), len(tokens))
         first, stop = kv_head * sharing, (kv_head + 1) * sharing

@@ -1,4 +1,6 @@
-"""A matrix product for any number of rows, by a weight that was laid out once.
+"""A matrix product for any number of rows, with the weight repacked once into panels.
+
+A panel holds the weights of `LANES` outputs, in the order in which the kernel reads them.
 
 At a few dozen rows, reading the weights takes as long as the arithmetic. BLAS does one and then
 the other. This fetches the next panel of the weight while it multiplies by the present one.
@@ -10,7 +12,7 @@ import numpy as np
 from cpu_platform.kernels.vectors import LANES, add_scaled, load, prefetch, store, zeros
 
 _TILE_ROWS = 6
-"""Their running sums and the operands just fill AVX2's registers."""
+"""Input rows multiplied at once. Their running sums and the operands just fill AVX2's registers."""
 
 
 def lay_out(weight: np.ndarray) -> np.ndarray:
@@ -24,7 +26,7 @@ def multiply_panels(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     """out = x @ weight.T, where `panels` is `lay_out(weight)` and all are contiguous."""
     inputs, last = x.shape[1], len(x) - 1
     tiles = last // _TILE_ROWS + 1
-    stride = (LANES + tiles - 1) // max(tiles, 1)  # So that the tiles fetch one panel between them.
+    stride = (LANES + tiles - 1) // max(tiles, 1)  # Each tile prefetches part of the next panel.
     for index in numba.prange(len(panels)):
         panel, column = panels[index], index * LANES
         for tile in range(tiles):

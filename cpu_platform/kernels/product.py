@@ -1,7 +1,7 @@
 """A matrix product for few rows.
 
 A decode step multiplies a handful of rows by every weight, so its cost is reading the weights.
-BLAS first copies them into panels; this reads them once, where they lie.
+BLAS first copies them into panels; this reads them once, in place.
 """
 
 import numba
@@ -18,7 +18,8 @@ def _add_scaled(sums: Four, x: np.float32, w: Four) -> Four:
 @numba.njit(fastmath=True, inline="always")
 def _four_columns(x: np.ndarray, weight: np.ndarray, strip: int, out: np.ndarray) -> None:
     """Two rows at a time: eight running sums and their operands fit in AVX2's registers."""
-    # A quarter of the weight apart, so that strip after strip reads four unbroken streams.
+    # The four columns are a quarter of the weight apart, so that consecutive strips read memory as
+    # four sequential streams.
     quarter, last = (len(weight) + 3) // 4, len(weight) - 1
     columns = (
         strip,

@@ -10,7 +10,11 @@ _last = threading.local()
 
 
 def match_torch_threads() -> int:
-    """Call before a parallel kernel: each microbatch's thread has a count of its own."""
+    """Set numba's thread count to torch's, and return it.
+
+    Call this before each parallel kernel: the count is thread-local, and each microbatch runs on
+    a thread of its own.
+    """
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if threads != getattr(_last, "threads", None):  # setting it costs as much as a small product
         _start_numba()
@@ -21,7 +25,7 @@ def match_torch_threads() -> int:
 
 @functools.cache
 def _start_numba() -> None:
-    """On a thread of its own, since numba turns on nested OpenMP for the thread that starts it.
+    """Start numba on a throwaway thread, as it turns on nested OpenMP for the one that starts it.
 
     With nesting, BLAS makes new threads for every small product inside torch's attention, which
     then takes hundreds of times as long.

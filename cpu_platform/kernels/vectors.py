@@ -30,7 +30,7 @@ _VECTOR = _Vector("float32x16")
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Of the vector that the first two arguments, an array and an index, name."""
+    """The address of the vector at `array[index]`, which are the first two arguments."""
     array = context.make_array(signature.args[0])(context, builder, args[0])
     return builder.bitcast(builder.gep(array.data, [args[1]]), _FLOATS.as_pointer())
 

@@ -15,7 +15,7 @@ def gumbel_sample(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """Pick a token a row. The noise depends on the seed and position alone, never on the batch."""
+    """Sample one token per row. The noise depends only on the seed and position, not the batch."""
     scores = logits.float().numpy()
     tokens = scores.argmax(axis=1)
     temperatures = temperature[expanded_idx_mapping].numpy()
@@ -23,7 +23,8 @@ def gumbel_sample(
     for row in np.flatnonzero(temperatures):
         scaled = scores[row] / temperatures[row] if apply_temperature else scores[row]
         random = np.random.default_rng([int(unsigned_seeds[row]), int(positions[row])])
-        # Always float64: in float32, one of 100,000 draws is 0 often enough to pick junk.
+        # Always float64. In float32, a vocabulary's 100,000 draws too often include an exact 0,
+        # whose token would then win however unlikely it is.
         tokens[row] = (scaled - np.log(random.standard_exponential(len(scaled)))).argmax()
     return torch.from_numpy(tokens)
 
