@@ -10,7 +10,7 @@ from thinkserve.errors import run_command
 
 # For each command, the module that runs it and its summary.
 _COMMANDS = {
-    "serve": ("serve", "Start the server. Takes `vllm serve`'s command line, plus ours."),
+    "serve": ("serve", "Start the server. Takes the options of `vllm serve`, and its own."),
     "chat": ("chat", "Chat with a server, and see where its thinking ends."),
     "check": ("check", "Test a running server from outside."),
     "scheduler": ("scheduler", "Read, change or reset every engine's scheduler."),
@@ -18,20 +18,14 @@ _COMMANDS = {
 _BENCHMARKS = {
     "record": ("traces.record", "Record traces of full runs, with probes, from a server."),
     "replay": ("traces.replay", "Score the stop rules on recorded traces."),
-    "batch": ("accuracy.batch", "Tokens against accuracy, for each effort and a fixed budget."),
-    "online": ("accuracy.online", "Request rate against answers that are on time and right."),
+    "batch": ("accuracy.batch", "Compare tokens and accuracy across efforts and budgets."),
+    "online": ("accuracy.online", "Count timely, correct answers at each request rate."),
     "sweep": ("tuning.sweep", "Try a grid of scheduler settings on a running server."),
-    "overlap": ("overlap.command", "Step time against the microbatch count."),
-    "overhead": (
-        "speed.overhead",
-        "The serving layer's cost, against bare vLLM and Ray Serve LLM.",
-    ),
-    "startup": ("speed.startup", "Time to start against `vllm serve`, and CPU use while idle."),
-    "cpu": ("speed.cpu", "Tokens a second on a CPU, against transformers."),
-    "replicas": (
-        "speed.replicas",
-        "A reconfiguration and a routing choice over many simulated replicas.",
-    ),
+    "overlap": ("overlap.command", "Measure step time for each microbatch count."),
+    "overhead": ("speed.overhead", "Compare serving overhead with vLLM and Ray Serve LLM."),
+    "startup": ("speed.startup", "Compare start-up time and idle CPU use with `vllm serve`."),
+    "cpu": ("speed.cpu", "Compare tokens a second on a CPU with transformers."),
+    "replicas": ("speed.replicas", "Time reconfiguration and routing on simulated replicas."),
 }
 
 

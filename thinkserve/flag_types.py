@@ -8,7 +8,7 @@ from typing import Any
 
 
 def flag_adder(parser: _ActionsContainer) -> Callable[..., None]:
-    """Gives `add(name, meaning, type, default)`, which adds a flag and puts its default in --help.
+    """Return `add(name, meaning, type, default)`, which adds a flag and puts its default in --help.
 
     The type `bool` makes a switch. `unset` says in words what happens when there is no default.
     """
@@ -17,7 +17,7 @@ def flag_adder(parser: _ActionsContainer) -> Callable[..., None]:
         name: str, meaning: str, type: Any = None, default: Any = None, unset: str = "", **more: Any
     ) -> None:
         if shown := unset or (default is not None and "%(default)s"):
-            meaning += f" Default: {shown}."
+            meaning += f" Default: {shown}" + ("" if str(default).endswith(".") else ".")
         if type in _METAVARS:
             more.setdefault("metavar", _METAVARS[type])
         more |= {"action": "store_true"} if type is bool else {"type": type, "default": default}

@@ -18,7 +18,7 @@ from thinkserve.flag_types import count, flag_adder
 Result = dict[str, Any]
 
 RESULT_VERSION = 1
-"""The `version` field of a result. It rises when a field changes its meaning or goes."""
+"""The `version` field of a result. It rises when a field is removed or changes its meaning."""
 
 
 def add_output_arguments(
@@ -41,7 +41,7 @@ def medians(runs: Sequence[Mapping[str, float]]) -> Result:
 
 
 def make_folder(folder: Path | None) -> None:
-    """Call it before measuring, so that a bad path does not cost the measurements."""
+    """Call this before measuring, so that a bad path fails before any work can be lost."""
     try:
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""Benchmarks. Each module is one `thinkserve bench` command, or serves several."""
+"""The `thinkserve bench` commands, in one folder for each topic."""

@@ -16,7 +16,7 @@ REFUSED = 2
 LAGGING = 3
 """Exit code: the change is stored, but not every replica has applied it yet."""
 STALE = 4
-"""Exit code: the version has moved on, and nothing changed."""
+"""Exit code: the version in If-Match is out of date, and nothing changed."""
 
 _TIMEOUT = httpx.Timeout(320, connect=5)  # Above the longest cluster.ack_timeout_s.
 
@@ -82,6 +82,6 @@ class AdminClient:
 
 
 def lagging_replicas(state: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The rows of a scheduler reply whose core has yet to apply its version."""
+    """The replicas in a scheduler reply whose engine core has not yet applied its version."""
     rows = state["replicas"]
     return [row for row in rows if row["version"] is None or row["version"] < state["version"]]

@@ -1,4 +1,4 @@
-"""Change a running server's scheduler for a while, and put it back."""
+"""Change a running server's scheduler settings for a while, and then restore them."""
 
 import signal
 import time
@@ -28,7 +28,7 @@ def apply_everywhere(admin: AdminClient, change: Mapping[str, Any]) -> dict[str,
 
 @contextmanager
 def restoring(admin: AdminClient) -> Iterator[dict[str, Any]]:
-    """Give the current settings, and bring them back however the block ends."""
+    """Yield the current settings, and restore them however the block ends."""
     original = admin.get_scheduler()["config"]
     with sigterm_as_interrupt():
         try:
@@ -39,7 +39,7 @@ def restoring(admin: AdminClient) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """So that `finally` blocks run when a job's time limit ends the process."""
+    """Treat SIGTERM as Ctrl-C, so that `finally` blocks run when a job reaches its time limit."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -55,5 +55,5 @@ def harmless_change(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(settings: Mapping[str, Any]) -> str:
-    """As `thinkserve scheduler set` takes them."""
+    """`settings` as NAME=VALUE words, which `thinkserve scheduler set` takes."""
     return " ".join(f"{name}={value}" for name, value in settings.items())

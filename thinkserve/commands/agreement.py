@@ -9,14 +9,15 @@ from typing import Any, Self
 TOLERANCES = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.2}
 """The most that a mean difference may be, in nats.
 
-Means, since rounding can tip a token to another expert and so move a single logprob far.
+Only means are judged, because rounding can send a token to another expert, which moves that one
+logprob a long way.
 """
 TOP_TOKENS = 5
 REQUEST_FIELDS = {"prompt_logprobs": 0, "logprobs": TOP_TOKENS, "return_tokens_as_token_ids": True}
 """What a completion request needs for `Answer.of`."""
 
 _NOT_A_NUMBER = 100.0
-"""The difference where a logprob is not finite. It stays a number, for JSON."""
+"""The difference to report when a logprob is not finite. JSON cannot hold NaN or infinity."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ class Answer:
 
 @dataclass(frozen=True)
 class Differences:
-    """Absolute, in nats, for each token."""
+    """The absolute difference between two answers' logprobs, in nats, for each token."""
 
     prompt: list[float]
     generated: list[float]
-    """Up to the first token on which the answers part. After it, their contexts differ."""
+    """Only up to the first token on which the answers differ, as their contexts then differ too."""
 
     @classmethod
     def between(cls, one: Answer, other: Answer) -> Self:
@@ -55,7 +56,10 @@ class Differences:
 
 
 def summarise(differences: Sequence[Differences]) -> dict[str, float]:
-    """Prompts are judged one by one. An answer may part at once, so answers are pooled."""
+    """The worst mean of any prompt, and one mean over all generated tokens.
+
+    Generated tokens are pooled because two answers may already differ at their first token.
+    """
     return {
         "worst_prompt": max(fmean(each.prompt) for each in differences),
         "generated": fmean(value for each in differences for value in each.generated),
@@ -63,9 +67,10 @@ def summarise(differences: Sequence[Differences]) -> dict[str, float]:
 
 
 def infer_dtype(answers: Sequence[Answer]) -> str:
-    """Gaps between logprobs are gaps between logits, which a 16-bit type keeps on a coarse grid.
+    """Guess the model's dtype from the gaps between its top logprobs.
 
-    For logits of 1 or more, bfloat16's is 2**-7 at the finest and float16's 2**-10.
+    These equal the gaps between logits, which a 16-bit type keeps on a coarse grid. For logits of
+    1 or more, the grid's spacing is at least 2**-7 in bfloat16, and 2**-10 in float16.
     """
     tops = [sorted(top.values()) for answer in answers for top in answer.top_logprobs]
     gaps = [top[-1] - lower for top in tops for lower in top[:-1]]
@@ -77,7 +82,7 @@ def infer_dtype(answers: Sequence[Answer]) -> str:
 
 
 def _logprob(token: str, top: Mapping[str, float]) -> float:
-    """A token that is not listed is at most as likely as the last that is."""
+    """A token that is not listed is at most as likely as the least likely listed one."""
     return top.get(token, min(top.values()))
 
 

@@ -20,11 +20,11 @@ from thinkserve.client.openai_client import add_server_arguments, connect
 from thinkserve.errors import UserError
 from thinkserve.flag_types import count, flag_adder, json_object, non_negative
 
-# A model's words must not be able to steer the terminal.
+# These are removed from a model's output, which could otherwise send escape codes to the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\t\n"))
 _ENDINGS = {
     "early": "Stopped thinking early",
-    "natural": "Ran to its own end",
+    "natural": "Finished on its own",
     "length": "Ran out of tokens",
 }
 

@@ -1,7 +1,8 @@
-"""Test a running server from outside: do split steps give the answers of unsplit ones?
+"""Test a running server from outside: does splitting steps into microbatches change answers?
 
-It sends the same prompts alone and together, reads from the metrics how the steps split, compares
-the logprobs, and makes and undoes one scheduler change. Run it while the server is otherwise idle.
+It sends the same prompts one at a time ("alone") and all at once ("together"), reads from the
+metrics how the steps split, and compares the logprobs. It also makes and undoes one scheduler
+change. Run it while the server is otherwise idle.
 Exit codes: 0, pass; 1, fail, or the server cannot be used; 3, inconclusive.
 """
 
@@ -40,7 +41,7 @@ PROMPTS = [
 ]
 ANSWER_TOKENS = 24
 REQUESTS_PER_RANK = 48
-"""Enough to pass vLLM's default thresholds: 32 decodes, and 512 tokens of prefill."""
+"""Enough to pass vLLM's default thresholds for splitting: 32 decodes, and 512 prefill tokens."""
 
 _EXIT_CODES = {Status.PASS: 0, Status.FAIL: 1, Status.INCONCLUSIVE: 3}
 _STYLES = {Status.PASS: "green", Status.FAIL: "red", Status.INCONCLUSIVE: "yellow"}
@@ -104,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _copies(admin: AdminClient, requests_per_rank: int | None) -> int:
-    """How many times over the prompts must be sent to fill every rank."""
+    """How many copies of `PROMPTS` it takes to fill every rank."""
     slots = [value for _, value in admin.metric("thinkserve_scheduler_max_num_seqs")]
     if not slots:
         raise UserError(f"No thinkserve engine reports to {admin.url}/metrics.")
@@ -113,7 +114,7 @@ def _copies(admin: AdminClient, requests_per_rank: int | None) -> int:
 
 
 def _ask(server: Completions, prompts: list[str]) -> list[Answer]:
-    # With a salt of its own, a request reuses no block that another has computed.
+    # With its own cache salt, a request cannot reuse KV blocks that another has computed.
     fields = agreement.REQUEST_FIELDS | {"cache_salt": uuid.uuid4().hex}
     return [Answer.of(choice) for choice in server.greedy(prompts, ANSWER_TOKENS, **fields)]
 
@@ -138,7 +139,7 @@ def _reconfigure_and_undo(admin: AdminClient) -> Finding:
         return Finding(Status.FAIL, str(error))
     for rows, expected in ((changed, original | change), (restored, original)):
         if wrong := [row["id"] for row in rows if row["config"] != expected]:
-            return Finding(Status.FAIL, f"Not {describe(expected)} on {', '.join(wrong)}.")
+            return Finding(Status.FAIL, f"Expected {describe(expected)} on {', '.join(wrong)}.")
     return Finding(Status.PASS, f"{describe(change)} reached every rank, and was undone.")
 
 

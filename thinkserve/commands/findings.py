@@ -1,4 +1,4 @@
-"""What `thinkserve check` makes of what it saw."""
+"""How `thinkserve check` turns its measurements into findings and a verdict."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -24,12 +24,12 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    """Steps summed over ranks. Subtract two readings."""
+    """Step counters, summed over ranks. Subtract two readings to get the steps between them."""
 
     by_group: Counter[tuple[str, int]]
     """By group and microbatch count."""
     by_reason: Counter[str]
-    """Those that did not split."""
+    """The steps that did not split, by the reason."""
 
     @classmethod
     def read(cls, admin: AdminClient) -> Self:
@@ -63,15 +63,15 @@ def verdict(findings: Iterable[Finding]) -> Status:
 def ranks(up: list[tuple[dict[str, str], float]]) -> Finding:
     if silent := [f"rank {at['rank']} of group {at['group']}" for at, is_up in up if not is_up]:
         return Finding(Status.FAIL, f"No answer from {', '.join(silent)}.")
-    return Finding(Status.PASS, f"{len(up)} of {len(up)} answer.")
+    return Finding(Status.PASS, f"{len(up)} of {len(up)} ranks answer.")
 
 
 def splitting(alone: Steps, together: Steps) -> Finding:
-    """The comparison tests microbatching only if one pass split and the other did not."""
+    """Comparing logprobs tests microbatching only if steps split together, and not alone."""
     if not together.by_group:
         return Finding(Status.INCONCLUSIVE, "The workers do not report how their steps split.")
     if not together.split and {*alone.by_reason, *together.by_reason} == {Unsplit.DISABLED}:
-        return Finding(Status.SKIP, "Off in this deployment, so the logprobs test batching alone.")
+        return Finding(Status.SKIP, "Off in this deployment, so the logprobs test only batching.")
 
     groups = {group for group, _ in together.by_group}
     if unsplit := groups - {group for group, count in together.by_group if count > 1}:
@@ -83,7 +83,8 @@ def splitting(alone: Steps, together: Steps) -> Finding:
         )
     seen = (
         f"Together, {together.split} of {together.counts.total()} steps split "
-        f"in {max(together.counts)}. Alone, {alone.split} of {alone.counts.total()} did."
+        f"into {max(together.counts)} microbatches. "
+        f"Alone, {alone.split} of {alone.counts.total()} did."
     )
     if alone.split > alone.counts[1]:
         return Finding(Status.INCONCLUSIVE, f"{seen} Try again with no other traffic.")

@@ -72,9 +72,9 @@ def _rank_options(spec: EngineSpec) -> dict[str, Any]:
     try:
         given = vars(AsyncEngineArgs.from_cli_args(vllm_options.parse(options)))
         final = vars(boot.engine_args(spec, {"data_parallel_size": spec.group_size}))
-    except Exception:  # The refusal that follows the plan says why.
+    except Exception:  # The error that is printed after the plan gives the reason.
         return options
-    if final["enable_dbo"]:  # Two microbatches reach vLLM under this name alone.
+    if final["enable_dbo"]:  # vLLM is given two microbatches as --enable-dbo only.
         del final["ubatch_size"]
         options.pop("ubatch_size", None)
     scalars = {name: value for name, value in final.items() if isinstance(value, str | int)}

@@ -1,7 +1,7 @@
-"""Read, change or reset every engine's scheduler, under traffic.
+"""Read, change or reset every engine's scheduler settings, while the server is running.
 
 Exit codes: 0, every replica has the settings; 1, the server cannot be used; 2, the change is
-invalid; 3, it is stored but a replica lags; 4, --if-version is out of date.
+invalid; 3, it is stored, but a replica has not applied it yet; 4, --if-version is out of date.
 """
 
 import argparse
@@ -25,11 +25,13 @@ _FIELDS = LiveConfig.model_fields
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    get = actions.add_parser("get", help="Show the settings and each replica's.")
+    get = actions.add_parser("get", help="Show the settings, and each replica's state.")
     change = actions.add_parser("set", help="Change some settings, all at once.")
     reset = actions.add_parser("reset", help="Go back to the starting values.")
 
-    change.add_argument("pairs", nargs="*", metavar="NAME=VALUE", help="The same as the flags.")
+    change.add_argument(
+        "pairs", nargs="*", metavar="NAME=VALUE", help="Settings to change, instead of their flags."
+    )
     for name, field in _FIELDS.items():
         kind: Any = field.annotation
         change.add_argument(f"--{name.replace('_', '-')}", type=kind, help=field.description)

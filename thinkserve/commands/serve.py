@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
     )
     for name, field in declared_fields():
-        if name == "model":  # It is the bare word among vLLM's options.
+        if name == "model":  # The model is the positional argument, which vLLM's parser reads.
             continue
         meaning = " ".join(field.description.split()).replace("%", "%%")
         how: dict[str, Any] = {"action": "store_true"}
@@ -65,7 +65,7 @@ def _serve(args: argparse.Namespace) -> int:
     application = build(settings_from(args, problems), owns_serve=True, problems=problems)
     try:
         serve.start()
-        # Only now: Ray installs a handler of its own when it starts.
+        # This must follow the start, because Ray installs its own handler when it starts.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         serve.run(application, blocking=True)
     except KeyboardInterrupt:
@@ -78,7 +78,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def settings_from(args: argparse.Namespace, problems: Problems | None = None) -> dict[str, Any]:
-    """What vLLM cannot read is added to `problems`, or raised if that is not given."""
+    """Options that vLLM cannot parse are added to `problems`, or raised if that is not given."""
     from cluster.vllm_options import from_command_line
 
     unread: list[str] = []

@@ -1,1 +1,1 @@
-"""Tokens and time against right answers, on a live server: `batch` and `online`."""
+"""Accuracy against tokens and time, on a running server: `batch` and `online`."""

@@ -1,4 +1,7 @@
-"""The settings that a benchmark compares: the loop off, each effort, and fixed budgets."""
+"""The arms of a benchmark, which are the settings that it compares on the same problems.
+
+An arm is adaptive compute off, adaptive compute at one effort, or a fixed thinking budget.
+"""
 
 import argparse
 import secrets
@@ -22,9 +25,9 @@ EFFORTS = get_args(Effort)
 class Arm:
     name: str
     fields: Mapping[str, Any]
-    """What it adds to each request."""
+    """The fields that the arm adds to each request."""
     matches: str | None = None
-    """The effort whose tokens its budget is to equal."""
+    """For `budget:EFFORT`, the effort. The budget is chosen to spend as many tokens as it did."""
 
     @property
     def budget(self) -> int | None:
@@ -34,7 +37,7 @@ class Arm:
         return replace(self, fields={**self.fields, "thinking_token_budget": budget})
 
     def cold_fields(self) -> dict[str, Any]:
-        """With a new cache salt, so that no arm finds the prompts cached by an earlier one."""
+        """`fields` with a new cache salt, so that nothing cached by earlier requests is reused."""
         return {**self.fields, "cache_salt": secrets.token_hex(16)}
 
 
@@ -47,7 +50,7 @@ def add_arm_arguments(parser: argparse.ArgumentParser, default: str, budgets: st
 
 
 def parse_arms(text: str, adaptive_compute: Mapping[str, Any]) -> list[Arm]:
-    """In the order to run them: `off` first, and last the budgets that depend on other arms."""
+    """The arms in running order: `off` first, and last the budgets that depend on other arms."""
     if "effort" in adaptive_compute:
         raise UserError("--adaptive-compute: choose the effort with --arms")
     names = [name.strip() for name in text.split(",")]
@@ -64,7 +67,10 @@ def parse_arms(text: str, adaptive_compute: Mapping[str, Any]) -> list[Arm]:
 
 
 async def try_out(client: Client, arms: Sequence[Arm], request: Mapping[str, Any]) -> None:
-    """Ask each arm for one token, so that a refusal comes now and not hours in. Warms up, too."""
+    """Ask for one token in each arm, so that a bad option fails now and not hours into the run.
+
+    This also warms up the server.
+    """
     for arm in arms:
         try:
             await client.chat({**request, **arm.fields, "max_tokens": 1})
@@ -104,7 +110,7 @@ def _arm(name: str, adaptive_compute: Mapping[str, Any]) -> Arm:
     if kind == "budget" and size.isdecimal():
         return plain.with_budget(int(size))
     if kind == "budget" and size in EFFORTS:
-        return replace(plain.with_budget(0), matches=size)  # Sized once that effort has run.
+        return replace(plain.with_budget(0), matches=size)  # The budget is set after that effort.
     raise UserError(
         f"--arms: {name!r} is not off, {', '.join(EFFORTS)}, budget, budget:EFFORT or budget:TOKENS"
     )

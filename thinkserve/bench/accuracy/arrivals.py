@@ -25,12 +25,12 @@ def mean_rate(times: Sequence[float]) -> float:
 
 
 def at_rate(times: Sequence[float], rate: float) -> list[float]:
-    """Stretch or squeeze `times` to exactly `rate` a second. Bursts keep their shape."""
+    """Scale `times` to a mean of exactly `rate` requests a second. Bursts keep their shape."""
     return [time * mean_rate(times) / rate for time in times]
 
 
 def read_arrivals(path: Path, requests: int) -> list[float]:
-    """The first `requests` times in a CSV file's time column, or in a list of one a line."""
+    """The first `requests` times in a CSV file's time column, or in a plain list of times."""
     times = sorted(_times(path))[:requests]
     if len(times) < requests:
         raise UserError(f"{path} holds {len(times)} arrivals, fewer than --requests {requests}")
@@ -63,9 +63,10 @@ def _layout(path: Path, lines: Sequence[str]) -> tuple[int, str, int]:
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             names = [cell.lower() for cell in _cells(line, delimiter)]
             if found := [names.index(name) for name in _COLUMNS if name in names]:
-                # Under a lone heading, a comma is part of the value, not the end of it.
+                # In a file with one column, a comma is part of the value and not a delimiter.
                 return number, delimiter if len(names) > 1 else "\t", found[0]
-    raise UserError(f"{path} needs a column named one of {', '.join(_COLUMNS)}, or a time a line")
+    columns = ", ".join(_COLUMNS)
+    raise UserError(f"{path} needs a column named one of {columns}, or one time on each line")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Run the same problems with the loop off, at each effort and under a fixed thinking budget.
+"""Run the same problems with adaptive compute off, at each effort, and under a thinking budget.
 
 Reports tokens, wall time, exits and accuracy. Run the same command again to resume.
 """
@@ -73,7 +73,7 @@ async def _measure(args: argparse.Namespace, workload: Workload, arms: list[Arm]
 async def _run_arm(
     client: Client, journal: Journal, workload: Workload, samples: list[Sample], arm: Arm
 ) -> ArmRun:
-    """Run the samples that the journal lacks. The arm's clock goes on from its last reply."""
+    """Run the samples that the journal lacks. A resumed arm continues from its saved wall time."""
     rows = {row["seed"]: row for row in journal.rows if row["arm"] == arm.name}
     missing = [sample for sample in samples if sample.seed not in rows]
     resumed_at = max((row["finished_s"] for row in rows.values()), default=0.0)

@@ -1,4 +1,4 @@
-"""The figures of `bench batch`: each arm on its own, and paired against the loop off."""
+"""The figures of `bench batch`: each arm on its own, and compared with the `off` arm."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ class ArmRun:
 
 @dataclass(frozen=True, slots=True)
 class _ByProblem:
-    """Means over each problem's samples, which are not independent of one another."""
+    """One mean for each problem, because runs of the same problem are not independent."""
 
     tokens: list[float]
     exited: list[float]
@@ -35,16 +35,11 @@ class _ByProblem:
 def compare(runs: Sequence[ArmRun], problems: Sequence[Problem]) -> list[Result]:
     """Each run's replies answer `problems`, in order. A problem may come more than once."""
     means = {run.arm.name: _by_problem(run.replies, problems) for run in runs}
-    return [
-        _totals(run)
-        | _averages(means[run.arm.name])
-        | (
-            _against(means[run.arm.name], means[OFF])
-            if OFF in means.keys() - {run.arm.name}
-            else {}
-        )
-        for run in runs
-    ]
+    arms = [_totals(run) | _averages(means[run.arm.name]) for run in runs]
+    for arm in arms:
+        if OFF in means and arm["arm"] != OFF:
+            arm |= _against(means[arm["arm"]], means[OFF])
+    return arms
 
 
 def _totals(run: ArmRun) -> Result:

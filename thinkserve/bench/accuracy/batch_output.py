@@ -22,7 +22,7 @@ def as_text(result: Result) -> str:
 
 
 def draw(axes: Any, result: Result) -> None:
-    """Accuracy against tokens. Without gold answers, the exit rate stands in."""
+    """Plot accuracy against tokens. If the problems have no answers, plot the exit rate."""
     is_graded = "accuracy" in result["arms"][0]
     name, label = ("accuracy", "Accuracy") if is_graded else ("exit_rate", "Early exits")
     for arm in result["arms"]:
@@ -38,7 +38,7 @@ def draw(axes: Any, result: Result) -> None:
         )
     axes.set(
         title=_title(result),
-        xlabel="Tokens a run, probe and discarded tokens charged",
+        xlabel="Tokens a run, including probe and discarded tokens",
         ylabel=f"{label} (%, 95% interval)",
     )
     axes.legend()

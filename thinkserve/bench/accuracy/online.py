@@ -1,6 +1,7 @@
 """Send problems at each rate, and count the answers that are on time and right.
 
-Requests never wait for one another. Run the same command again to resume.
+The load is open-loop: a request never waits for an earlier one to finish.
+Run the same command again to resume.
 """
 
 import argparse
@@ -65,7 +66,8 @@ async def _measure(
         with Journal(args.output, "online", options) as journal:
             await try_out(client, arms, requests[0])
             done = {(row["rate"], row["arm"]) for row in journal.rows}
-            # Half a point cannot be resumed: the queue that it had built up is gone.
+            # A point (one rate and arm) is saved only when whole. It cannot be resumed halfway,
+            # because the queue that it had built up is gone.
             for rate, arm in points:
                 if (rate, arm.name) not in done:
                     sent = await _run_point(client, arm, requests, times, rate, args.deadline)
@@ -90,14 +92,15 @@ async def _run_point(
 ) -> list[dict[str, Any]]:
     with progress_bar(f"{arm.name} at {rate:.3g}/s", len(requests)) as bar:
         start = asyncio.get_running_loop().time()
-        # A salt for each request: a problem that comes round again must not find itself cached.
+        # Each request has its own cache salt, so a repeated problem gets no prefix-cache hit.
         sends = (
             _send(client, {**request, **arm.cold_fields()}, start, arrival_s, deadline_s, bar)
             for request, arrival_s in zip(requests, at_rate(times, rate), strict=True)
         )
         sent = await asyncio.gather(*sends)
     if "error" in sent[-1]:
-        # Overload is a result. A server that has gone is not, and must not be saved as one.
+        # Errors from overload are a valid result. Errors from a dead server must not be saved,
+        # so check that the server still answers.
         await try_out(client, [arm], requests[0])
     return sent
 
@@ -110,7 +113,7 @@ async def _send(
     deadline_s: float,
     bar: Bar,
 ) -> dict[str, Any]:
-    """Latency counts from when the request was due, so a client that lags hides nothing."""
+    """Latency counts from when the request was due, so it includes any delay in this client."""
     clock, due = asyncio.get_running_loop().time, start + arrival_s
     await asyncio.sleep(due - clock())
     outcome: dict[str, Any] = {}

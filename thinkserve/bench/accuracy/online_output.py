@@ -12,7 +12,7 @@ from thinkserve.client.openai_api import Reply
 
 
 def figures(point: Mapping[str, Any], samples: Sequence[Sample]) -> Result:
-    """Sum up one rate and arm. Only the requests that were on time have a reply."""
+    """Summarise one rate and arm. Only the requests that were on time have a reply."""
     requests = point["requests"]
     on_time = [request for request in requests if "reply" in request]
     replies = [Reply(**request["reply"]) for request in on_time]

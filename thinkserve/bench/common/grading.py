@@ -5,7 +5,7 @@ from typing import Any
 
 from deployments.adaptive.answers import BOX, first_box
 
-# Longer than this is no answer but the tail of a run that was cut off, and parsing it is slow.
+# Longer text is the tail of a run that was cut off, not an answer, and is slow to parse.
 _MAX_ANSWER_CHARACTERS = 200
 
 
@@ -27,7 +27,7 @@ def is_correct(answer: str, gold: str) -> bool:
 def final_answer(content: str) -> str:
     """The answer that a reply states: its last box, else the value that math-verify finds in it.
 
-    Pass what follows the thinking. Empty if there is none.
+    `content` is the text after the thinking. The result is empty if it states no answer.
     """
     _, box, rest = content.rpartition(BOX)
     if boxed := first_box(box + rest):

@@ -32,7 +32,9 @@ def data_files(source: str, split: str, subset: str | None) -> list[Path]:
         raise
     except Exception as error:  # The Hub's client raises its own errors and its transport's.
         reason = str(error).partition("\n")[0]
-        raise UserError(f"{source} is no file, and the Hub did not supply it: {reason}") from None
+        raise UserError(
+            f"{source} is not a file, and the Hub did not supply it: {reason}"
+        ) from None
 
 
 def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -47,7 +49,7 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _choose(source: str, names: Iterable[str], split: str, subset: str | None) -> list[str]:
-    """Go by the Hub's usual layouts, as `test.jsonl` and `main/test-00000-of-00001.parquet`."""
+    """Pick a split's files by name, such as `test.jsonl` or `main/test-00000-of-00001.parquet`."""
     data = sorted(name for name in names if name.endswith(_FORMATS))
     has_split = re.compile(rf"(^|[/_.-]){re.escape(split)}[/_.-]")
     chosen = [name for name in data if has_split.search(name)]

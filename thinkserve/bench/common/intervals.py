@@ -1,4 +1,4 @@
-"""95% confidence intervals that stay honest on a few problems. Each takes one value a problem."""
+"""95% confidence intervals that hold for small samples. Each takes one value for each problem."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ def share_interval(shares: Sequence[float]) -> Interval:
 
 
 def paired_interval(shares: Sequence[float], baseline: Sequence[float]) -> Interval:
-    """Bonett and Price's interval for the mean of `shares` less `baseline`.
+    """Bonett and Price's interval for the mean of `shares` minus `baseline`.
 
-    It adds one win and one loss. A bootstrap would claim certainty whenever two arms agree on
-    every problem, however few there are.
+    It adds one win and one loss to the data. A bootstrap would give an interval of zero width
+    whenever the two agree on every problem, however few problems there are.
     """
     differences = [a - b for a, b in zip(shares, baseline, strict=True)] + [1, -1]
     centre, spread = fmean(differences), _Z * pstdev(differences) / math.sqrt(len(differences))

@@ -13,7 +13,7 @@ VERSION = 1
 
 
 class Journal:
-    """JSON Lines: a heading with the options, then a row for each piece of work."""
+    """JSON Lines: a header line with the options, then a row for each piece of work."""
 
     def __init__(self, folder: Path, benchmark: str, options: Mapping[str, Any]) -> None:
         self.path = folder / f"{benchmark}.journal.jsonl"
@@ -38,10 +38,11 @@ class Journal:
         self._file.close()
 
     def add(self, row: dict[str, Any]) -> None:
-        # The heading waits for a row, so that a start that failed binds no one to its options.
-        heading = [] if self.rows else [{"version": VERSION, "options": self.options}]
+        # The header is written with the first row. A run that fails before then leaves the file
+        # empty, so the next run is free to use other options.
+        header = [] if self.rows else [{"version": VERSION, "options": self.options}]
         try:
-            self._file.write("".join(json.dumps(each) + "\n" for each in [*heading, row]).encode())
+            self._file.write("".join(json.dumps(each) + "\n" for each in [*header, row]).encode())
             self._file.flush()
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}") from None
@@ -54,21 +55,22 @@ class Journal:
             raise UserError(f"another run is writing {self.path}: give another --output") from None
 
     def _resume(self) -> None:
-        self._file.truncate(self.path.read_bytes().rfind(b"\n") + 1)  # A kill can tear a line.
+        # A run that was killed may have left half a line at the end.
+        self._file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
         records = [record for _, record in read_jsonl(self.path)]
         if len(records) < 2:
             self._file.truncate(0)
             return
-        heading, *self.rows = records
-        if heading.get("version") != VERSION:
+        header, *self.rows = records
+        if header.get("version") != VERSION:
             raise UserError(
-                f"{self.path}: version {heading.get('version')!r} is not supported; "
+                f"{self.path}: version {header.get('version')!r} is not supported; "
                 f"this thinkserve reads version {VERSION}"
             )
         changes = [
             f"{_flag(name)} was {_shown(was)} and is now {_shown(now)}"
             for name, now in self.options.items()
-            if (was := heading.get("options", {}).get(name)) != now
+            if (was := header.get("options", {}).get(name)) != now
         ]
         if changes:
             raise UserError(

@@ -21,11 +21,11 @@ class Problem:
     id: str
     text: str
     gold: str | None
-    """The right answer, bare. None for a prompt that has none."""
+    """The right answer, with no box or working around it. None for a prompt that has none."""
 
 
 def load_problems(source: str, split: str = "test", subset: str | None = None) -> list[Problem]:
-    """Every problem in `source`. All of them have a gold answer, or none has."""
+    """Every problem in `source`. All of them have a gold answer, or none of them has."""
     files = data_files(source, split, subset) if is_data_set(source) else [Path(source)]
     problems: list[Problem] = []
     for place, record in (each for path in files for each in _records(path)):

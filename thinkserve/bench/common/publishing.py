@@ -1,4 +1,4 @@
-"""Results that carry confidence intervals: their tables, error bars and single plot."""
+"""Text, error bars and plots for results that carry confidence intervals."""
 
 import argparse
 from collections.abc import Callable, Sequence

@@ -14,7 +14,7 @@ _Job = TypeVar("_Job")
 
 
 class Bar:
-    """Counts finished work, and streamed chunks to show life while a slow reply is under way."""
+    """Counts finished jobs. It also counts streamed chunks, so that a slow reply shows progress."""
 
     def __init__(self, progress: Progress, name: str, total: int, done: int) -> None:
         self._progress = progress
@@ -46,7 +46,10 @@ def progress_bar(name: str, total: int, done: int = 0) -> Iterator[Bar]:
 async def for_each(
     jobs: Sequence[_Job], work: Callable[[_Job], Awaitable[None]], concurrency: int, bar: Bar
 ) -> None:
-    """After a failure no new job starts, but those under way finish: they may have cost hours."""
+    """Run `work` on each job, `concurrency` at a time.
+
+    After a failure no new job starts. Those under way finish, as they may have run for hours.
+    """
     waiting = iter(jobs)
     failures: list[str] = []
 

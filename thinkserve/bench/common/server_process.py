@@ -20,16 +20,19 @@ _STOP_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class Started:
+    """A running server, which may be many processes."""
+
     session: int
+    """The id of the Unix session that holds them all."""
     start_s: float
-    """From the command to a healthy server."""
+    """Seconds from running the command until the server was healthy."""
 
     def memory_bytes(self) -> int:
-        """Of all its processes, with shared pages counted once."""
+        """The memory of all its processes, with shared pages counted once."""
         return int(self._total(lambda process: process.memory_full_info().pss))
 
     def cpu_seconds(self, title: str = "") -> float:
-        """Of the processes whose command line holds `title`."""
+        """The CPU time of its processes whose command line contains `title`."""
         return self._total(lambda process: sum(process.cpu_times()[:4]), title)
 
     def _total(self, measure: Callable[[psutil.Process], float], title: str = "") -> float:
@@ -51,7 +54,7 @@ def started(
     timeout_s: float,
     health_route: str = "/health",
 ) -> Iterator[Started]:
-    """The block runs once `url` is healthy, and nothing of the server outlives it."""
+    """The block runs once `url` is healthy, and all the server's processes end with the block."""
     with httpx.Client(base_url=url, timeout=5) as http, log.open("a") as output:
         if _status(http, health_route) is not None:
             raise UserError(f"Something already answers at {url}. Stop it, or use another port.")

@@ -1,4 +1,4 @@
-"""What the live benchmarks ask of a server, and the flags that say so."""
+"""The requests that `batch`, `online` and `record` send, and the flags that describe them."""
 
 import argparse
 import hashlib
@@ -59,12 +59,12 @@ class Workload:
         self.name = "/".join(Path(args.problems).parts[-2:])
 
     def samples(self, total: int) -> list[Sample]:
-        """`total` runs, going round the problems."""
+        """`total` runs. After the last problem, they start again from the first."""
         problems, seed = self.problems, self._args.seed
         return [Sample(problems[i % len(problems)], seed + i) for i in range(total)]
 
     def request(self, sample: Sample) -> dict[str, Any]:
-        """The body of its chat request."""
+        """The body of the chat request for `sample`."""
         args, text = self._args, sample.problem.text
         if self.is_graded and args.instruction:
             text += f"\n\n{args.instruction}"
@@ -73,7 +73,7 @@ class Workload:
         return {"messages": messages, "seed": sample.seed, **self._values(_SAMPLING)}
 
     def options(self, model: Model, *own: str) -> dict[str, Any]:
-        """All that must be the same for two runs to be one. `own` names a benchmark's flags."""
+        """The options that must match for a run to be resumed. `own` adds a benchmark's flags."""
         content = repr([(problem.text, problem.gold) for problem in self.problems])
         return {
             "model": model.name,

@@ -1,4 +1,4 @@
-"""From step times to a microbatch count and its thresholds."""
+"""Recommend a microbatch count and its token thresholds from measured step times."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ REAL, SIMULATED = "real", "simulated"
 PHASES = ("prefill", "decode")
 
 MARGIN = 1.03
-"""A smaller gain is taken for noise."""
+"""A speed-up below this is treated as noise."""
 NEVER = 1_000_000
 """A threshold that no step reaches."""
 

@@ -1,7 +1,8 @@
 """Time engine steps against the microbatch count and the batch size, and recommend settings.
 
-This starts its own expert-parallel group on this machine. A CPU has no link to hide, so there it
-also times a simulated one: a delay in proportion to the bytes, one transfer at a time.
+This starts its own expert-parallel group on this machine. Ranks on one CPU have no slow
+link whose transfers microbatches could hide, so there it also times a simulated link: a delay in
+proportion to the bytes, one transfer at a time.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from thinkserve.reporting import Result, add_output_arguments, make_folder, prog
 _CPU_LINK_SHARE = 0.5
 _PREFILL_TOKENS = "128,512,1024,2048"
 _LOW_LATENCY_PREFILL_TOKENS = "64,128,256"
-"""Up to the budget that vLLM gives that backend."""
+"""These stay within the token budget that vLLM gives the low-latency backend."""
 _ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
@@ -80,7 +81,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Result:
 
     on_cpu = current_platform.is_cpu()
     if not on_cpu and (args.link_share or args.link_mb_per_s):
-        raise UserError("A link can be simulated only on a CPU. GPUs are timed on their own.")
+        raise UserError("A link can be simulated only on a CPU. GPUs use their real link.")
     if not on_cpu and args.model is None:
         raise UserError("On GPUs, name the model.")
     given = given_options(args.engine_options, on_cpu)

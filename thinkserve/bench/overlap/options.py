@@ -16,7 +16,7 @@ _LOW_LATENCY_ALIGNMENT = 4
 
 
 def given_options(engine_options: str, on_cpu: bool) -> dict[str, Any]:
-    """What the user asked for, over the defaults that they may change."""
+    """The options in --engine-options, with defaults for those that it leaves out."""
     try:
         given = from_command_line(shlex.split(engine_options))
     except ValueError as error:
@@ -42,7 +42,7 @@ def engine_options(
     sizes: Sequence[tuple[str, int]],
     most_microbatches: int,
 ) -> dict[str, Any]:
-    """All but the microbatch count. `sizes` has the phase and the tokens of each kind of step."""
+    """Every option but the microbatch count. `sizes` has each kind of step's phase and tokens."""
     budget = _budget(given, max(tokens for _, tokens in sizes))
     decodes = max(tokens for phase, tokens in sizes if phase == "decode")
     # With async scheduling, a prompt keeps its slot while the next steps are planned.
@@ -52,7 +52,7 @@ def engine_options(
         "enable_prefix_caching": False,
         "max_num_batched_tokens": budget,
         "max_num_seqs": max(decodes, prompts),
-        # As low as they go, so that every step splits.
+        # The thresholds are as low as possible, so that every step splits.
         "dbo_prefill_token_threshold": most_microbatches,
         "dbo_decode_token_threshold": most_microbatches,
     }

@@ -26,7 +26,7 @@ def _events(pid: int, name: str, spans: Sequence[Span], origin: float) -> Iterat
     for track, tid in tracks.items():
         yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": track}}
     for span in spans:
-        # Rounded alike, so that spans which touch do not overlap: Perfetto drops those that do.
+        # Rounding both ends the same way keeps adjacent spans apart. Perfetto drops overlaps.
         start, end = (round(1e6 * (moment - origin)) for moment in (span["start"], span["end"]))
         yield {
             "ph": "X",

@@ -6,8 +6,9 @@ from typing import Any
 
 NAME = "random-weight MoE"
 
-# Narrow and deep: arithmetic outweighs reading weights, and the pipeline's fill and drain are a
-# small part of a step. Attention and experts cost about the same, so each can hide a transfer.
+# The model is narrow, so that arithmetic takes longer than reading the weights. It is deep, so
+# that filling and draining the microbatch pipeline is a small part of a step. Attention and experts
+# cost about the same, so each can hide a transfer.
 _CONFIG = {
     "architectures": ["Qwen2MoeForCausalLM"],
     "model_type": "qwen2_moe",

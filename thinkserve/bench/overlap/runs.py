@@ -21,10 +21,11 @@ STEPS_PER_ROUND = 2
 @dataclass
 class Experiment:
     options: Mapping[str, Any]
-    """For the engine, all but the microbatch count."""
+    """The engine's options, except for the microbatch count."""
     counts: list[int]
+    """The microbatch counts to compare."""
     sizes: list[tuple[str, int]]
-    """A phase, and the tokens on each rank."""
+    """For each kind of step, its phase and the tokens on each rank."""
     rounds: int
     progress: Progress
     seconds: dict[Case, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -40,7 +41,7 @@ class Experiment:
                 bytes_per_second = await self._calibrate(group, link_share)
             links = {REAL: None} | ({SIMULATED: bytes_per_second} if bytes_per_second else {})
 
-            # The cases take turns, so that a slow spell of the machine falls on all alike.
+            # The cases take turns, so that a slow period of the machine affects them all equally.
             turns = list(itertools.product(range(self.rounds), self.sizes, links, self.counts))
             for _, size, link, count in self.progress.track(turns, description="steps"):
                 await group.call("simulate_link", links[link])
@@ -55,7 +56,7 @@ class Experiment:
         return bytes_per_second
 
     async def on_gpus(self, traces: Path) -> None:
-        """The count is fixed at boot. vLLM's profiler writes the timelines."""
+        """Boot once for each count, as GPUs fix it at boot. vLLM's profiler writes timelines."""
         prepare_gpus([{**self.options, "ubatch_size": count} for count in self.counts])
         for count in self.progress.track(self.counts, description="microbatch counts"):
             folder = str(traces / f"ubatches-{count}")

@@ -60,7 +60,7 @@ class TimedGroup:
         return seconds
 
     async def _time_prefills(self, tokens: int, steps: int) -> list[float]:
-        """The budget is one step's prompts, so each step finishes exactly those."""
+        """The token budget fits exactly one step's prompts, so their replies mark its end."""
         parts = even_slices(tokens, math.ceil(tokens / PROMPT_TOKENS))
         lengths = [part.stop - part.start for part in parts] * (1 + steps)
         arrivals = await self._generate(lengths, max_tokens=1)
@@ -81,7 +81,7 @@ class TimedGroup:
         await asyncio.gather(*(reconfigure_async(engine, change) for engine in self.engines))
 
     async def _generate(self, prompt_lengths: list[int], max_tokens: int) -> list[list[float]]:
-        """Queue the requests on every rank before any steps. When did rank 0's tokens arrive?
+        """Queue the requests on every rank before any steps. Return rank 0's token times.
 
         Only the first request reports each token. Reading every token of eight full ranks would
         take this process longer than a GPU takes for the step.
@@ -115,7 +115,7 @@ class TimedGroup:
 def prepare_gpus(boots: Sequence[Mapping[str, Any]]) -> None:
     """Call once, with the options of every group that this process will boot on the same GPUs.
 
-    A boot takes minutes, so what the last would refuse is refused before the first.
+    A boot takes minutes, so the options of every boot are checked before the first one starts.
     """
     with _as_user_error():
         ranks, workers = _layout(boots[0])
@@ -124,7 +124,7 @@ def prepare_gpus(boots: Sequence[Mapping[str, Any]]) -> None:
             raise UserError(f"The group needs {needed} GPUs, and this machine has {present}.")
         for options in reversed(boots):
             _rank_config(options, rank=0, port=get_open_port())
-    # The ranks inherit one environment. Within a cache, vLLM keeps each rank's code apart.
+    # All ranks inherit one environment, and so one compile cache. vLLM keeps them apart within it.
     boot.prepare_gpu_process(range(needed))
 
 
@@ -155,7 +155,7 @@ def _as_user_error() -> Iterator[None]:
 
 
 def _layout(options: Mapping[str, Any]) -> tuple[int, int]:
-    """The ranks of the group, and the workers of a rank."""
+    """How many ranks the group has, and how many workers each rank has."""
     parsed = vllm_options.parse(options)
     return parsed.data_parallel_size, parsed.tensor_parallel_size * parsed.pipeline_parallel_size
 

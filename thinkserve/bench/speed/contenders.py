@@ -19,7 +19,7 @@ _THROUGH_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTI
 @dataclass(frozen=True)
 class Contender:
     module: str
-    """With any words that come before the options."""
+    """The module for `python -m`, and any words that come before the options."""
     environment: Mapping[str, str] = field(default_factory=dict)
     extra_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -64,7 +64,7 @@ def options_for(model: str | None) -> dict[str, Any]:
 
 @contextmanager
 def serving(name: str, options: Mapping[str, Any], log: Path) -> Iterator[tuple[str, Started]]:
-    """Gives the server's URL and its processes. It has a Ray of its own, and a free port."""
+    """Start a server on a free port, with its own Ray. Yields its URL and its processes."""
     contender = CONTENDERS[name]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

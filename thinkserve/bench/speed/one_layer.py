@@ -1,4 +1,4 @@
-"""A one-layer model with no weights on disk: so cheap that the serving layer is what is timed."""
+"""A one-layer model with random weights, so cheap that timings show the serving layer's cost."""
 
 import json
 from pathlib import Path

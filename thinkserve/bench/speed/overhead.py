@@ -44,7 +44,7 @@ _OUR_CASES = {
     "32 streams, loop on": Case(32, 64, 128, {"adaptive_compute": {"token_interval": 10**6}}),
     "32 streams, unmerged": Case(32, 64, 128, {"stream_interval": 1}),
 }
-_WATCHED = {"gateway": "ServeReplica:default:Gateway", "proxy": "ProxyActor"}
+_PROCESS_TITLES = {"gateway": "ServeReplica:default:Gateway", "proxy": "ProxyActor"}
 _MEMORY_SAMPLES = 10
 _DEFAULT_SERVERS = "vllm,thinkserve,thinkserve-proxy,ray-llm,ray-llm-direct"
 
@@ -87,7 +87,7 @@ def _measure(
     runs: dict[str, list[dict[str, float]]] = {label: [] for label in cases}
     with serving(name, options, args.output / "overhead.log") as (url, process):
         load = StreamLoad(url, options["model"])
-        # The cases take turns, so that a slow spell of the machine falls on all alike.
+        # The cases take turns, so that a slow period of the machine affects them all equally.
         for _ in range(1 + args.repeats):
             for label, case in cases.items():
                 runs[label].append(_run_case(load, case, process))
@@ -98,9 +98,9 @@ def _measure(
 
 
 def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
-    before = {part: process.cpu_seconds(title) for part, title in _WATCHED.items()}
+    before = {part: process.cpu_seconds(title) for part, title in _PROCESS_TITLES.items()}
     figures = asdict(load.run(*case))
-    for part, title in _WATCHED.items():
+    for part, title in _PROCESS_TITLES.items():
         spent_s = process.cpu_seconds(title) - before[part]
         figures[f"{part}_us_per_token"] = 1e6 * spent_s / (case.requests * case.tokens)
     return figures

@@ -17,7 +17,7 @@ _FIGURE_OF = {
 
 
 def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """Cases that bare vLLM runs are set against it; the others against the server's own 32."""
+    """Each case as a ratio to bare vLLM, or, if vLLM lacks it, to the server's own 32 streams."""
     found: dict[str, dict[str, float]] = {name: {} for name in servers}
     for name, server in servers.items():
         for label, case in server["cases"].items():
@@ -32,7 +32,7 @@ def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 
 def show(result: Result, console: Console) -> None:
-    rows = table("server", "case", "first ms", "tokens/s", "a chunk", "ratio")
+    rows = table("server", "case", "TTFT ms", "tokens/s", "tokens/chunk", "ratio")
     for name, server in result["servers"].items():
         for label, case in server["cases"].items():
             ratio = result["ratios"][name].get(label)

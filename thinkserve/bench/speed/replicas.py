@@ -1,7 +1,7 @@
 """Time a reconfiguration's fan-out and a routing choice over many simulated replicas.
 
-The Controller's fan-out, the pool and the loopback links are real. The replicas are stand-ins in
-this process that answer at once, so no engine step and no network is in the figures.
+The Controller's fan-out, the pool and the loopback links are real. The replicas are simulated in
+this process and answer at once, so the figures include no engine step and no network.
 """
 
 import argparse
@@ -41,7 +41,7 @@ _FILES_PER_REPLICA = 3  # A listening socket, and both ends of a link.
 _SPARE_FILES = 64
 
 
-class _StandIn:
+class _SimulatedReplica:
     def __init__(self) -> None:
         boot = LiveConfig(**dict(_CEILING), long_prefill_token_threshold=0, policy="fcfs")
         limits = Limits(ceiling=_CEILING, max_model_len=4096)
@@ -78,7 +78,7 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
     with ExitStack() as stack:
         members = []
         for index in range(replicas):
-            endpoint = Endpoint(_StandIn())
+            endpoint = Endpoint(_SimulatedReplica())
             await endpoint.start("127.0.0.1")
             stack.callback(endpoint.close)
             endpoint.publish({"another pool": index})
@@ -100,7 +100,7 @@ async def _change_ms(fanout: SchedulerFanout, turn: int) -> float:
     began = time.perf_counter()
     reply = await fanout.change(SchedulerReconfigure(max_num_seqs=1 + turn % 2), None)
     if reply.status != 200:
-        raise UserError(f"A change did not reach every stand-in within {_TIMEOUT_S} s.")
+        raise UserError(f"A change did not reach every replica within {_TIMEOUT_S} s.")
     return 1e3 * (time.perf_counter() - began)
 
 

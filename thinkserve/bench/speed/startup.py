@@ -1,6 +1,6 @@
 """Start the default CPU app and `vllm serve` in turn, with the same engine options.
 
-It times each from the command to a healthy server, and then watches it stand idle.
+It times each from the command to a healthy server, and then measures its CPU use while idle.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reporting.make_folder(args.output)
     options = options_for(args.model)
-    # What thinkserve chooses for a rank of one device. vLLM's own choice may add a process.
+    # Both use the executor that thinkserve picks for one device. vLLM's pick may add a process.
     options["distributed_executor_backend"] = "uni"
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in _SERVERS}
     with sigterm_as_interrupt(), reporting.progress_bar() as progress:

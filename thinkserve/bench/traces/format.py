@@ -1,4 +1,4 @@
-"""The trace format: one full, uninterrupted run a line, with what probes found along the way."""
+"""The trace format: each line is one full, uninterrupted run, with what its probes found."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -31,7 +31,7 @@ class RecordedProbe(_Record):
     """Holds either `text`, or `answer` with `tokens` and `logprobs`."""
 
     position: NonNegativeInt
-    """How many tokens into the run it stands."""
+    """How many tokens the run had generated when the probe was sent."""
     cost: NonNegativeInt
     """How many tokens it generated."""
     text: str | None = None

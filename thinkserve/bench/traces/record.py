@@ -1,6 +1,7 @@
 """Record full runs from a server, with the probes and cuts that `bench replay` scores.
 
-Writes traces.jsonl. Run the same command again to resume.
+A cut is the answer that the model gives if its thinking is closed at that position, as a fixed
+budget would close it. Writes traces.jsonl. Run the same command again to resume.
 """
 
 import argparse
@@ -73,8 +74,8 @@ async def _record(
         own = ("samples", *_SETTINGS, "cut_interval", "no_cuts", "end_marker")
         with Journal(args.output, "record", workload.options(client.model, *own)) as journal:
             try:
-                await _fill(journal, recorder, workload, samples, args.concurrency)
-            finally:  # What a stopped run has finished can be replayed already.
+                await _record_missing(journal, recorder, workload, samples, args.concurrency)
+            finally:  # Even a stopped recording leaves traces that can be replayed.
                 traces = _write_traces(journal, path)
     return {
         "model": client.model.name,
@@ -86,7 +87,7 @@ async def _record(
     }
 
 
-async def _fill(
+async def _record_missing(
     journal: Journal, recorder: Recorder, workload: Workload, samples: list[Sample], at_once: int
 ) -> None:
     async def record(sample: Sample) -> None:

@@ -23,7 +23,7 @@ class Recorder:
     method: Method
     end_marker: str
     cut_interval: int
-    """0 for no cuts."""
+    """Tokens between cuts (see `Trace.cuts`), or 0 for no cuts."""
 
     async def examine(self, run: Reply) -> dict[str, Any]:
         """The fields of a trace that come from `run`, which must have its token ids."""
@@ -39,7 +39,7 @@ class Recorder:
         }
 
     async def _probes(self, run: Reply, thinking: Sequence[str]) -> list[RecordedProbe]:
-        """Probe where the live loop would, were it never to exit."""
+        """Probe at every position where the server's loop would, if it never exited early."""
         suffix = await self.client.encode(self.method.options.prompt)
         schedule = Schedule(self.method)
         recorded = []
@@ -63,12 +63,12 @@ class Recorder:
         """The probe and its tokens, up to where the live loop would have ended it."""
         choice = await self._continue(prompt, allowance, logprobs=0, return_token_ids=True)
         token_ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-        spoken = token_ids[:-1] if choice["finish_reason"] == "stop" else token_ids
+        without_eos = token_ids[:-1] if choice["finish_reason"] == "stop" else token_ids
         probe = Probe(position, cost=0)
         for cost in range(1, len(token_ids) + 1):
-            text = await self.client.decode(spoken[:cost])
-            said, end, _ = text.partition(self.end_marker)
-            answer = read_answer(self.method.options.prompt, said)
+            text = await self.client.decode(without_eos[:cost])
+            before_marker, end, _ = text.partition(self.end_marker)
+            answer = read_answer(self.method.options.prompt, before_marker)
             probe = Probe(position, cost, text, answer, tuple(logprobs[:cost]), bool(end))
             if probe.closed_thinking or self.method.has_seen_enough(probe):
                 break
@@ -76,7 +76,7 @@ class Recorder:
 
     def _as_recorded(self, probe: Probe, tokens: list[str]) -> RecordedProbe:
         if isinstance(self.method, Prompting):
-            # Text alone: `bench replay` then picks this method, and reads the answer as it would.
+            # With no logprobs, `bench replay` picks this method and reads answers from the text.
             return RecordedProbe(position=probe.position, cost=probe.cost, text=probe.text)
         return RecordedProbe(
             position=probe.position,
@@ -89,7 +89,7 @@ class Recorder:
         )
 
     async def _cuts(self, run: Reply, thinking_tokens: int) -> list[tuple[int, str]]:
-        """What the model boxes when its thinking is closed at each multiple of the interval."""
+        """The model's boxed answer if its thinking is closed at each multiple of the interval."""
         if not self.cut_interval:
             return []
         suffix = await self.client.encode((self.end_marker if run.thinking else "") + _CUT_CUE)
@@ -102,7 +102,7 @@ class Recorder:
         return cuts
 
     async def _continue(self, prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
-        # A model's own defaults may hold a penalty, which a live probe never has.
+        # A model's sampling defaults may set a repetition penalty, which a live probe never has.
         greedy = {"temperature": 0, "repetition_penalty": 1, "adaptive_compute": False}
         return await self.client.complete(prompt, max_tokens=tokens, **greedy, **fields)
 

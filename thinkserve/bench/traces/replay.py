@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     traces = read_traces(args.file)
     options = _options(args, traces)
     method = load_method(options.method)
-    knob, values = (
+    setting, values = (
         ("window", _WINDOWS) if issubclass(method, Prompting) else ("threshold", _THRESHOLDS)
     )
 
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         "runs": len(traces),
         "problems": len({trace.id for trace in traces}),
         "method": options.method,
-        knob: getattr(options, knob),
+        setting: getattr(options, setting),
         "baseline_accuracy": float(chosen.full_correct.mean()),
         **_figures(chosen),
         "exit_rate": chosen.exit_rate,
@@ -81,12 +81,12 @@ def run(args: argparse.Namespace) -> int:
 
     if args.max_loss is not None or args.output:
         sweep = {
-            value: score(traces, method(replace(options, **{knob: value})), args.every_probe)
-            for value in _progress(values, f"Sweeping the {knob}")
+            value: score(traces, method(replace(options, **{setting: value})), args.every_probe)
+            for value in _progress(values, f"Sweeping the {setting}")
         }
-        result["sweep"] = [{knob: value, **_figures(each)} for value, each in sweep.items()]
+        result["sweep"] = [{setting: value, **_figures(each)} for value, each in sweep.items()]
         if args.max_loss is not None:
-            result["recommended"] = _recommend(sweep, knob, args.max_loss)
+            result["recommended"] = _recommend(sweep, setting, args.max_loss)
     if args.output:
         shares = _progress((0.95, 0.9, 0.8, 0.7, 0.6, 0.5), "Grading fixed budgets")
         budgets = (_fixed_budget(traces, share * chosen.full_tokens.sum()) for share in shares)
@@ -137,8 +137,8 @@ def _fixed_budget(traces: Sequence[Trace], tokens: float) -> dict[str, Any] | No
     return {"thinking_token_budget": budget, **_figures(Score(traces, outcomes))}
 
 
-def _recommend(sweep: dict[Any, Score], knob: str, max_loss: float) -> dict[str, Any] | None:
-    """The best setting, and what choosing that way gives on problems that it has not seen."""
+def _recommend(sweep: dict[Any, Score], setting: str, max_loss: float) -> dict[str, Any] | None:
+    """The best setting, and the cross-validated score of choosing a setting in this way."""
 
     def best(runs: Runs) -> Score | None:
         allowed = [s for s in sweep.values() if s.points(runs) >= -max_loss and s.saved(runs) > 0]
@@ -148,7 +148,7 @@ def _recommend(sweep: dict[Any, Score], knob: str, max_loss: float) -> dict[str,
     if winner is None:
         return None
     value = next(value for value, each in sweep.items() if each is winner)
-    return {knob: value, **_figures(winner), "held_out": _figures(cross_validate(winner, best))}
+    return {setting: value, **_figures(winner), "held_out": _figures(cross_validate(winner, best))}
 
 
 def _progress(steps: Sequence[Any], description: str) -> Any:

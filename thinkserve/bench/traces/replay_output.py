@@ -35,8 +35,8 @@ def save(result: Result, folder: Path) -> None:
 
 
 def _setting(figures: Result) -> str:
-    knob = "window" if "window" in figures else "threshold"
-    return f"{knob} {figures[knob]}"
+    name = "window" if "window" in figures else "threshold"
+    return f"{name} {figures[name]}"
 
 
 def _row(name: str, figures: Result) -> str:
@@ -58,7 +58,7 @@ def _draw(axes: Any, result: Result) -> None:
     axes.plot(*here, "o", color="black", label=_setting(result))
     axes.set(
         title=f"{result['model']}, {result['runs']:,} runs, replayed",
-        xlabel="Tokens saved, probes charged (%)",
+        xlabel="Tokens saved, net of probes (%)",
         ylabel="Accuracy against the full run (points, 95% interval)",
     )
     axes.legend(loc="lower left")

@@ -27,7 +27,7 @@ DOUBTS = np.geomspace(0.0003, 0.06, 24)
 
 Weight = Callable[[Sequence[Probe]], float]
 Sweep = list[Score]
-"""One shape at each of `DOUBTS`."""
+"""The scores of one weight function (a "shape"), with each of `DOUBTS` as the threshold."""
 
 
 def by_streak(power: float, probes: Sequence[Probe]) -> float:
@@ -80,7 +80,7 @@ def best_shape(family: Sequence[Sweep], runs: Runs) -> int:
 
 
 def held_out(family: Sequence[Sweep], shape: int | None = None) -> Score:
-    """Tune on the other folds: the threshold, and the shape unless it is given."""
+    """Score each fold with the threshold, and the shape unless given, tuned on the other folds."""
 
     def choose(runs: Runs) -> Score:
         return on_target(family[best_shape(family, runs) if shape is None else shape], runs)

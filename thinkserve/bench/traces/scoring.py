@@ -22,7 +22,7 @@ _RESAMPLES = 2000
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """One run under one policy."""
+    """One run under one stop rule or budget."""
 
     tokens: int
     """All that was generated, probes included."""
@@ -32,8 +32,8 @@ class Outcome:
 
 
 def full_run(trace: Trace, probe_tokens: int = 0) -> Outcome:
-    # A recorder's grader may be stricter than ours. Unless the full run gets the benefit of ours
-    # too, every exit looks better than it is.
+    # The trace may have been graded more strictly than we grade exits. So the full run gets our
+    # grader too, or every exit would look better than it is.
     correct = trace.correct or is_correct(trace.final_answer, trace.gold)
     return Outcome(trace.tokens + probe_tokens, correct, probe_tokens)
 
@@ -79,7 +79,7 @@ def budget_for(traces: Sequence[Trace], tokens: float) -> int | None:
 
 
 class Score:
-    """The outcomes of one policy, beside the full runs."""
+    """The outcomes of one stop rule or budget, compared with the full runs."""
 
     def __init__(self, traces: Sequence[Trace], outcomes: Sequence[Outcome]) -> None:
         self.traces = traces
@@ -128,7 +128,7 @@ def score(traces: Sequence[Trace], method: Method, every_probe: bool = False) ->
 
 
 def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> Score:
-    """Each run's outcome under the policy that `choose` picks without seeing its problem."""
+    """Each run's outcome under the rule that `choose` picks without seeing its problem."""
     outcomes = [full_run(trace) for trace in any_score.traces]
     for held_out in any_score.folds():
         if not held_out.all() and (chosen := choose(~held_out)):

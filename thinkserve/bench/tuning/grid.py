@@ -13,7 +13,7 @@ from thinkserve.errors import UserError
 
 Settings = dict[str, Any]
 Point = dict[str, Any]
-"""`settings`, and either why they were `refused` or what was measured with them."""
+"""One combination of the grid: its `settings`, and its measurements or why it was `refused`."""
 
 THROUGHPUT = "output_tokens_per_s"
 PERCENTILES = (50, 90, 99)
@@ -51,7 +51,7 @@ def parse_targets(words: Sequence[str]) -> dict[str, float]:
 
 
 def pareto_front(points: Sequence[Point], *latencies: str) -> list[Point]:
-    """The points that no other matches on throughput and `latencies`, and beats on one."""
+    """The points that no other beats in throughput or a latency without being worse in another."""
     costs = [(p, [-p[THROUGHPUT], *(p[name] for name in latencies)]) for p in usable(points)]
 
     def beats(one: list[float], other: list[float]) -> bool:
@@ -71,7 +71,7 @@ def measured(points: Sequence[Point]) -> list[Point]:
 
 
 def usable(points: Sequence[Point]) -> list[Point]:
-    """Failed requests are left out of the percentiles, which flatters their point."""
+    """The points with no failed request. Percentiles omit failures, and so would look too good."""
     return [point for point in measured(points) if not point["failed"]]
 
 

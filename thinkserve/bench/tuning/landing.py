@@ -1,7 +1,7 @@
-"""Time scheduler changes on a running server under traffic, against its step time.
+"""Measure how long a scheduler change takes to reach every rank of a busy server.
 
-A change has landed when the reply lists every rank at the new version, so the time includes
-the way back.
+A change has "landed" when the server's reply lists every rank at the new version, so the time
+includes the reply's trip back. It is compared with the time of one engine step.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def _time_changes(
     admin: AdminClient, original: dict[str, Any], total: int
 ) -> tuple[float, list[dict[str, float]]]:
     """The mean step time over the run, and what each change took."""
-    there_and_back = itertools.cycle([harmless_change(original), original])
+    change_and_undo = itertools.cycle([harmless_change(original), original])
     pauses = random.Random(0)
     changes: list[dict[str, float]] = []
     first, began = admin.get_scheduler(), time.monotonic()
@@ -83,7 +83,7 @@ def _time_changes(
         for _ in progress.track(range(total), description="changes"):
             time.sleep(pauses.uniform(0, _MAX_PAUSE_S))
             before, sent = admin.get_scheduler(), time.monotonic()
-            after = apply_everywhere(admin, next(there_and_back))
+            after = apply_everywhere(admin, next(change_and_undo))
             ms = 1000 * (time.monotonic() - sent)
             changes.append({"ms": ms, "steps": _most_steps(before, after, "applied_at_step")})
     steps = _most_steps(first, admin.get_scheduler(), "steps")
@@ -101,7 +101,7 @@ def _most_steps(before: dict[str, Any], after: dict[str, Any], field: str) -> in
 
 @contextmanager
 def _traffic(server: Completions, streams: int) -> Iterator[Callable[[], None]]:
-    """Keep requests in flight. Gives a function that raises the error of any that failed."""
+    """Keep requests in flight. Yields a function that raises the error of any that failed."""
     done = threading.Event()
 
     def keep_asking(seed: int) -> None:
@@ -136,7 +136,7 @@ def _wait_until_every_rank_runs(admin: AdminClient, check_traffic: Callable[[], 
 def _show(result: Result, console: Console) -> None:
     rows = reporting.table(f"To land on {result['ranks']} ranks", "p50", "p90", "max")
     rows.add_row("milliseconds", *(f"{ms:,.1f}" for ms in result["landing_ms"].values()))
-    rows.add_row("steps since a read", *(f"{n:.0f}" for n in result["landing_steps"].values()))
+    rows.add_row("steps (upper bound)", *(f"{n:.0f}" for n in result["landing_steps"].values()))
     console.print(rows)
     console.print(
         f"A step took {result['step_ms']:,.1f} ms with {result['streams']} requests in flight.\n"

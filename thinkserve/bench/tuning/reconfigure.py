@@ -1,4 +1,4 @@
-"""What a live change costs: how soon it lands, and how it compares with a restart."""
+"""What a live scheduler change costs: how soon it applies, and how it compares with a restart."""
 
 import argparse
 import sys

@@ -1,7 +1,7 @@
 """Run one grid twice, live and with a restart for each point, and compare the overheads.
 
 This starts and stops the server itself. In --command, {NAME} stands for that setting's value.
-The live sweep's server starts with the largest of each, which become its ceilings.
+For the live sweep it starts with each setting's largest value, which becomes the ceiling.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     points = grid.parse_grid(args.grid)
     largest = {name: max(point[name] for point in points) for name in points[0]}
-    command_for(args.command, largest)  # Refuse a bad one at once.
+    command_for(args.command, largest)  # Refuse a bad --command before any server starts.
     reporting.make_folder(args.output)
     load, key = ServeLoad(args), admin_key.find() or secrets.token_urlsafe()
 
@@ -80,9 +80,9 @@ def command_for(template: str, settings: Settings) -> list[str]:
     except ValueError as error:
         raise UserError(f"--command: {error}.", REFUSED) from None
     for name, value in settings.items():
-        if (blank := f"{{{name}}}") not in template:
-            raise UserError(f"--command must hold {blank}, or a restart won't set it.", REFUSED)
-        words = [word.replace(blank, str(value)) for word in words]
+        if (placeholder := f"{{{name}}}") not in template:
+            raise UserError(f"--command needs {placeholder}, so that restarts set it.", REFUSED)
+        words = [word.replace(placeholder, str(value)) for word in words]
     return words
 
 

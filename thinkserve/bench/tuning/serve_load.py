@@ -49,12 +49,12 @@ class ServeLoad:
         except ValueError as error:
             raise UserError(f"--load-options: {error}") from None
         self._main = serve.main
-        # Its remarks on the random prompts would repeat for every point.
+        # Its log lines about the random prompts would repeat for every point.
         logging.getLogger("vllm.benchmarks").setLevel(logging.ERROR)
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Chosen options only, since a header may hold a key."""
+        """The options to save in the result. Not all are, because a header may hold a key."""
         names = "dataset_name num_prompts input_len output_len max_concurrency seed"
         rate = {"request_rate": str(self._options.request_rate)}  # JSON has no infinity.
         return {name: getattr(self._options, name) for name in names.split()} | rate
@@ -93,8 +93,9 @@ class ServeLoad:
         options.percentile_metrics = "ttft,itl,e2el"
         options.metric_percentiles = ",".join(map(str, PERCENTILES))
         options.disable_tqdm = options.save_detailed = True
-        # A rank with other traffic refuses to reset its cache. The salt keeps points apart anyway.
-        # An explicit interval stops the Gateway merging tokens, whose gaps are being timed.
+        # A rank with other traffic refuses to reset its cache, so a salt also stops one point from
+        # reusing another's prefixes. `stream_interval` stops the Gateway from merging tokens into
+        # one chunk, which would hide the time between them.
         ours = {"cache_salt": uuid.uuid4().hex, "stream_interval": 1}
         options.extra_body = ours | (options.extra_body or {})
         if server.api_key:

@@ -96,7 +96,7 @@ def _prepare(admin: AdminClient, settings: Settings) -> dict[str, float | bool]:
     try:
         admin.reset_prefix_cache()
         was_reset = True
-    except UserError:  # Other clients' requests hold blocks. The report says so.
+    except UserError:  # Other clients' requests hold KV blocks. The report warns of this.
         was_reset = False
     ready = time.monotonic()
     return {
