@@ -59,8 +59,7 @@ class Experiment:
         """Boot once for each count, as GPUs fix it at boot. vLLM's profiler writes timelines."""
         prepare_gpus([{**self.options, "ubatch_size": count} for count in self.counts])
         for count in self.progress.track(self.counts, description="microbatch counts"):
-            folder = str(traces / f"ubatches-{count}")
-            profiler = {"profiler_config": {"profiler": "torch", "torch_profiler_dir": folder}}
+            profiler = {"profiler_config": _profiler(traces / f"ubatches-{count}")}
             async with booted({**profiler, **self.options, "ubatch_size": count}) as group:
                 for size in self.sizes:  # Warm up.
                     await group.step_seconds(*size, count, STEPS_PER_ROUND)
@@ -94,3 +93,8 @@ class Experiment:
     async def _run_largest(self, group: TimedGroup, count: int, steps: int = 1) -> list[float]:
         tokens = max(tokens for phase, tokens in self.sizes if phase == "prefill")
         return await group.step_seconds("prefill", tokens, count, steps)
+
+
+def _profiler(folder: Path) -> dict[str, Any]:
+    # Every rank's front end is in this process, and a second profiler in one process crashes it.
+    return {"profiler": "torch", "torch_profiler_dir": str(folder), "ignore_frontend": True}
