@@ -1,7 +1,5 @@
 """Choose the worker for a GPU engine."""
 
-import copy
-
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
@@ -32,17 +30,9 @@ def install(engine_args: EngineArgs) -> None:
     else:
         _add_step_report(engine_args)
     if uses_deep_ep(engine_args) and engine_args.all2all_backend == HIGH_THROUGHPUT:
-        _turn_graphs_off(engine_args)
-
-
-def _turn_graphs_off(engine_args: EngineArgs) -> None:
-    """High throughput's CPU waits for the GPU in each dispatch, so a capture would fail.
-
-    vLLM turns graphs off only for the models that it compiles, and DeepSeek-V3.2 is not one.
-    """
-    # The default is one object, which the parser gives to every caller.
-    engine_args.compilation_config = copy.deepcopy(engine_args.compilation_config)
-    engine_args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        # Its CPU waits for the GPU in each dispatch, so a capture would fail. vLLM turns graphs
+        # off only for the models that it compiles, and DeepSeek-V3.2 is not one.
+        engine_args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
 
 def _choose_our_worker(engine_args: EngineArgs, count: int) -> None:
