@@ -18,6 +18,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers.utils import cached_file
 from vllm.distributed import init_distributed_environment
+from vllm.platforms import current_platform
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
@@ -69,6 +70,7 @@ class Scripted:
         stop = patch("torch.accelerator.set_device_index", side_effect=_NeedsCuda)
         with stop, suppress(_NeedsCuda):
             super().init_device()
+        current_platform.set_device = self._nothing  # The thread for async outputs calls it.
         self._join_other_ranks()
 
     def load_model(self, **_):
