@@ -139,15 +139,16 @@ def choose_loading_threads(gpus: int) -> None:
 def choose_cpu_threads(spec: EngineSpec) -> None:
     """Ray sets OMP_NUM_THREADS to the actor's CPU reservation, which is only nominal."""
     if spec.settings.cpu_threads or spec.groups > 1:
-        threads = spec.settings.cpu_threads or _share_of_cores(spec.ranks)
+        workers = spec.ranks * workers_per_rank(vllm_options.parse(spec.options))
+        threads = spec.settings.cpu_threads or _share_of_cores(workers)
         os.environ["OMP_NUM_THREADS"] = str(threads)
     else:  # The platform shares the cores within one group, and knows what suits the model.
         os.environ.pop("OMP_NUM_THREADS", None)
 
 
-def _share_of_cores(ranks: int) -> int:
+def _share_of_cores(workers: int) -> int:
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-    return max(1, int(_resources_of_this_node()["CPU"]) // math.ceil(ranks / nodes))
+    return max(1, int(_resources_of_this_node()["CPU"]) // math.ceil(workers / nodes))
 
 
 def _resources_of_this_node() -> dict[str, float]:

@@ -48,11 +48,9 @@ async def find_placement() -> Placement:
         return Placement(group=replica_id())
     node = ray.get_runtime_context().get_node_id()
     gpus = [int(gpu) for gpu in ray.get_gpu_ids() if str(gpu).isdecimal()]
-    # Held until all have chosen theirs, so that no other replica is given the same port.
-    with _free_port() as reserved:
-        arrival = Arrival(node, gpus, replica_id(), node_ip(), reserved.getsockname()[1])
-        internal_kv._internal_kv_put(_key(gang.rank), json.dumps(arrival), namespace=_NAMESPACE)
-        arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
+    arrival = Arrival(node, gpus, replica_id(), node_ip(), reserve_port(node_ip()))
+    internal_kv._internal_kv_put(_key(gang.rank), json.dumps(arrival), namespace=_NAMESPACE)
+    arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
     return placement_of(replica_id(), gang.gang_id, arrivals)
 
 
@@ -77,9 +75,18 @@ def _key(member: int) -> str:
     return f"{serve.get_replica_context().gang_context.gang_id}/{member}"
 
 
-def _free_port() -> socket.socket:
-    family = socket.AF_INET6 if ":" in node_ip() else socket.AF_INET
-    return socket.create_server((node_ip(), 0), family=family)
+def reserve_port(host: str) -> int:
+    """A port for vLLM, which binds it only many seconds later.
+
+    The socket stays bound and never listens. The kernel then gives its port to nobody who asks for
+    any free one, but vLLM, which names it, can still bind it.
+    """
+    reservation = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    reservation.bind((host, 0))
+    port = reservation.getsockname()[1]
+    reservation.detach()  # Kept until this process ends.
+    return port
 
 
 async def _await_arrival(member: int) -> Arrival:

@@ -82,7 +82,8 @@ def _memory_problems(plan: Plan, config: VllmConfig) -> Iterator[str]:
         return
     weights = shape.bytes_per_rank(spec.group_size, model.dtype.itemsize)
     if spec.device == "cpu":
-        per_rank = weights + config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
+        per_worker = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
+        per_rank = weights + per_worker * config.parallel_config.world_size
         needed, present, where = per_rank * spec.ranks, machine.free_memory_bytes(), "free memory"
         advice = "Choose a smaller model, or fewer ranks."
     elif plan.args.cpu_offload_gb:
