@@ -9,6 +9,9 @@ COUNT_KEY = "ubatch_size"
 """The key of the count in `VllmConfig.additional_config`. It is used on a CPU, where vLLM would
 refuse the count in its parallel config."""
 
+NEVER = 1_000_000
+"""A threshold that no step reaches. It keeps its phase unsplit."""
+
 
 def refuse(problems: Iterable[str]) -> None:
     """Raise a ValueError with each problem on a line of its own, if there are any."""

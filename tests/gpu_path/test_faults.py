@@ -86,6 +86,12 @@ def test_a_budget_that_overflows_low_latencys_queues_is_refused_with_fixes_that_
     assert serve(*words, 512, "--max-num-seqs", 256, NVSHMEM_QP_DEPTH="2048").problems == []
 
 
+def test_the_threshold_that_bench_overlap_advises_for_unsplit_prefills_is_accepted(serve):
+    words = [QWEN3_MOE, "-dp", 2, *LOW_LATENCY, "--enable-dbo", "--max-num-batched-tokens", 384]
+    assert serve(*words, "--dbo-prefill-token-threshold", 1_000_000).problems == []
+    assert "No step with a prefill can split" in serve(*words).problems[0]
+
+
 def test_mtp_with_low_latency_and_microbatches_passes_at_the_defaults(serve):
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     outcome = serve(R1, "-dp", 8, *LOW_LATENCY, "--enable-dbo", "--speculative-config", drafts)

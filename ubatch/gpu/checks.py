@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.utils import compute_skip_topk_layers
 from vllm.platforms import current_platform
 
-from ubatch.config import refuse
+from ubatch.config import NEVER, refuse
 from ubatch.gpu import deepep_limits
 from ubatch.gpu.config import (
     LOW_LATENCY_BUDGET,
@@ -77,7 +77,7 @@ def _settings_problems(vllm_config: VllmConfig, budget: int) -> Iterator[str]:
     redundant = parallel.eplb_config.num_redundant_experts
     yield from option_problems(options, model.get_num_experts() + redundant)
     threshold = parallel.dbo_prefill_token_threshold
-    if parallel.use_ubatching and is_default and budget < threshold:
+    if parallel.use_ubatching and is_default and budget < threshold < NEVER:
         logger.warning_once(prefills_never_split(budget, threshold, parallel.all2all_backend))
 
 

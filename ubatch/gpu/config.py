@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ubatch.config import Microbatching, refuse
+from ubatch.config import NEVER, Microbatching, refuse
 from ubatch.gpu import deepep_limits
 
 DEEPEP_BACKENDS = (deepep_limits.LOW_LATENCY, deepep_limits.HIGH_THROUGHPUT)
@@ -56,7 +56,7 @@ def option_problems(options: Mapping[str, Any], experts: int = 0) -> Iterator[st
     if engine.data_parallel_size > 1:
         yield from _backend_problems(engine, engine.count)
     budget, threshold = engine.max_num_batched_tokens, engine.dbo_prefill_token_threshold
-    if budget is not None and budget < threshold:
+    if budget is not None and budget < threshold < NEVER:
         yield prefills_never_split(budget, threshold, engine.all2all_backend)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
+from ubatch.config import NEVER
+
 REAL, SIMULATED = "real", "simulated"
 PHASES = ("prefill", "decode")
 
 MARGIN = 1.03
 """A speed-up below this is treated as noise."""
-NEVER = 1_000_000
-"""A threshold that no step reaches."""
 
 Row = dict[str, Any]
 
