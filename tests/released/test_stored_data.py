@@ -1,0 +1,67 @@
+"""Files that a release's own code wrote open whole.
+
+Its benchmarks ran against the rehearsal, on `problems.jsonl`, with the flags below.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deployments.plan import make_plan
+from deployments.settings import load
+from tests.thinkserve.scripted_openai import run_json, scripted_openai
+from thinkserve.bench.traces.format import read_traces
+
+FLAGS = {
+    "batch": "--arms off,medium",
+    "online": "--arms off,medium --rates 2 --requests 2 --deadline 60",
+    "record": "--cut-interval 400",
+}
+
+
+@pytest.fixture(params=["eb4b8c2"])
+def files(request, tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "files")
+    monkeypatch.chdir(copy)
+    return copy
+
+
+def part_of(new, old):
+    """`new`, without the fields that were added since `old`."""
+    if isinstance(old, dict):
+        return {key: part_of(new[key], value) for key, value in old.items()}
+    if isinstance(old, list):
+        return [part_of(*pair) for pair in zip(new, old, strict=True)]
+    return pytest.approx(new) if isinstance(old, float) else new
+
+
+@pytest.mark.parametrize("benchmark", FLAGS)
+def test_a_journal_resumes_with_no_new_work_and_gives_the_same_result(files, capsys, benchmark):
+    stored = json.loads((files / f"{benchmark}.json").read_text())
+    with scripted_openai(lambda _: 500) as (url, requests):
+        words = ["bench", benchmark, "problems.jsonl", "--url", url, "--output", "."]
+        result = run_json(capsys, *words, *FLAGS[benchmark].split())
+    assert requests == []
+    assert part_of(result, stored) == stored
+
+
+def test_a_trace_keeps_every_field_and_replays_to_the_same_figures(files, capsys):
+    stored = [json.loads(line) for line in (files / "traces.jsonl").read_text().splitlines()]
+    opened = [trace.model_dump(mode="json") for trace in read_traces(files / "traces.jsonl")]
+    assert part_of(opened, stored) == stored
+
+    figures = json.loads((files / "replay.json").read_text())
+    assert part_of(run_json(capsys, "bench", "replay", "traces.jsonl"), figures) == figures
+
+
+def test_a_serve_config_with_every_setting_keeps_them_all(files):
+    (application,) = yaml.safe_load((files / "serve.yaml").read_text())["applications"]
+    stored = application["args"]
+    settings = load(stored)
+    assert part_of(settings.model_dump(), stored) == stored
+    spec = make_plan(settings, is_local=False).spec
+    assert (spec.groups, spec.group_size) == (2, 8)
+    assert stored["engine"].items() <= spec.options.items()
