@@ -10,7 +10,7 @@ COUNT_KEY = "ubatch_size"
 refuse the count in its parallel config."""
 
 NEVER = 1_000_000
-"""A threshold that no step reaches. It keeps its phase unsplit."""
+"""A threshold that no step reaches. Use it to keep all prefills, or all decodes, unsplit."""
 
 
 def refuse(problems: Iterable[str]) -> None:

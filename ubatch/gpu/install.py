@@ -30,8 +30,9 @@ def install(engine_args: EngineArgs) -> None:
     else:
         _add_step_report(engine_args)
     if uses_deep_ep(engine_args) and engine_args.all2all_backend == HIGH_THROUGHPUT:
-        # Its CPU waits for the GPU in each dispatch, so a capture would fail. vLLM turns graphs
-        # off only for the models that it compiles, and DeepSeek-V3.2 is not one.
+        # This backend makes the CPU wait for the GPU in each dispatch, so capturing a CUDA graph
+        # would fail. vLLM turns graphs off only for the models that it compiles, and it does not
+        # compile DeepSeek-V3.2.
         engine_args.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
 
 
