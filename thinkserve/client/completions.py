@@ -55,5 +55,10 @@ class Completions:
         future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result()
+        except UserError as error:
+            # The commands that use this also use `AdminClient`, whose errors start with a capital.
+            text = str(error)
+            is_url = text.startswith(self.url)
+            raise UserError(text if is_url else text[0].upper() + text[1:]) from None
         finally:
             future.cancel()  # After Ctrl-C, this ends the request on the server too.

@@ -42,6 +42,6 @@ def test_the_blocking_client_says_why_it_cannot_use_a_server(key, cause):
 
 def test_a_blocking_client_that_fails_to_connect_leaves_no_thread():
     before = set(threading.enumerate())
-    with pytest.raises(UserError, match="cannot reach"):
+    with pytest.raises(UserError, match="Cannot reach"):
         Completions(f"127.0.0.1:{free_port()}")
     assert set(threading.enumerate()) <= before
