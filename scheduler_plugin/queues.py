@@ -73,14 +73,14 @@ class LanedQueue(RequestQueue):
             queue.add_request(request)
         self._lanes[AdmissionClass.BACKLOG] = queue
 
-    def promote(self, heir: Request) -> None:
-        """Move `heir`, a continuation that was just given its parent's slot, to the first lane.
+    def promote(self, continuation: Request) -> None:
+        """Move a continuation that was just given its parent's slot to the first lane.
 
         Does nothing if it waits in another queue.
         """
-        if heir in (lane := self._lanes[AdmissionClass.CONTINUATION_WITHOUT_SLOT]):
-            lane.remove_request(heir)
-            self.add_request(heir)
+        if continuation in (lane := self._lanes[AdmissionClass.CONTINUATION_WITHOUT_SLOT]):
+            lane.remove_request(continuation)
+            self.add_request(continuation)
 
     def add_request(self, request: Request) -> None:
         self._lane_of(request).add_request(request)

@@ -36,7 +36,7 @@ def what_broke(line):
 
     signature = inspect.signature(function)
     needs_self = owner and inspect.isfunction(inspect.getattr_static(holder, member))
-    renamed = [MEMBERS.get(f"{module}:{owner}.{each}", each) for each in parameters.split(",")]
+    renamed = [MEMBERS.get(f"{path}.{each}", each) for each in parameters.split(",")]
     positional, _, keywords = (part.split() for part in " ".join(renamed).partition("*"))
     try:
         bound = signature.bind(*["self"] * bool(needs_self), *positional, **dict.fromkeys(keywords))
@@ -77,6 +77,13 @@ def test_a_renamed_field_is_read_and_given_by_its_old_name():
     member = replace(Member("id", None, edition="old"), edition="new")
     assert (member.edition, member.config_hash) == ("new", "new")
     assert not EnginePool(Fleet(), edition="new").can_generate
+
+
+def test_a_renamed_enum_member_is_found_by_its_old_name():
+    from scheduler_plugin.slots import AdmissionClass, Standing
+
+    assert Standing.HEIR is Standing["HEIR"] is AdmissionClass.CONTINUATION_WITH_SLOT
+    assert len(list(Standing)) == len(set(Standing))
 
 
 def test_a_name_that_never_existed_is_still_an_error():

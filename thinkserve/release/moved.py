@@ -134,13 +134,15 @@ NAMES = {
 MEMBERS = {
     "cluster.config:EngineSpec.edition": "config_hash",
     "cluster.fleet:Member.edition": "config_hash",
-    "cluster.pool:EnginePool.edition": "config_hash",
-    "deployments.adaptive.deployment:AdaptiveCompute.edition": "config_hash",
+    "cluster.fleet:Member.__init__.edition": "config_hash",
+    "cluster.pool:EnginePool.__init__.edition": "config_hash",
+    "deployments.adaptive.deployment:AdaptiveCompute.__init__.edition": "config_hash",
     "deployments.adaptive.main_stream:MainStream.thinks_on_for": "keeps_thinking_for",
     "deployments.adaptive.prober:Prober.stamp": "attach_report",
-    "deployments.gateway.dispatch:Dispatcher.edition": "config_hash",
+    "deployments.gateway.dispatch:Dispatcher.__init__.edition": "config_hash",
+    "scheduler_plugin.queues:LanedQueue.promote.heir": "continuation",
     "scheduler_plugin.slots:Slots.standing": "admission_class",
     "scheduler_plugin.slots:Standing.CONTINUATION": "CONTINUATION_WITHOUT_SLOT",
     "scheduler_plugin.slots:Standing.HEIR": "CONTINUATION_WITH_SLOT",
 }
-"""Attributes and constructor keywords that were renamed within their class."""
+"""What was renamed within its class: `Class.member`, or `Class.method.argument`."""

@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from enum import Enum
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from operator import attrgetter
@@ -65,8 +66,14 @@ class _LoaderWithOldNames(SourceFileLoader):
         super().exec_module(module)
         vars(module)["__getattr__"] = functools.partial(_find_old_name, self.name)
         for old, new in _entries_of(self.name, MEMBERS).items():
-            owner, member = old.split(".")
-            _keep_member(getattr(module, owner), member, new)
+            class_name, member, *argument = old.split(".")
+            owner = getattr(module, class_name)
+            if argument:
+                setattr(
+                    owner, member, _taking_old_keyword(getattr(owner, member), argument[0], new)
+                )
+            else:
+                _keep_member(owner, member, new)
 
 
 def _find_old_name(module: str, name: str) -> Any:
@@ -81,14 +88,12 @@ def _find_old_name(module: str, name: str) -> Any:
 
 
 def _keep_member(owner: Any, old: str, new: str) -> None:
-    """`old` may be an attribute, a method, an enum member or a keyword of the constructor."""
-    fields = getattr(owner, "__dataclass_fields__", {})
-    if new in fields:
-        setattr(owner, old, property(attrgetter(new)))
-    elif hasattr(owner, new):
-        setattr(owner, old, getattr(owner, new))
-    if new in fields or not hasattr(owner, new):
-        owner.__init__ = _taking_old_keyword(owner.__init__, old, new)
+    current = getattr(owner, new, None)
+    if isinstance(current, Enum):
+        setattr(owner, old, current)
+        owner._member_map_[old] = current  # For a lookup by name.
+    else:
+        setattr(owner, old, current if callable(current) else property(attrgetter(new)))
 
 
 def _taking_old_keyword(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:
