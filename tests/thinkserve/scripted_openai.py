@@ -68,6 +68,8 @@ def scripted_openai(script, api_key=None):
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path == "/tokenize":  # One token for each character.
+                return self.answer(200, json.dumps({"tokens": list(body["prompt"].encode())}))
             if body.get("max_tokens") == 1:
                 chunks = reply("")
             else:

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import httpx
@@ -68,6 +68,15 @@ class Client:
         if reply.finish_reason in ("abort", "error"):
             raise UserError(f"the server ended the reply with {reply.finish_reason!r}")
         return reply
+
+    async def count_thinking(self, reply: Reply) -> None:
+        """Fill in `reply.thinking_tokens` where the server did not.
+
+        vLLM counts none if the prompt opened the thinking, as DeepSeek-R1's does.
+        """
+        if reply.thinking and not reply.thinking_tokens:
+            with suppress(UserError):  # Another server may have no /tokenize.
+                reply.thinking_tokens = min(reply.tokens, len(await self.encode(reply.thinking)))
 
     async def complete(self, prompt: Sequence[int], **fields: Any) -> dict[str, Any]:
         """The choice that continues the token ids in `prompt`."""

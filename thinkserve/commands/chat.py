@@ -75,6 +75,7 @@ class Conversation:
         started = time.monotonic()
         async with connect(self._args) as client:
             reply = await client.chat(self._request(question), listener)
+            await client.count_thinking(reply)
         if self._args.json:
             print(json.dumps({**asdict(reply), "tokens_spent": reply.tokens_spent}))
         else:

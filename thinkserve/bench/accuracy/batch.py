@@ -83,6 +83,7 @@ async def _run_arm(
     async def ask(sample: Sample) -> None:
         started = time.monotonic()
         reply = await client.chat(workload.request(sample) | fields, bar.listen)
+        await client.count_thinking(reply)
         rows[sample.seed] = {
             "arm": arm.name,
             "problem": sample.problem.id,

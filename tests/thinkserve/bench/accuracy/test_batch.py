@@ -58,6 +58,18 @@ def test_arms_are_charged_all_their_tokens_and_paired_against_off(batch, tmp_pat
     assert (tmp_path / "batch.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_budget_is_matched_when_the_server_counts_no_thinking_tokens(batch, capsys):
+    def as_deepseek_r1(body):
+        if body["adaptive_compute"]:
+            return reply("\\boxed{0}", thinking=0, answer=80, report=early_exit())
+        return reply("\\boxed{0}", thinking=0, answer=100)
+
+    with scripted_openai(as_deepseek_r1) as (url, _):
+        arms = run_json(capsys, *batch, "--url", url, "--arms", "off,medium,budget")["arms"]
+    answer = 100 - len("Perhaps \\boxed{0}.")
+    assert arms[-1]["thinking_token_budget"] == (80 + 7 + 3) - answer
+
+
 def test_a_box_in_unfinished_thinking_is_no_answer(batch, capsys):
     with scripted_openai(lambda _: reply("", answer=0, finish_reason="length")) as (url, _):
         (off,) = run_json(capsys, *batch, "--url", url, "--arms", "off", "--limit", 1)["arms"]
