@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.support.server import Server, free_port, running
 
 # Before any test imports Ray or vLLM, and for every process that a test starts.
 stay_on_this_machine()
+_QUICK_IMPORTS = str(Path(__file__).parent / "support" / "quick_imports")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_QUICK_IMPORTS, os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture(scope="session")

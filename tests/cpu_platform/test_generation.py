@@ -60,6 +60,7 @@ def test_a_dense_engine_refuses_microbatches(engine):
         engine.call("set_ubatch_count", 2)
 
 
+@pytest.mark.slow
 def test_sliding_windows_hold_through_chunks_decodes_and_cache_hits():
     options = {"max_num_batched_tokens": 64, "max_num_seqs": 8}
     with Ranks(tiny_sliding(), prefix_cache_retention_interval=None, **options) as engine:

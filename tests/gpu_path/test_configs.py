@@ -49,6 +49,7 @@ def test_a_documented_start_passes_on_eight_h200s(hosts, start):
     check_passes(hosts.run(start.function, *start.arguments, kind="H200"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(OVERLAYS, key=lambda name: name != "expert-parallel"))
 def test_an_overlay_passes_on_the_pods_that_it_asks_for(hosts, name):
     overlay = Overlay(name)

@@ -1,5 +1,6 @@
 """On the PYTHONPATH of a server under test: record and refuse any attempt to leave the machine."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -31,3 +32,4 @@ def _audit(event, args):
 
 
 sys.addaudithook(_audit)
+gc.set_threshold(100_000)  # This file hides the one in quick_imports/, which says why.

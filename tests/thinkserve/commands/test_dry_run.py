@@ -4,6 +4,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from cluster import vllm_options
 from tests.rehearsal.models import QWEN3_MOE
 from tests.rehearsal.settings import Rehearsal
@@ -41,6 +43,7 @@ def test_it_prints_the_plan_and_starts_nothing(tmp_path):
     assert args.worker_cls == "ubatch.gpu.worker.MicrobatchWorker"
 
 
+@pytest.mark.slow
 def test_a_refused_plan_is_printed_with_every_problem(tmp_path):
     run, plan = dry_run(
         tmp_path,

@@ -98,6 +98,7 @@ def lopsided(shared_group, log):
         yield ranks
 
 
+@pytest.mark.slow
 class TestLopsidedGroup:
     """A second group on this host, in which no token needs rank 1. The last test kills it."""
 
