@@ -51,7 +51,7 @@ class GenerationRequest:
         params.max_tokens -= len(token_ids)
         params.min_tokens = max(0, params.min_tokens - len(token_ids))
         if token_ids and params.prompt_logprobs is not None:
-            # They came with the first token, and asking for them bypasses the prefix cache.
+            # The prompt logprobs have been sent, and asking again would bypass the prefix cache.
             params.prompt_logprobs = None
             params.skip_reading_prefix_cache = False
         core = msgspec.structs.replace(

@@ -142,7 +142,7 @@ def _start_serve(plan: "Plan", owns_serve: bool) -> None:
 
 
 def _is_plain_serve_run() -> bool:
-    """Its flags, such as a route prefix or a runtime environment, need Serve's usual start."""
+    """Flags of `serve run`, such as a route prefix, need Serve to be started in its usual way."""
     command = [Path(word).name for word in sys.argv[:3]]
     has_flags = any(word.startswith("-") for word in sys.argv)
     return command == ["serve", "run", "deployments:app"] and not has_flags

@@ -65,8 +65,8 @@ def _dense(replicas: int, gib: float) -> dict[str, Any]:
 
 
 def _deep_ep(given: Mapping[str, Any], gpus: int) -> dict[str, Any]:
-    # Reasoning is mostly decoding, and high throughput turns CUDA graphs off. It is left for
-    # steps larger than low latency's.
+    # Reasoning is mostly decoding, and high throughput turns CUDA graphs off. So that backend
+    # is used only for steps that are too large for low latency.
     step = max(given.get("max_num_batched_tokens") or 0, given.get("max_num_seqs") or 0)
     is_large = step > LOW_LATENCY_BUDGET
     asks_to_split = given.get("enable_dbo") or given.get("ubatch_size", 0) > 1

@@ -36,7 +36,7 @@ class Problems:
         self.found = list(dict.fromkeys([*self.found, *problems]))
 
     def add_conflicts(self, *problems: str) -> None:
-        """A conflict with a setting that was left out is with its default, so it is not shown."""
+        """Skip those that name a setting that was left out: they concern its default value."""
         self.add(*(problem for problem in problems if not named_in(problem, self._left_out)))
 
     def leave_out(self, setting: str, problem: str) -> None:

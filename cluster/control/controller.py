@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Container
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from pydantic import BaseModel
@@ -22,7 +22,7 @@ logger = logging.getLogger("ray.serve")
 _CAPACITY_PERIOD_S = 30
 
 
-class Controller(ControllerService):
+class Controller:
     async def __init__(self, spec: EngineSpec) -> None:  # type: ignore[misc]
         engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
@@ -51,6 +51,10 @@ class Controller(ControllerService):
     async def check_health(self) -> None:
         if self._converging.done():
             self._converging.result()
+
+
+if TYPE_CHECKING:  # Has mypy check that the Controller offers all of its service.
+    _service: type[ControllerService] = Controller
 
 
 async def _warn_while_short_of_gpus(spec: EngineSpec) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Generic
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from cluster.messages import OPERATOR, START, Config, Versioned
+from scheduler_plugin.config import ReconfigureError
 
 logger = logging.getLogger("ray.serve")
 
@@ -28,6 +29,18 @@ class DesiredConfig(Generic[Config]):
     def check(self, config: Config) -> None:
         """Raise `ReconfigureError` unless the replicas can run with `config`."""
 
+    def merged(self, change: BaseModel) -> Config:
+        """The current settings with the fields that `change` sets. A null unsets its field."""
+        config = self.current.config
+        try:
+            return config.model_validate(dict(config) | change.model_dump(exclude_unset=True))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = str(first["loc"][0]) if first["loc"] else "config"
+            raise ReconfigureError(
+                field, str(first["input"]), f"is refused: {first['msg']}"
+            ) from None
+
     def change(
         self, change: BaseModel, if_version: Container[int] | None = None, author: str = OPERATOR
     ) -> None:
@@ -36,15 +49,14 @@ class DesiredConfig(Generic[Config]):
         Raises `StaleVersion` or `ReconfigureError`, and then changes nothing.
         """
         self._check_version(if_version)
-        values = {name: value for name, value in change if value is not None}
-        self._advance(self.current.config.model_copy(update=values), author)
+        self._advance(self.merged(change), author)
 
     def reset(self, if_version: Container[int] | None = None, author: str = OPERATOR) -> None:
         """As `change`, back to the starting values."""
         self._check_version(if_version)
         self._advance(self.start, author)
 
-    def learn(self, applied: Versioned[Config]) -> None:
+    def adopt_if_newer(self, applied: Versioned[Config]) -> None:
         """A replica may hold a version that an earlier Controller issued."""
         if applied.version <= self.current.version:
             return

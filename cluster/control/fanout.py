@@ -26,6 +26,11 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
     The replicas also store the settings, so a new Controller recovers the newest from them.
     """
 
+    needs_replicas = True
+    """Whether a version counts as not yet applied while no replica is running."""
+    no_start_yet = "No replica has started yet."
+    """The error while `desired` is None."""
+
     def __init__(self, fleet: Fleet[Service], timeout_s: float) -> None:
         self._fleet = fleet
         self._timeout_s = timeout_s
@@ -50,14 +55,14 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         """Override this if a fresh status takes long."""
         return await self.ask_status(peer)
 
-    def hear(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         if self.desired is not None:
-            self.desired.learn(self.applied_in(status))
+            self.desired.adopt_if_newer(self.applied_in(status))
 
-    def more_in_reply(self) -> dict[str, Any]:
+    def extra_reply_fields(self) -> dict[str, Any]:
         return {}
 
-    def more_in_row(self, status: Status | None) -> dict[str, Any]:
+    def extra_row_fields(self, status: Status | None) -> dict[str, Any]:
         return {}
 
     async def recover(self) -> None:
@@ -117,7 +122,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         except (TimeoutError, PeerLost, GenerationFailed):
             return  # The replica's row in the reply shows that it is behind.
         self._statuses[member.id] = status
-        self.hear(status)
+        self.on_status(status)
 
     def _rows(self) -> list[tuple[Member, Status | None]]:
         members = self._fleet.listed | {m.id: m for m, _ in self._fleet.linked.values()}
@@ -126,7 +131,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
 
     def _report(self, target: Versioned[Config] | None = None) -> AdminReply:
         if self.desired is None:
-            return AdminReply(503, {"message": "No engine has started yet."})
+            return AdminReply(503, {"message": self.no_start_yet})
         target = target or self.desired.current
         rows = self._rows()
         is_applied = all(self._has_reached(status, target) for _, status in rows)
@@ -134,10 +139,10 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             "version": target.version,
             "author": target.author,
             "config": target.config.model_dump(),
-            **self.more_in_reply(),
+            **self.extra_reply_fields(),
             "replicas": [self._row(member, status) for member, status in rows],
         }
-        return AdminReply(200 if rows and is_applied else 202, body)
+        return AdminReply(200 if is_applied and (rows or not self.needs_replicas) else 202, body)
 
     def _has_reached(self, status: Status | None, target: Versioned[Config]) -> bool:
         if status is None:
@@ -153,5 +158,5 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             "rank": member.rank,
             "version": applied and applied.version,
             "config": applied and applied.config.model_dump(),
-            **self.more_in_row(status),
+            **self.extra_row_fields(status),
         }

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from pydantic import BaseModel
+
 from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
 from cluster.messages import OPERATOR, START, Versioned
@@ -30,6 +32,10 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
     def check(self, config: LiveConfig) -> None:
         self.limits.check(config)
 
+    def merged(self, change: BaseModel) -> LiveConfig:
+        """No scheduler setting can be unset, so a null leaves its field as it is."""
+        return self.current.config.model_copy(update=change.model_dump(exclude_none=True))
+
     def admit(self, engine: SchedulerStatus) -> None:
         """Take the limits of the newest engine. After a redeploy they may differ."""
         start = engine.boot.merged(self._start_values)
@@ -44,13 +50,15 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
             self.reset(author=START)
 
     def observe(self, engine: SchedulerStatus) -> None:
-        self.learn(_applied_in(engine))
+        self.adopt_if_newer(_applied_in(engine))
 
     def is_applied(self, engine: SchedulerStatus) -> bool:
         return _applied_in(engine) == self.current
 
 
 class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]):
+    no_start_yet = "No engine has started yet."
+
     def __init__(
         self, fleet: Fleet[EngineService], start: SchedulerReconfigure, timeout_s: float
     ) -> None:
@@ -69,7 +77,7 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
         self._fleet.link(member)
         return self._desired.current
 
-    def hear(self, status: SchedulerStatus) -> None:
+    def on_status(self, status: SchedulerStatus) -> None:
         # An engine from before a redeploy may be too small for the new starting values.
         with suppress(ReconfigureError):
             self._desired = self._desired or DesiredScheduler(self._start, status)
@@ -85,17 +93,18 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
         self, peer: Peer[EngineService], target: Versioned[LiveConfig]
     ) -> SchedulerStatus:
         config, version = target.config, target.version
-        if target.author == OPERATOR:  # The default is left out, as older replicas take no author.
+        # The default author is left out, as a service written for the first release takes none.
+        if target.author == OPERATOR:
             return await peer.call(EngineService.reconfigure, config, version)
         return await peer.call(EngineService.reconfigure, config, version, target.author)
 
     def applied_in(self, status: SchedulerStatus) -> Versioned[LiveConfig]:
         return _applied_in(status)
 
-    def more_in_reply(self) -> dict[str, Any]:
+    def extra_reply_fields(self) -> dict[str, Any]:
         return {"ceiling": self._desired and self._desired.limits.ceiling.model_dump()}
 
-    def more_in_row(self, status: SchedulerStatus | None) -> dict[str, Any]:
+    def extra_row_fields(self, status: SchedulerStatus | None) -> dict[str, Any]:
         names = ("running", "waiting", "steps", "applied_at_step")
         return {name: getattr(status, name, None) for name in names}
 

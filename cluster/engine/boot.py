@@ -65,7 +65,7 @@ def engine_args(spec: EngineSpec, placement: Mapping[str, Any]) -> AsyncEngineAr
 
 
 def workers_per_rank(args: Any) -> int:
-    """Each takes a GPU. `args` has vLLM's options as attributes."""
+    """A rank has one worker process for each GPU. `args` has vLLM's options as attributes."""
     context = args.prefill_context_parallel_size
     return args.tensor_parallel_size * args.pipeline_parallel_size * context
 

@@ -21,7 +21,8 @@ class Core:
         self._engine_id = engine_id
         self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
         if isinstance(client, DPAsyncMPClient):
-            # The client was built off the event loop, so it does not yet follow its group.
+            # The client was built off the event loop, so it has not started the task that
+            # receives its data-parallel group's state.
             client._ensure_stats_update_task()
 
     @property

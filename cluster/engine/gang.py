@@ -18,7 +18,7 @@ _POLL_S = 0.1
 
 
 class Arrival(NamedTuple):
-    """What each replica announces. Sorted, these are the ranks.
+    """What each replica announces. Its rank is its position among the sorted announcements.
 
     Serve's own ranks may alternate between nodes, and DeepEP expects a node's to be consecutive.
     """

@@ -29,7 +29,7 @@ _FRESH_METRICS_WAIT_S = 1
 
 class Rank:
     status: SchedulerStatus
-    """As the core last gave it."""
+    """The scheduler status that the engine core last reported."""
 
     def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
         self.load = Load()

@@ -27,7 +27,7 @@ _FRAME_LENGTH = struct.Struct("!Q")
 
 @dataclass(frozen=True)
 class Address:
-    """Where a server listens, and what each side shows before anything is unpickled."""
+    """Where a server listens, and the secrets to exchange before anything is unpickled."""
 
     host: str
     port: int

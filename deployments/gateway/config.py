@@ -15,10 +15,10 @@ class GatewaySettings(BaseModel):
     """Gateway replicas to keep, and as many of AdaptiveCompute."""
 
     max_replicas: int = Field(default=1, ge=1, le=1024)
-    """Add replicas of either under its own load, up to this many."""
+    """The most replicas of Gateway, and of AdaptiveCompute. Each scales on its own load."""
 
     streams_per_replica: int = Field(default=256, ge=1)
-    """The load at which a replica of either is added."""
+    """Add a Gateway or AdaptiveCompute replica above this many open streams for each."""
 
     max_requests: int = Field(default=4096, ge=1)
     """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""

@@ -24,7 +24,7 @@ _GIB = 2**30
 _PROCESS_BYTES_PER_RANK = 2 * _GIB
 """An Engine actor and its core, each with torch and vLLM loaded."""
 _MOST_FOR_WEIGHTS = 0.95
-"""Of a GPU. CUDA itself, the activations and the smallest KV cache need the rest."""
+"""The share of a GPU's memory that weights may take. CUDA and the KV cache need the rest."""
 
 
 def check_local_start(plan: Plan) -> None:

@@ -86,6 +86,25 @@ def test_a_renamed_enum_member_is_found_by_its_old_name():
     assert len(list(Standing)) == len(set(Standing))
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [("cluster.routing", "least_loaded"), ("cluster.fanout", "Fanout")]
+)
+def test_a_star_import_gives_the_old_names(module, name):
+    imported = {}
+    exec(f"from {module} import *", imported)
+    assert name in imported
+
+
+def test_several_threads_may_import_an_old_module_at_once():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+def load(_):
+    from thinkserve.admin import AdminClient
+list(ThreadPoolExecutor(4).map(load, range(4)))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_name_that_never_existed_is_still_an_error():
     with pytest.raises(ImportError):
         from cluster.routing import no_such_name  # noqa: F401
@@ -95,7 +114,7 @@ def test_a_name_that_never_existed_is_still_an_error():
     ("words", "printed"),
     [
         ("deployments.loopback printenv VLLM_HOST_IP", "127.0.0.1"),
-        ("thinkserve --help", "bench"),
+        ("thinkserve --help", "Run a benchmark."),
         ("thinkserve.reference", "| `groups` |"),
         ("thinkserve.bench.reconfigure --help", "restarts"),
         ("thinkserve.bench.rule_search --help", "Compare stop rules"),
@@ -104,3 +123,4 @@ def test_a_name_that_never_existed_is_still_an_error():
 def test_python_m_runs_a_released_module(words, printed):
     run = subprocess.run([sys.executable, "-m", *words.split()], capture_output=True, text=True)
     assert printed in run.stdout + run.stderr
+    assert "Traceback" not in run.stderr

@@ -4,6 +4,7 @@ Its benchmarks ran against the rehearsal, on `problems.jsonl`, with the flags be
 """
 
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def test_a_trace_keeps_every_field_and_replays_to_the_same_figures(files, capsys
 
 def test_a_serve_config_with_every_setting_keeps_them_all(files):
     (application,) = yaml.safe_load((files / "serve.yaml").read_text())["applications"]
+    assert callable(pkgutil.resolve_name(application["import_path"]))
     stored = application["args"]
     settings = load(stored)
     assert part_of(settings.model_dump(), stored) == stored

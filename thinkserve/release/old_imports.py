@@ -48,13 +48,19 @@ class _Finder(MetaPathFinder):
 
 
 class _AliasLoader(Loader):
-    """An old module is the very same object as the new one, so `isinstance` and patches work."""
+    """An old module is the very same object as the new one, so its state is not duplicated."""
 
     def __init__(self, current: Any) -> None:
         self._current = current
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        current, placeholder = importlib.import_module(self._current.name), ModuleType(spec.name)
+        # Another thread may get the placeholder before `exec_module` has replaced it.
+        vars(placeholder)["__getattr__"] = functools.partial(getattr, current)
+        return placeholder
+
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(self._current.name)
+        sys.modules[module.__name__] = sys.modules[self._current.name]
 
     def get_code(self, name: str) -> CodeType:
         """For `python -m`."""
@@ -79,6 +85,9 @@ class _LoaderWithOldNames(SourceFileLoader):
 def _find_old_name(module: str, name: str) -> Any:
     if new := _entries_of(module, NAMES).get(name):
         return pkgutil.resolve_name(new)
+    if name == "__all__":  # For `from module import *`.
+        defined = vars(importlib.import_module(_current(module)))
+        return [each for each in (*defined, *_entries_of(module, NAMES)) if each[0] != "_"]
     if _became_a_package(module) and not name.startswith("__"):
         # `from package import submodule` asks for an attribute first, and must not find one here.
         is_submodule = importlib.util.find_spec(f"{module}.{name}") is not None

@@ -16,12 +16,14 @@ from deployments.gateway.http.live_resources import resource_router
 class Lamp(BaseModel):
     colour: str = "white"
     watts: int = 40
+    label: str | None = None
 
 
 class LampChange(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     colour: str | None = None
+    label: str | None = None
     watts: int | None = Field(default=None, ge=1)
 
 
@@ -79,7 +81,19 @@ async def test_it_gets_the_schedulers_routes_and_status_codes(replicas, lamps):
     assert (await http.patch("/admin/lamp", json={"watts": 0})).status_code == 422
     assert (await http.delete("/admin/lamp", headers={"If-Match": "0"})).status_code == 412
     reset = (await http.delete("/admin/lamp", headers={"If-Match": "1"})).json()
-    assert (reset["version"], reset["config"]) == (2, {"colour": "white", "watts": 40})
+    assert (reset["version"], reset["config"]) == (2, Lamp().model_dump())
+
+    await http.patch("/admin/lamp", json={"label": "hall"})
+    assert (await http.patch("/admin/lamp", json={"label": None})).json()["config"]["label"] is None
+    refused = await http.patch("/admin/lamp", json={"watts": None})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (422, "watts")
+
+
+@pytest.mark.parametrize(("needs_replicas", "status"), [(True, 202), (False, 200)])
+async def test_a_resource_may_live_in_the_controller_alone(replicas, needs_replicas, status):
+    fanout = LampFanout(await replicas.fleet())
+    fanout.needs_replicas = needs_replicas
+    assert (await fanout.change(LampChange(watts=5), None)).status == status
 
 
 async def test_a_new_controller_recovers_the_version_and_its_author(replicas, lamps):
