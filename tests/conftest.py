@@ -1,16 +1,14 @@
 import os
-from pathlib import Path
 
 import pytest
 
 from deployments.local.loopback import stay_on_this_machine
-from tests.support import shared_server
+from tests.support import forks, shared_server
 from tests.support.server import Server, free_port, running
 
 # Before any test imports Ray or vLLM, and for every process that a test starts.
 stay_on_this_machine()
-_QUICK_IMPORTS = str(Path(__file__).parent / "support" / "quick_imports")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_QUICK_IMPORTS, os.getenv("PYTHONPATH")]))
+forks.speed_up_new_processes()
 
 
 @pytest.fixture(scope="session")

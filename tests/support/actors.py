@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support import forks
+
 
 def processes_titled(server, title):
     found = []
@@ -27,7 +29,9 @@ def rank_actor(server, group, rank):
 
 
 def engine_core(actor):
-    (core,) = (child for child in actor.children() if "EngineCore" in " ".join(child.cmdline()))
+    (core,) = (
+        child for child in forks.children(actor) if "EngineCore" in " ".join(child.cmdline())
+    )
     return core
 
 

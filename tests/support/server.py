@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support import tokenizer
+from tests.support import forks, tokenizer
 from thinkserve.client.admin import AdminClient
 
 BIN = Path(sys.executable).parent
@@ -90,11 +90,12 @@ class Server:
 
     def processes(self):
         """Every process that the server started, orphans included."""
-        leader = int((self.folder / "server.pid").read_text())
+        sessions = forks.sessions_under(int((self.folder / "server.pid").read_text()))
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, ProcessLookupError):
-                if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                is_ours = os.getsid(process.pid) in sessions
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -109,7 +110,7 @@ class Server:
             os.killpg(int((self.folder / "server.pid").read_text()), signal.SIGINT)
 
 
-def server_environment(folder, offline=True):
+def server_environment(folder, offline=True, forked=True):
     """A new user's: an empty home folder, but the model cache of whoever runs the tests."""
     environment = os.environ | {
         "HOME": str(folder),
@@ -123,8 +124,10 @@ def server_environment(folder, offline=True):
     }
     for name in ("THINKSERVE_ADMIN_KEY", "VLLM_API_KEY", "RAY_AUTH_TOKEN_PATH"):
         environment.pop(name, None)
+    environment["PYTHONPATH"] = str(forks.STARTUP)
+    if not forked:
+        environment[forks.VARIABLE] = ""
     if offline:
-        environment["PYTHONPATH"] = str(Path(__file__).parent / "offline")
         environment["OFF_MACHINE_LOG"] = str(folder / "off-machine.log")
     return environment
 

@@ -4,6 +4,7 @@ import signal
 import tempfile
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.models import tiny_moe
 from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, running
 
@@ -49,6 +50,7 @@ def command(folder, port):
 
 
 if __name__ == "__main__":
+    forks.speed_up_new_processes()
     folder, port = Path(tempfile.mkdtemp()), free_port()
     with running(command(folder, port), port, folder) as server:
         print(f"export THINKSERVE_TEST_SERVER={server.url},{folder}", flush=True)

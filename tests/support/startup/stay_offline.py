@@ -1,6 +1,5 @@
-"""On the PYTHONPATH of a server under test: record and refuse any attempt to leave the machine."""
+"""In a server under test: record and refuse any attempt to leave the machine."""
 
-import gc
 import ipaddress
 import os
 import socket
@@ -32,4 +31,3 @@ def _audit(event, args):
 
 
 sys.addaudithook(_audit)
-gc.set_threshold(100_000)  # This file hides the one in quick_imports/, which says why.
