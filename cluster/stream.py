@@ -77,12 +77,14 @@ class Delta:
     """What AdaptiveCompute has spent on the request so far. Each report replaces the last."""
 
 
+FailureKind = Literal["invalid", "unavailable", "internal", "fatal"]
+"""Only `unavailable` is worth a retry. A `fatal` request may be what kills engines."""
+
+
 class GenerationFailed(Exception):
     """A stream could not be finished. The message is fit to show to a client."""
 
-    def __init__(
-        self, message: str, kind: Literal["invalid", "unavailable", "internal"] = "unavailable"
-    ) -> None:
+    def __init__(self, message: str, kind: FailureKind = "unavailable") -> None:
         super().__init__(message, kind)
         self.message = message
         self.kind = kind

@@ -6,7 +6,6 @@ from pydantic import SecretStr
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
-from vllm import envs
 
 from cluster import autoscaling, vllm_options
 from cluster.config import ENGINE, EngineSpec
@@ -14,12 +13,9 @@ from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
+from deployments.gateway.assembly import assemble
 from deployments.gateway.dispatch import Dispatcher
-from deployments.gateway.http.guard import Guard
 from deployments.gateway.http.listener import Listener
-from deployments.gateway.http.operator_app import build_operator_app
-from deployments.gateway.openai.app import build_openai_app
-from deployments.gateway.openai.usage import UsageReporter
 from deployments.local import direct
 from deployments.settings import Settings
 
@@ -39,17 +35,10 @@ class Gateway:
         pool = EnginePool(discovery.follow(ENGINE), spec.config_hash)
         adaptive = discovery.follow(ADAPTIVE_COMPUTE)
         dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
-        usage = UsageReporter(pool)
-        openai_app = await build_openai_app(args, settings, dispatcher, pool, usage)
-        self._front_end = openai_app.state.engine_client
+        key = admin_key.from_environment() or builder_admin_key.get_secret_value()
+        parts = await assemble(args, settings, dispatcher, pool, controller, key)
+        self._app, self._front_end = parts.app, parts.front_end
         self._capacity = settings.gateway.streams_per_replica
-        self._app = Guard(
-            openai_app,
-            build_operator_app(pool, usage, controller, spec.settings.ack_timeout_s),
-            api_keys=[key for key in args.api_key or [envs.VLLM_API_KEY] if key],
-            admin_key=admin_key.from_environment() or builder_admin_key.get_secret_value(),
-            max_body_bytes=settings.gateway.max_body_bytes,
-        )
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
         logger.info("thinkserve is ready to serve %s.", args.model)

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.gateway.config import MAX_NESTING
+from deployments.gateway.config import MAX_NESTING, GatewaySettings
 from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response
 from deployments.gateway.http.routes import App, Key, route_for
@@ -34,11 +34,13 @@ class Guard:
         api_keys: Sequence[str],
         admin_key: str,
         max_body_bytes: int,
+        limits: GatewaySettings | None = None,
     ) -> None:
         self._apps = {App.OPENAI: openai_app, App.OPERATOR: operator_app}
         self._api_keys = [_digest(key.encode()) for key in api_keys]
         self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
         self._max_body_bytes = max_body_bytes
+        self._limits = limits or GatewaySettings()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

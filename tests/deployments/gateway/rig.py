@@ -1,0 +1,101 @@
+"""A whole Gateway in the test's own process, over stand-in engines. It starts no Ray."""
+
+import asyncio
+import socket
+import time
+from contextlib import asynccontextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+
+import httpx
+import uvicorn
+from ray import cloudpickle
+from vllm import AsyncEngineArgs
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+
+from cluster import vllm_options
+from cluster.routing.pool import EnginePool
+from cluster.stream import Delta
+from deployments.gateway.assembly import assemble
+from deployments.settings import Settings
+from tests.cluster.stand_ins import Replicas
+from tests.support.models import tiny_dense
+
+ADMIN_KEY = "an-admin-key"
+
+
+@dataclass
+class LetterEngine:
+    """Writes the letter a up to `max_tokens`. Clear `running` to pause it."""
+
+    name: str
+    config: bytes
+    requests: list = field(default_factory=list)
+    active: set = field(default_factory=set)
+    usage: list = field(default_factory=list)
+    running: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def pickled_config(self):
+        return self.config
+
+    async def record_usage(self, usage):
+        self.usage += usage
+
+    async def metrics(self):
+        return []
+
+    async def generate(self, request, pool):
+        self.requests.append(request)
+        self.active.add(request.id)
+        try:
+            for left in reversed(range(request.core.sampling_params.max_tokens)):
+                await self.running.wait()
+                reason = None if left else FinishReason.LENGTH
+                output = EngineCoreOutput(request.id, [_letter()], finish_reason=reason)
+                yield Delta(output, self.name, time.time())
+                await asyncio.sleep(0)
+        finally:
+            self.active.discard(request.id)
+
+
+@dataclass
+class Rig:
+    http: httpx.AsyncClient
+    engines: list[LetterEngine]
+    replicas: Replicas
+    pool: EnginePool
+
+
+@cache
+def _letter():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(f"{tiny_dense()}/tokenizer.json").token_to_id("a")
+
+
+@asynccontextmanager
+async def gateway(settings=None, engines=1, engine_class=LetterEngine, **options):
+    """`settings` are ours, by section, and `options` are vLLM's."""
+    # Building a config writes into `args`, whose defaults the parser shares between calls.
+    args = deepcopy(vllm_options.parse({"model": tiny_dense(), **options}))
+    config = cloudpickle.dumps(AsyncEngineArgs.from_cli_args(args).create_engine_config())
+    replicas = Replicas()
+    ranks = [await replicas.add(f"e{i}", engine_class(f"e{i}", config)) for i in range(engines)]
+    for rank in ranks:
+        rank.running.set()
+    pool = EnginePool(await replicas.fleet())
+    parts = await assemble(args, Settings(**settings or {}), pool, pool, None, ADMIN_KEY)
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(parts.app, interface="asgi3", log_config=None))
+    serving = asyncio.create_task(server.serve([listener]))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    try:
+        async with httpx.AsyncClient(base_url=url, timeout=60, limits=httpx.Limits()) as http:
+            yield Rig(http, ranks, replicas, pool)
+    finally:
+        server.should_exit = server.force_exit = True
+        await serving
+        parts.front_end.shutdown()
+        replicas.close()
