@@ -42,6 +42,9 @@ class ClusterSettings(BaseModel):
     drain_timeout_s: float = Field(default=300, ge=1)
     """How long streams may run on a replica that is being removed or replaced."""
 
+    failover_wait_s: float = Field(default=900, ge=0)
+    """How long a stream waits for a group that can continue it. Allow for a restart."""
+
     ack_timeout_s: float = Field(default=5, gt=0, le=300)
     """How long an admin call waits for the slowest engine core."""
 

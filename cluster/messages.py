@@ -47,6 +47,23 @@ class LoopOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Probe:
+    """What the model wrote when it was asked for its answer partway through its thinking."""
+
+    position: int
+    """How many output tokens came before the probe."""
+    cost: int
+    """How many tokens the reply took."""
+    text: str = ""
+    answer: str = ""
+    """Empty if the probe failed, or found nothing that could be an answer."""
+    logprobs: tuple[float, ...] = ()
+    closed_thinking: bool = False
+    failed: bool = False
+    """Whether it timed out, or its engine gave an error or was lost."""
+
+
+@dataclass(frozen=True, slots=True)
 class LoopReport:
     """What the loop has spent on one choice."""
 
@@ -58,6 +75,8 @@ class LoopReport:
     """The method's confidence at the last probe."""
     probe_latencies: tuple[float, ...] = ()
     """Seconds that each probe took. For metrics only."""
+    last_probe: Probe | None = None
+    """With the earlier reports, this lets another replica take the loop over."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -69,6 +88,14 @@ class LoopReport:
         }
 
 
+@dataclass(frozen=True, slots=True)
+class LoopProgress:
+    """How far a choice had got when the replica that ran its loop was lost."""
+
+    token_ids: list[int]
+    reports: list[LoopReport]
+
+
 @dataclass(frozen=True)
 class AdaptiveOutcome:
     """How one choice that went through the loop ended, and what its probes cost."""
@@ -78,6 +105,24 @@ class AdaptiveOutcome:
     probe_tokens: int
     discarded_tokens: int
     probe_seconds: tuple[float, ...]
+
+
+FailoverCause = Literal["engine_died", "link_reset", "loop_lost"]
+
+
+@dataclass(frozen=True)
+class Failover:
+    """A stream that was taken over after a fault."""
+
+    cause: FailoverCause
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An Engine's last message when its core has died or stalled."""
+
+    on_trial: str | None = None
+    """The id of the request that was on trial, and so takes the blame."""
 
 
 @dataclass(frozen=True)

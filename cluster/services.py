@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
-from cluster.messages import OPERATOR, AdaptiveOutcome, AdminReply, Rejection, Versioned
+from cluster.messages import OPERATOR, AdaptiveOutcome, AdminReply, Failover, Rejection, Versioned
 from cluster.stream import Delta, GenerationRequest
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.metrics.stats import IterationStats
 
-UsageEntry: TypeAlias = "IterationStats | AdaptiveOutcome | Rejection"
+UsageEntry: TypeAlias = "IterationStats | AdaptiveOutcome | Rejection | Failover"
 
 SCHEDULER = "scheduler"
 """The name of a live resource, as in `/admin/scheduler`."""
@@ -56,6 +56,13 @@ class EngineService(Protocol):
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
         """Take a Gateway's figures. Only a Gateway sees requests as users do, without probes."""
+
+
+class GatewayService(Protocol):
+    """A Gateway, over a link from another Gateway."""
+
+    async def metrics(self) -> list[Metric]:
+        """Its own series only."""
 
 
 class ControllerService(Protocol):

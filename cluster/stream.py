@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
-from cluster.messages import LoopOptions, LoopReport
+from cluster.messages import FailoverCause, LoopOptions, LoopProgress, LoopReport
 from scheduler_plugin.hints import Lane
 
 if TYPE_CHECKING:
@@ -35,6 +35,12 @@ class GenerationRequest:
     """The id of the request that this one replaces. The engine ends it and hands over its slot."""
     adaptive: LoopOptions | None = None
     """Options for AdaptiveCompute. An EnginePool ignores them."""
+    progress: LoopProgress | None = None
+    """Where AdaptiveCompute resumes, if the loop began on another replica."""
+    failover: FailoverCause | None = None
+    """Why the request is sent again, for the engine to count."""
+    on_trial: bool = False
+    """Whether it may have crashed a core: see `cluster/routing/quarantine.py`."""
 
     @property
     def id(self) -> str:
@@ -54,14 +60,15 @@ class GenerationRequest:
             # The prompt logprobs have been sent, and asking again would bypass the prefix cache.
             params.prompt_logprobs = None
             params.skip_reading_prefix_cache = False
+        prompt = self.core.prompt_token_ids  # None if it was given as embeddings.
         core = msgspec.structs.replace(
             self.core,
             request_id=request_id,
-            prompt_token_ids=[*self.core.prompt_token_ids, *token_ids],
+            prompt_token_ids=[*prompt, *token_ids] if token_ids else prompt,
             sampling_params=params,
             block_hashes=None,
         )
-        return replace(self, core=core)
+        return replace(self, core=core, progress=None, failover=None)
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from cluster.stream import Delta, GenerationRequest
-from scheduler_plugin.hints import with_hints
+from scheduler_plugin.hints import Lane, with_hints
 
 
 class Core:
@@ -79,7 +79,9 @@ class Core:
 def _for_the_scheduler(request: GenerationRequest) -> EngineCoreRequest:
     core = copy(request.core)
     core.sampling_params = params = copy(core.sampling_params)
+    # Trials run one after another, so each must not wait behind the whole backlog.
+    lane = Lane.CONTINUATION if request.on_trial else request.lane
     params.extra_args = with_hints(
-        params.extra_args, lane=request.lane, deadline=request.deadline, parent=request.parent
+        params.extra_args, lane=lane, deadline=request.deadline, parent=request.parent
     )
     return core

@@ -17,7 +17,8 @@ from vllm.v1.metrics.stats import IterationStats
 
 from cluster import metrics
 from cluster.engine.core import Core
-from cluster.messages import OPERATOR, AdaptiveOutcome
+from cluster.engine.trials import Trials
+from cluster.messages import OPERATOR, AdaptiveOutcome, Crash, Failover, Rejection
 from cluster.routing.choice import Load
 from cluster.services import UsageEntry
 from cluster.stream import Delta, GenerationRequest
@@ -36,6 +37,7 @@ class Rank:
         self.kv_cache_usage = 0.0
         self._core = core
         self._config = config
+        self._trials = Trials()
         (self._index,) = core.client.engine_ranks_managed
         self._vllm_stats = StatLoggerManager(
             config, [self._index], load_stat_logger_plugin_factories(), log_stats
@@ -49,11 +51,19 @@ class Rank:
         self._answered_at = time.monotonic()
 
     async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
+        if request.failover:
+            await self.record_usage([Failover(request.failover)])
+        deltas = self._core.generate(request)
+        if request.on_trial:
+            deltas = self._trials.run(request.id, deltas)
         with self.load.add(pool, request.new_prompt_tokens) as claim:
-            async with aclosing(self._core.generate(request)) as deltas:
+            async with aclosing(deltas):
                 async for delta in deltas:
                     claim.prefilled()
                     yield delta
+
+    def crash_report(self) -> Crash:
+        return Crash(self._trials.current)
 
     async def pickled_config(self) -> bytes:
         return cloudpickle.dumps(self._config)
@@ -103,7 +113,7 @@ class Rank:
                 self._vllm_stats.record(None, entry, engine_idx=self._index)
             elif isinstance(entry, AdaptiveOutcome):
                 self._adaptive.record(entry)
-            else:
+            elif isinstance(entry, Rejection):
                 self._vllm_stats.record_admission_rejection(entry.reason)
 
     def record_step(self, scheduler_stats: Any) -> None:

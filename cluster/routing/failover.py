@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from cluster.stream import Delta, GenerationFailed, GenerationRequest
@@ -11,47 +11,41 @@ from scheduler_plugin.hints import Lane
 
 Attempt = Callable[[GenerationRequest], AsyncGenerator[Delta, None]]
 
+MAX_ATTEMPTS = 16
+"""Bounds a stream whose links keep being reset. Deaths have their own, lower limit."""
+
 
 async def with_failover(
-    request: GenerationRequest, first: Attempt, again: Attempt
+    request: GenerationRequest, first: Attempt, again: Attempt, attempts: int = 2
 ) -> AsyncGenerator[Delta, None]:
-    """Stream `first(request)`. If its replica is lost, stream the rest from `again`.
-
-    There is no third try: a request that kills its engine must not kill every group in turn.
-    """
+    """Stream `first(request)`. Whenever its replica is lost, stream the rest from `again`."""
     delivered: list[int] = []
-    try:
-        async with aclosing(first(request)) as deltas:
-            async for delta in deltas:
-                delivered += delta.output.new_token_ids
-                finished = delta.output.finished
-                yield delta
-                if finished:
-                    return
-    except PeerLost:
-        pass
-
-    if obstacle := _obstacle(request, delivered):
-        raise GenerationFailed(f"The replica was lost, and {obstacle}. Retry the request.")
-    rest_id = f"{request.id}-{uuid.uuid4().hex[:8]}"
-    try:
-        async with aclosing(again(request.continued(rest_id, delivered))) as deltas:
-            async for delta in deltas:
-                yield delta
-                if delta.output.finished:
-                    return
-    except PeerLost:
-        pass
-    raise GenerationFailed("Two replicas were lost under this request. Retry the request.")
+    attempt, rest = first, request
+    for _ in range(attempts):
+        with suppress(PeerLost):
+            async with aclosing(attempt(rest)) as deltas:
+                async for delta in deltas:
+                    delivered += delta.output.new_token_ids
+                    finished = delta.output.finished
+                    yield delta
+                    if finished:
+                        return
+        if obstacle := _obstacle(request, delivered):
+            raise GenerationFailed(f"The replica was lost, and {obstacle}. Retry the request.")
+        # The id is new, as after a reset the engine may still hold the old one.
+        attempt, rest = again, request.continued(f"{request.id}-{uuid.uuid4().hex[:8]}", delivered)
+    raise GenerationFailed(f"This request lost its replica {attempts} times. Retry the request.")
 
 
 def _obstacle(request: GenerationRequest, delivered: list[int]) -> str:
     """Why the rest of the stream would differ if `delivered` were moved into the prompt."""
     if request.lane is Lane.PROBE:
         return "a probe needs its cache"
+    if not delivered:
+        return ""
     if request.core.prompt_token_ids is None or request.core.prompt_embeds is not None:
         return "a prompt given as embeddings cannot be continued"
-    if delivered and (feature := _state_kept_by_engine(request.core.sampling_params)):
+    if feature := _state_kept_by_engine(request.core.sampling_params):
         return f"a request with {feature} cannot be continued exactly"
     return ""
 

@@ -4,52 +4,82 @@ import asyncio
 import itertools
 import pickle
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from cluster.routing.choice import Load, in_whole_groups, least_loaded
-from cluster.routing.failover import with_failover
+from cluster.routing.failover import MAX_ATTEMPTS, with_failover
+from cluster.routing.quarantine import Death, Quarantine
 from cluster.services import EngineService
 from cluster.stream import Delta, GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import Args, PeerLost, Reply
+from cluster.transport.rpc import Args, Peer, PeerLost, Reply
 from scheduler_plugin.hints import Lane
 
 NO_ENGINE = "No engine group is running. Retry the request shortly."
 
 
-class EnginePool:
-    """Uses only the engines with `config_hash`. During a redeploy, others may run another model."""
+@dataclass
+class _Stream:
+    """One request on its way through the pool, over as many engines as it takes."""
 
-    def __init__(self, fleet: Fleet[EngineService], config_hash: str = "") -> None:
+    request: GenerationRequest
+    quarantine: Quarantine = field(default_factory=Quarantine)
+    has_run: bool = False
+    sent_as: str = ""
+    """The id under which `member` knows it."""
+    member: Member | None = None
+    links: dict[str, Peer[EngineService]] = field(default_factory=dict)
+    """The links that `member`'s group had then. A closed one still holds its crash report."""
+
+
+class EnginePool:
+    """Uses only the engines with `config_hash`. During a redeploy, others may run another model.
+
+    While no group can take a request, it waits for up to `wait_s`.
+    """
+
+    def __init__(
+        self, fleet: Fleet[EngineService], config_hash: str = "", wait_s: float = 0
+    ) -> None:
         self.fleet = fleet
         self._config_hash = config_hash
+        self._wait_s = wait_s
         self._id = uuid.uuid4().hex
         self._sent = Load()
         self._turns = itertools.count()
         self._routable: list[Member] = []
+        self._links_by_group: dict[str, dict[str, Peer[EngineService]]] = {}
+        """The groups that have all their ranks, draining ones included."""
+        self._running: dict[str, _Stream] = {}
         fleet.on_change = self._refresh
         self._refresh()
 
     @property
     def can_generate(self) -> bool:
-        return bool(self._routable)
+        """A link that was only reset is back in a moment, so new requests may wait for that."""
+        return bool(self._routable or (self._wait_s and self.fleet.relinking))
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        return with_failover(request, self._generate_once, self._generate_once)
+        stream = _Stream(request, has_run=request.lane is not Lane.NORMAL)
+        first, again = partial(self._attempt, stream), partial(self._attempt_again, stream)
+        return with_failover(request, first, again, MAX_ATTEMPTS)
 
-    def route(self, request: GenerationRequest) -> str:
-        """The id of the engine that should serve `request`."""
+    def route(self, request: GenerationRequest, groups: Container[str] | None = None) -> str:
+        """The id of the engine that should serve `request`, in one of `groups` if given."""
         # A draining engine is no longer listed, but still serves the requests pinned to it.
         if request.engine is not None and self._can_continue_on(request.engine):
             return request.engine
         if request.lane is Lane.PROBE:
             raise GenerationFailed("The engine that holds the chain is gone.")
-        if not self._routable:
+        ranks = [m for m in self._routable if groups is None or m.group in groups]
+        if not ranks:
             raise GenerationFailed(NO_ENGINE)
-        asked_for = [m for m in self._routable if m.rank == request.core.data_parallel_rank]
-        return least_loaded(asked_for or self._routable, self._load_of, next(self._turns)).id
+        asked_for = [m for m in ranks if m.rank == request.core.data_parallel_rank]
+        return least_loaded(asked_for or ranks, self._load_of, next(self._turns)).id
 
     async def vllm_config(self) -> Any:
         """The config that the engines resolved. Waits for the first of them to start."""
@@ -84,14 +114,64 @@ class EnginePool:
         if engine in self.fleet.linked:
             self.fleet.linked[engine][1].tell(method, *args)
 
-    async def _generate_once(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        engine = self.route(request)
-        _, peer = self.fleet.linked[engine]
-        with self._sent.add(engine, request.new_prompt_tokens) as claim:
-            async with aclosing(peer.stream(EngineService.generate, request, self._id)) as deltas:
-                async for delta in deltas:
-                    claim.prefilled()
-                    yield delta
+    async def _attempt(
+        self, stream: _Stream, request: GenerationRequest
+    ) -> AsyncGenerator[Delta, None]:
+        if not self._has_place_for(stream, request):
+            await self._wait_for_a_place(stream, request)
+        # After a failover, the parent runs elsewhere and under another id than its child knows.
+        if (parent := self._running.get(request.parent or "")) and parent.member:
+            request = replace(request, parent=parent.sent_as, engine=parent.member.id)
+        engine = self.route(request, stream.quarantine.allowed(self._groups()))
+        stream.member, peer = self.fleet.linked[engine]
+        stream.sent_as, stream.links = request.id, self._links_by_group[stream.member.group]
+        self._running[stream.request.id] = stream
+        try:
+            with self._sent.add(engine, request.new_prompt_tokens) as claim:
+                deltas = peer.stream(EngineService.generate, request, self._id)
+                async with aclosing(deltas):
+                    async for delta in deltas:
+                        claim.prefilled()
+                        stream.has_run = True
+                        yield delta
+        finally:
+            self._running.pop(stream.request.id, None)
+
+    async def _attempt_again(
+        self, stream: _Stream, rest: GenerationRequest
+    ) -> AsyncGenerator[Delta, None]:
+        lost = stream.member
+        assert lost is not None  # Only an attempt that was sent can be lost.
+        if await self.fleet.has_died(lost, stream.links[lost.id]):
+            crashes = [peer.crash for peer in stream.links.values() if peer.crash]
+            on_trial = frozenset(crash.on_trial for crash in crashes if crash.on_trial)
+            death = Death(lost.group, frozenset(self._groups()), bool(crashes), on_trial)
+            stream.quarantine.record(death, stream.sent_as, stream.has_run)
+            rest = replace(rest, failover="engine_died", engine=None)
+        else:  # That engine still has the tokens so far in its cache.
+            rest = replace(rest, failover="link_reset", engine=lost.id)
+        rest = replace(rest, on_trial=stream.quarantine.on_trial and not stream.has_run)
+        async with aclosing(self._attempt(stream, rest)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    def _has_place_for(self, stream: _Stream, request: GenerationRequest) -> bool:
+        is_pinned = request.engine is not None and self._can_continue_on(request.engine)
+        return is_pinned or bool(stream.quarantine.allowed(self._groups()))
+
+    async def _wait_for_a_place(self, stream: _Stream, request: GenerationRequest) -> None:
+        def is_over() -> bool:
+            hashes = {member.config_hash for member in self.fleet.listed.values()}
+            was_redeployed = bool(hashes) and self._config_hash not in hashes
+            return was_redeployed or self._has_place_for(stream, request)
+
+        if request.lane is not Lane.PROBE:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._wait_s):
+                    await self.fleet.wait_until(is_over)
+
+    def _groups(self) -> set[str]:
+        return {member.group for member in self._routable}
 
     def _load_of(self, member: Member) -> int:
         """Our own requests count at once; other pools' count as the engine last reported them."""
@@ -99,10 +179,13 @@ class EnginePool:
         return self._sent.tokens[member.id] + sum(reported.values()) - reported.get(self._id, 0)
 
     def _can_continue_on(self, engine: str) -> bool:
-        if engine not in self.fleet.linked:
-            return False
-        return engine not in self.fleet.listed or any(m.id == engine for m in self._routable)
+        linked = self.fleet.linked.get(engine)
+        return linked is not None and linked[0].group in self._links_by_group
 
     def _refresh(self) -> None:
-        running = (m for m in self.fleet.listed.values() if m.id in self.fleet.linked)
-        self._routable = in_whole_groups(m for m in running if m.config_hash == self._config_hash)
+        linked = (m for m, _ in self.fleet.linked.values() if m.config_hash == self._config_hash)
+        self._links_by_group = {}
+        for member in (whole := in_whole_groups(linked)):
+            peer = self.fleet.linked[member.id][1]
+            self._links_by_group.setdefault(member.group, {})[member.id] = peer
+        self._routable = in_whole_groups(m for m in whole if m.id in self.fleet.listed)

@@ -11,6 +11,7 @@ from cluster.transport.rpc import Peer, Service
 
 logger = logging.getLogger("ray.serve")
 
+_RELINK_DELAY_S = 0.05
 _RECONNECT_DELAY_S = 1
 
 
@@ -34,6 +35,8 @@ class Fleet(Generic[Service]):
         self.listed: dict[str, Member] = {}
         """The replicas that Serve says are running."""
         self.linked: dict[str, tuple[Member, Peer[Service]]] = {}
+        self.relinking: dict[str, Member] = {}
+        """Replicas whose link has just closed. One try to reopen it tells a reset from a death."""
         self.on_change: Callable[[], None] = lambda: None
         self._link_tasks: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -59,25 +62,48 @@ class Fleet(Generic[Service]):
         while not condition():
             await self._changed.wait()
 
+    async def has_died(self, member: Member, closed: Peer[Service]) -> bool:
+        """Why the link `closed` ended: because a replica of its group is gone, or by a reset."""
+
+        def is_decided() -> bool:
+            is_stale = member.id in self.linked and self.linked[member.id][1] is closed
+            return not is_stale and not in_group(self.relinking.values())
+
+        def in_group(members: Iterable[Member]) -> int:
+            is_alone = member.group_size == 1
+            return sum(m.id == member.id if is_alone else m.group == member.group for m in members)
+
+        await self.wait_until(is_decided)
+        return in_group(m for m, _ in self.linked.values()) < member.group_size
+
     def close(self) -> None:
         for task in self._link_tasks.values():
             task.cancel()
 
     async def _keep_linked(self, member: Member) -> None:
         try:
-            await self._hold_link(member)
-            while member.id in self.listed:
+            while True:
+                if peer := await self._connect(member):
+                    await self._hold_link(member, peer)
+                    await asyncio.sleep(_RELINK_DELAY_S)
+                    continue
                 await asyncio.sleep(_RECONNECT_DELAY_S)
-                await self._hold_link(member)
+                if member.id not in self.listed:
+                    return
         finally:
             del self._link_tasks[member.id]
+            self._give_up_on(member)
 
-    async def _hold_link(self, member: Member) -> None:
+    async def _connect(self, member: Member) -> Peer[Service] | None:
         try:
-            peer: Peer[Service] = Peer(await connect(member.address))
+            return Peer(await connect(member.address))
         except OSError:
-            return
+            self._give_up_on(member)
+            return None
+
+    async def _hold_link(self, member: Member, peer: Peer[Service]) -> None:
         self.linked[member.id] = member, peer
+        self.relinking.pop(member.id, None)
         self._announce()
         try:
             await peer.run()
@@ -85,15 +111,17 @@ class Fleet(Generic[Service]):
             logger.exception("The link to replica %s failed.", member.id)
         finally:
             del self.linked[member.id]
+            self.relinking[member.id] = member
             self._announce()
-            self._drop_group_of(member)
 
-    def _drop_group_of(self, lost: Member) -> None:
+    def _give_up_on(self, lost: Member) -> None:
+        if self.relinking.pop(lost.id, None) is None:
+            return
         # The group's other ranks wait for the lost one in a collective, so their streams are stuck.
-        if lost.group_size > 1 and lost.id in self.listed:
-            for member, peer in self.linked.values():
-                if member.group == lost.group:
-                    peer.close()
+        for member, peer in self.linked.values():
+            if lost.group_size > 1 and member.group == lost.group:
+                peer.close()
+        self._announce()
 
     def _announce(self) -> None:
         self.on_change()

@@ -11,7 +11,7 @@ from contextlib import aclosing
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from cluster.messages import LoadByPool
+from cluster.messages import Crash, LoadByPool
 from cluster.stream import GenerationFailed
 from cluster.transport.link import Address, Link, listen
 
@@ -46,13 +46,13 @@ class Endpoint(Generic[Service]):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._links: set[Link] = set()
-        self._notice: LoadByPool | None = None
+        self._notice: LoadByPool | Crash | None = None
 
     async def start(self, host: str) -> None:
         self._server, self.address = await listen(host, self._serve)
 
-    def publish(self, notice: LoadByPool) -> None:
-        """Set `Peer.notice` at every client, present and future."""
+    def publish(self, notice: LoadByPool | Crash) -> None:
+        """Set `Peer.notice`, or `Peer.crash`, at every client, present and future."""
         self._notice = notice
         for link in self._links:
             link.send((_Kind.NOTICE, 0, notice))
@@ -109,6 +109,7 @@ class Peer(Generic[Service]):
     def __init__(self, link: Link) -> None:
         self.notice: LoadByPool | None = None
         """What the endpoint last published."""
+        self.crash: Crash | None = None
         self._link = link
         self._call_ids = itertools.count(1)
         self._inboxes: dict[int, asyncio.Queue[tuple[_Kind, Any]]] = {}
@@ -119,7 +120,7 @@ class Peer(Generic[Service]):
             async for frame in self._link.frames():
                 for kind, call_id, payload in frame:
                     if kind == _Kind.NOTICE:
-                        self.notice = payload
+                        self._take_notice(payload)
                     elif inbox := self._inboxes.get(call_id):
                         inbox.put_nowait((kind, payload))
         finally:
@@ -162,6 +163,12 @@ class Peer(Generic[Service]):
             del self._inboxes[call_id]
             if kind == _Kind.ITEM:
                 self._link.send((_Kind.CANCEL, call_id, None))
+
+    def _take_notice(self, notice: LoadByPool | Crash | None) -> None:
+        if isinstance(notice, Crash):
+            self.crash = notice
+        else:
+            self.notice = notice
 
     def _open(
         self, kind: _Kind, method: str, args: tuple[Any, ...]

@@ -14,7 +14,7 @@ from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
-from deployments.adaptive.splice import can_restart_after_thinking, continuation, join
+from deployments.adaptive.splice import can_restart_after_thinking, continuation, join, remainder
 from deployments.adaptive.startup import obstacles
 from deployments.adaptive.vocabulary import Vocabulary
 
@@ -34,14 +34,14 @@ async def think(
     """Stream `request`, closing its thinking at the first probe that settles the answer."""
     prober = Prober(backend, request, chain)
 
-    async with MainStream(backend.source.generate(request), chain) as main:
+    async with MainStream(backend.source.generate(remainder(request)), chain) as main:
         while await main.has_more():
             if delta := main.release(prober.is_probe_point):
                 yield prober.attach_report(delta)
                 continue
 
             # A probe point. The main request keeps running, but its tokens are held back meanwhile.
-            probe = await main.while_thinking(prober.ask(main.position, main.engine))
+            probe = await main.probe(prober.ask)
             if probe is None or not prober.is_settled_by(probe):
                 continue
             if await main.keeps_thinking_for(probe.cost + _MARGIN_TOKENS):
@@ -111,10 +111,11 @@ class AdaptiveLoop:
             if not (reason := self._why_no_early_exit(request)):
                 chain = Chain(self._backend.vocabulary, request.core.prompt_token_ids)
                 if not chain.is_over:
+                    chain.extend(request.progress.token_ids if request.progress else ())
                     return think(self._backend, request, chain)
                 reason = "its prompt switches thinking off"
             self._log_once(reason)
-        return self._backend.source.generate(request)
+        return self._backend.source.generate(remainder(request))
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

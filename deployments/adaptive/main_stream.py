@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Self, TypeVar
 
+from cluster.messages import Probe
 from cluster.stream import Delta
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.splice import split
 
 T = TypeVar("T")
+
+_PROBE_ATTEMPTS = 3
+_STALL_S = 1
 
 
 class MainStream:
@@ -23,10 +28,12 @@ class MainStream:
         self._chain = chain
         self._held: deque[Delta] = deque()
         self._changed = asyncio.Event()
-        self.position = 0
+        self.position = len(chain.token_ids)
         """How many tokens have been released to the client."""
         self.engine: str | None = None
         """The engine that runs the request now, and so holds its KV cache."""
+        self._sent_as: str | None = None
+        self._heard_at = 0.0
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
@@ -65,6 +72,23 @@ class MainStream:
         self.position += size
         return self._held.popleft()
 
+    async def probe(self, ask: Callable[[int, str | None], Awaitable[Probe]]) -> Probe | None:
+        """Probe at `position`, unless the thinking ends first.
+
+        A probe that failed along with its engine is sent again, so a fault does not move the exit.
+        """
+        for _ in range(_PROBE_ATTEMPTS):
+            sent_as, asked_at = self._sent_as, time.monotonic()
+            probe = await self.while_thinking(ask(self.position, self.engine))
+            if probe is None or not probe.failed:
+                break
+            now = time.monotonic()
+            had_stalled = now - self._heard_at > max(_STALL_S, (now - asked_at) / 2)
+            await self.keeps_thinking_for(self.held_tokens + 1)
+            if self._sent_as == sent_as and not had_stalled:
+                break
+        return probe
+
     async def while_thinking(self, work: Awaitable[T]) -> T | None:
         """The result of `work`. If the thinking ends first, cancel `work` and return None."""
         task = asyncio.ensure_future(work)
@@ -85,7 +109,8 @@ class MainStream:
     async def _read(self) -> None:
         async with aclosing(self._stream) as stream:
             async for delta in stream:
-                self.engine = delta.engine
+                self.engine, self._sent_as = delta.engine, delta.output.request_id
+                self._heard_at = time.monotonic()
                 self._chain.extend(delta.output.new_token_ids)
                 self._chain.is_over |= delta.output.finished
                 self._held.append(delta)

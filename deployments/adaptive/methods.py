@@ -6,28 +6,12 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean
 from typing import ClassVar
 
-from cluster.messages import LoopOptions
+from cluster.messages import LoopOptions, Probe
 from deployments.adaptive.answers import BOX, asks_for_box, same_answer
-
-
-@dataclass(frozen=True, slots=True)
-class Probe:
-    """What the model wrote when it was asked for its answer partway through its thinking."""
-
-    position: int
-    """How many output tokens came before the probe."""
-    cost: int
-    """How many tokens the reply took."""
-    text: str = ""
-    answer: str = ""
-    """Empty if the probe failed, or found nothing that could be an answer."""
-    logprobs: tuple[float, ...] = ()
-    closed_thinking: bool = False
 
 
 class Method(ABC):

@@ -49,6 +49,10 @@ class Prober:
         self._max_tokens = min(request.core.sampling_params.max_tokens, self._context_left)
         self._last_sent_report: LoopReport | None = None
         self.report = LoopReport()
+        for report in request.progress.reports if request.progress else ():
+            self.report = report
+            if (probe := report.last_probe) and probe.position > self._schedule.last_at:
+                self._schedule.record(probe)
 
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""
@@ -72,8 +76,11 @@ class Prober:
             async with asyncio.timeout(self._backend.probe_timeout_s):
                 return await self._read_reply(request, position, reply)
         except Exception as error:  # Whatever went wrong, the main request is still good.
-            logger.warning("Probe %s failed: %r", request.id, error)
-            return Probe(position, cost=len(reply))
+            # An engine's loss is logged once, by that engine.
+            is_lost = isinstance(error, GenerationFailed) and error.kind == "unavailable"
+            level = logging.DEBUG if is_lost else logging.WARNING
+            logger.log(level, "Probe %s failed: %r", request.id, error)
+            return Probe(position, cost=len(reply), failed=True)
         finally:
             self.report = replace(
                 self.report,
@@ -85,7 +92,8 @@ class Prober:
     def is_settled_by(self, probe: Probe) -> bool:
         self._schedule.record(probe)
         probes = self._schedule.probes
-        self.report = replace(self.report, confidence=float(self._method.confidence(probes)))
+        confidence = float(self._method.confidence(probes))
+        self.report = replace(self.report, confidence=confidence, last_probe=probe)
         return self._method.is_settled(probes)
 
     def note_exit(self, discarded_tokens: int) -> None:
@@ -108,7 +116,8 @@ class Prober:
             detokenize=False,
         )
         tokens = [*self._chain.token_ids[:position], *self._suffix]
-        probe = self._request.continued(f"{self._request.id}-probe-{position}", tokens)
+        probe_id = f"{self._request.id}-probe-{self.report.probes}"
+        probe = self._request.continued(probe_id, tokens)
         core = msgspec.structs.replace(probe.core, sampling_params=params)
         return replace(probe, core=core, lane=Lane.PROBE, engine=engine, adaptive=None)
 
@@ -121,7 +130,7 @@ class Prober:
             async for delta in stream:
                 output = delta.output
                 if output.finish_reason in (FinishReason.ABORT, FinishReason.ERROR):
-                    raise GenerationFailed(f"finished with {output.finish_reason}")
+                    raise GenerationFailed(f"finished with {output.finish_reason}", "internal")
                 for row, token_id in enumerate(output.new_token_ids):
                     reply.append((token_id, float(output.new_logprobs.logprobs[row, 0])))
                     probe = self._parse_reply(position, reply)

@@ -31,6 +31,13 @@ def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
     return replace(delta, output=head), replace(delta, output=rest)
 
 
+def remainder(request: GenerationRequest) -> GenerationRequest:
+    """The request for what the client has yet to get. That is all of it, unless the loop moved."""
+    if request.progress is None:
+        return request
+    return replace(request.continued(request.id, request.progress.token_ids), failover="loop_lost")
+
+
 def continuation(
     request: GenerationRequest, delivered: Sequence[int], engine: str | None
 ) -> GenerationRequest:

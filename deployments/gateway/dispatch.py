@@ -3,15 +3,30 @@
 import itertools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+from cluster.messages import LoopProgress, LoopReport
 from cluster.routing.choice import Load, least_loaded
-from cluster.routing.failover import with_failover
+from cluster.routing.failover import MAX_ATTEMPTS, with_failover
 from cluster.stream import Delta, GenerationRequest, TokenSource
-from cluster.transport.fleet import Fleet
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Peer
+
+
+@dataclass
+class _Stream:
+    request: GenerationRequest
+    reports: list[LoopReport] = field(default_factory=list)
+    link: tuple[Member, Peer[TokenSource]] | None = None
+    deaths: int = 0
 
 
 class Dispatcher:
-    """If no AdaptiveCompute replica is up, a request is served without the loop."""
+    """If its AdaptiveCompute replica is lost, a request's loop resumes on another.
+
+    It goes on without the loop if no replica is up, or once two have died under it.
+    """
 
     def __init__(
         self, engines: TokenSource, adaptive: Fleet[TokenSource], config_hash: str = ""
@@ -25,18 +40,46 @@ class Dispatcher:
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if request.adaptive is None:
             return self._engines.generate(request)
-        return with_failover(request, self._through_the_loop, self._engines.generate)
+        stream = _Stream(request)
+        first, again = partial(self._attempt, stream), partial(self._attempt_again, stream)
+        return with_failover(request, first, again, MAX_ATTEMPTS)
 
     def loop_replicas(self) -> list[str]:
         running = (m for m in self._adaptive.listed.values() if m.id in self._adaptive.linked)
         return [member.id for member in running if member.config_hash == self._config_hash]
 
-    async def _through_the_loop(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        if not (replicas := self.loop_replicas()):
-            return
-        replica = least_loaded(replicas, self._sent.tokens.__getitem__, next(self._turns))
-        _, peer = self._adaptive.linked[replica]
+    async def _attempt(
+        self, stream: _Stream, rest: GenerationRequest
+    ) -> AsyncGenerator[Delta, None]:
+        fleet = self._adaptive
+        await fleet.wait_until(lambda: not fleet.relinking or self.loop_replicas())
+        if (replicas := self.loop_replicas()) and stream.deaths < 2:
+            replica = least_loaded(replicas, self._sent.tokens.__getitem__, next(self._turns))
+            _, peer = stream.link = fleet.linked[replica]
+            deltas = peer.stream(TokenSource.generate, _for_the_loop(stream, rest))
+        else:
+            replica, deltas = "", self._engines.generate(rest)
         with self._sent.add(replica, 0):
-            async with aclosing(peer.stream(TokenSource.generate, request)) as deltas:
+            async with aclosing(deltas):
                 async for delta in deltas:
+                    if delta.report:
+                        stream.reports.append(delta.report)
                     yield delta
+
+    async def _attempt_again(
+        self, stream: _Stream, rest: GenerationRequest
+    ) -> AsyncGenerator[Delta, None]:
+        if stream.link:
+            stream.deaths += await self._adaptive.has_died(*stream.link)
+        async with aclosing(self._attempt(stream, replace(rest, failover="loop_lost"))) as deltas:
+            async for delta in deltas:
+                yield delta
+
+
+def _for_the_loop(stream: _Stream, rest: GenerationRequest) -> GenerationRequest:
+    """The loop must know which tokens are the prompt, and which it has already delivered."""
+    prompt_length = len(stream.request.core.prompt_token_ids or ())
+    if not (delivered := (rest.core.prompt_token_ids or [])[prompt_length:]):
+        return rest
+    progress = LoopProgress(delivered, list(stream.reports))
+    return replace(stream.request.continued(rest.id, []), progress=progress)
