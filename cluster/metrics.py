@@ -1,16 +1,20 @@
-"""Our Prometheus series. The Engines keep them all, so every Gateway's `/metrics` is the same."""
+"""The Engines' Prometheus series, and the page that joins them with the Gateways'."""
 
 from collections import Counter as Tally
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
+from typing import TypeVar, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from cluster.messages import AdaptiveOutcome
+from cluster.messages import AdaptiveOutcome, FailoverCause
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import SchedulerStatus
+
+_Replica = TypeVar("_Replica")
+_Replies = Mapping[_Replica, list[Metric] | BaseException]
 
 _PROBE_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -41,6 +45,11 @@ class AdaptiveMetrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"thinkserve_adaptive_{name}", meaning, labels, registry=self.registry)
+
+
+def vllm_metrics() -> list[Metric]:
+    """The series that vLLM keeps in this process."""
+    return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
 
 
 def scheduler_metrics(status: SchedulerStatus, seconds_since_answer: float) -> list[Metric]:
@@ -79,6 +88,11 @@ def ubatch_metrics(rows: Iterable[tuple[int, str, int]]) -> list[Metric]:
     ]
 
 
+def failover_metric(by_cause: Mapping[str, int]) -> Metric:
+    tally = Tally({cause: by_cause.get(cause, 0) for cause in get_args(FailoverCause)})
+    return _tallied("failovers", "Streams that this rank took over, by cause.", "cause", tally)
+
+
 def _tallied(name: str, meaning: str, label: str, tally: Tally[str]) -> Metric:
     family = CounterMetricFamily(f"thinkserve_{name}", meaning, labels=[label])
     for value, count in tally.items():
@@ -86,15 +100,33 @@ def _tallied(name: str, meaning: str, label: str, tally: Tally[str]) -> Metric:
     return family
 
 
-def exposition(replies: Mapping[Member, list[Metric] | BaseException]) -> bytes:
-    """All ranks' series as one Prometheus page, labelled `group` and `rank`."""
-    up = GaugeMetricFamily(
-        "thinkserve_engine_up", "Whether the rank answered this scrape.", labels=["group", "rank"]
+def exposition(replies: _Replies[Member], gateways: _Replies[str] | None = None) -> bytes:
+    """One Prometheus page: ranks' series labelled `group` and `rank`, and Gateways' `gateway`.
+
+    Series are not summed over replicas, because the sum would fall whenever a replica ends.
+    """
+    merged: dict[str, Metric] = {}
+    by_rank = [((member.group, str(member.rank)), reply) for member, reply in replies.items()]
+    by_gateway = [((name,), reply) for name, reply in (gateways or {}).items()]
+    _merge(merged, "engine", "rank", ("group", "rank"), by_rank)
+    _merge(merged, "gateway", "Gateway", ("gateway",), by_gateway)
+    return generate_latest(_Collected(merged.values()))
+
+
+def _merge(
+    merged: dict[str, Metric],
+    deployment: str,
+    noun: str,
+    labels: tuple[str, ...],
+    replies: Iterable[tuple[tuple[str, ...], list[Metric] | BaseException]],
+) -> None:
+    name = f"thinkserve_{deployment}_up"
+    merged[name] = up = GaugeMetricFamily(
+        name, f"Whether the {noun} answered this scrape.", labels=labels
     )
-    merged: dict[str, Metric] = {up.name: up}
-    for member, families in replies.items():
-        place = {"group": member.group, "rank": str(member.rank)}
-        up.add_metric(list(place.values()), isinstance(families, list))
+    for values, families in replies:
+        place = dict(zip(labels, values, strict=True))
+        up.add_metric(values, isinstance(families, list))
         for family in families if isinstance(families, list) else ():
             if family.name not in merged:
                 merged[family.name] = copy(family)
@@ -104,7 +136,6 @@ def exposition(replies: Mapping[Member, list[Metric] | BaseException]) -> bytes:
                 for sample in family.samples
                 if not sample.name.endswith("_created")
             ]
-    return generate_latest(_Collected(merged.values()))
 
 
 @dataclass(frozen=True)

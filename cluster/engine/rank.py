@@ -2,11 +2,11 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from prometheus_client import REGISTRY
 from prometheus_client.core import Metric
 from ray import cloudpickle
 from vllm import envs
@@ -44,6 +44,7 @@ class Rank:
         )
         self._vllm_stats.log_engine_initialized()
         self._adaptive = metrics.AdaptiveMetrics()
+        self._failovers: Counter[str] = Counter()
         self._ubatch_steps: list[tuple[int, str, int]] = []
         self._counts_steps = True
         # The core keeps a version and its settings, but not who issued them.
@@ -101,10 +102,11 @@ class Rank:
         with suppress(TimeoutError):  # During a long step, the scrape gets the last values.
             await asyncio.wait_for(self.read_counters(), _FRESH_METRICS_WAIT_S)
         return [
-            *(family for family in REGISTRY.collect() if family.name.startswith("vllm:")),
+            *metrics.vllm_metrics(),
             *self._adaptive.registry.collect(),
             *metrics.scheduler_metrics(self.status, time.monotonic() - self._answered_at),
             *metrics.ubatch_metrics(self._ubatch_steps),
+            metrics.failover_metric(self._failovers),
         ]
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
@@ -113,6 +115,8 @@ class Rank:
                 self._vllm_stats.record(None, entry, engine_idx=self._index)
             elif isinstance(entry, AdaptiveOutcome):
                 self._adaptive.record(entry)
+            elif isinstance(entry, Failover):
+                self._failovers[entry.cause] += 1
             elif isinstance(entry, Rejection):
                 self._vllm_stats.record_admission_rejection(entry.reason)
 

@@ -1,16 +1,22 @@
 """Put a Gateway's parts together. Nothing here needs Ray to be running."""
 
 import argparse
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+from fastapi import FastAPI
 from starlette.types import ASGIApp
 from vllm import envs
 
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.gateway.http.guard import Guard
+from deployments.gateway.http.keep_alive import DEFAULT_INTERVAL_S, KeepAlive
 from deployments.gateway.http.operator_app import build_operator_app
+from deployments.gateway.http.reporting.access_log import AccessLog
+from deployments.gateway.http.reporting.observer import Observer
+from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.openai.app import build_openai_app
 from deployments.gateway.openai.front_end import FrontEnd
 from deployments.gateway.openai.usage import UsageReporter
@@ -30,16 +36,29 @@ async def assemble(
     pool: EnginePool,
     controller: Any,
     admin_key: str,
+    peers: Peers | None = None,
 ) -> Assembly:
     """`args` are vLLM's options, and `controller` is a Serve handle. Waits for the first engine."""
+    peers = peers or Peers()
     usage = UsageReporter(pool)
     openai_app = await build_openai_app(args, settings, source, pool, usage)
     guard = Guard(
         openai_app,
-        build_operator_app(pool, usage, controller, settings.cluster.ack_timeout_s),
+        build_operator_app(pool, usage, controller, settings.cluster.ack_timeout_s, peers),
         api_keys=[key for key in args.api_key or [envs.VLLM_API_KEY] if key],
         admin_key=admin_key,
         max_body_bytes=settings.gateway.max_body_bytes,
         limits=settings.gateway,
     )
-    return Assembly(guard, openai_app.state.engine_client)
+    observed = Observer(guard, [peers.own.record, AccessLog(args).record])
+    interval_s = _take_over_keep_alive(openai_app, settings)
+    app = KeepAlive(observed, interval_s) if interval_s else observed
+    return Assembly(app, openai_app.state.engine_client)
+
+
+def _take_over_keep_alive(openai_app: FastAPI, settings: Settings) -> float:
+    """Turn vLLM's own comments off, and return its interval. It is 0 only if the user gave 0."""
+    args = openai_app.state.args = copy(openai_app.state.args)
+    interval_s, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
+    is_given = settings.engine.get("sse_keep_alive_interval") is not None
+    return interval_s or (0 if is_given else DEFAULT_INTERVAL_S)

@@ -99,3 +99,32 @@ spec:
           annotations:
             summary: thinkserve in {{ $labels.namespace }} keeps answering 503 because its queue is full.
             description: Add groups, or raise gateway.max_requests if longer waits are acceptable.
+
+        # A stream that fails has status 200, so the errors do not come from http_requests_total.
+        # Clients' own mistakes count on neither side, or a flood of them would hide an outage.
+        - alert: ThinkserveRequestsFailing
+          expr: |
+            sum by (namespace) (rate(thinkserve_request_errors_total{job="thinkserve", kind=~"unavailable|internal"}[2m]))
+            /
+            sum by (namespace) (rate(http_requests_total{job="thinkserve", status!="4xx", handler!~"/admin/.*"}[2m]))
+            > 0.05
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the requests in {{ $labels.namespace }} fail."
+            description: The dashboard gives the kind. Unavailable means no group or a full queue; for internal, read the Gateway and Engine logs.
+
+        - alert: ThinkserveFatalRequest
+          expr: sum by (namespace) (increase(thinkserve_request_errors_total{job="thinkserve", kind="fatal"}[15m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: A request in {{ $labels.namespace }} was present at two engine deaths.
+            description: It may be what kills them. The Engine logs give each cause, and the access log gives the client.
+
+        - alert: ThinkserveGatewayDown
+          expr: thinkserve_gateway_up{job="thinkserve"} == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: Gateway {{ $labels.gateway }} does not answer.
+            description: Serve lists it, but another Gateway cannot reach it, so its errors are not counted. Check its node and the network.

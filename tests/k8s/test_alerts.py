@@ -13,6 +13,8 @@ PROBE_TOKENS = "thinkserve_adaptive_probe_tokens_total"
 GENERATED = "vllm:generation_tokens_total"
 LATENCY = "thinkserve_adaptive_probe_latency_seconds_bucket"
 REJECTED = "vllm:admission_rejections_total"
+ERRORS = "thinkserve_request_errors_total"
+GATEWAY_UP = "thinkserve_gateway_up"
 
 
 def series(name, values, **labels):
@@ -36,6 +38,16 @@ def latencies(slow_percent):
     return [series(LATENCY, values, le=bound) for bound, values in counts.items()]
 
 
+def requests(status, values):
+    return [series("http_requests_total", values, status=status, handler="/v1/completions")]
+
+
+def errors(kind, values):
+    return [series(ERRORS, values, kind=kind)]
+
+
+ANSWERED = requests("2xx", "0+100x30")
+REFUSED = requests("4xx", "0+9000x30") + errors("invalid", "0+9000x30")
 SCRAPED = [series("up", "1x30")]
 GENERATING = group(GENERATED, "a", "0+500x30", "0+500x30")
 A = {"namespace": "prod", "instance": "old", "group": "a"}
@@ -85,6 +97,26 @@ CASES = [
     ("ProbesSlow", "one in twenty", latencies(slow_percent=5), None),
     ("RejectingRequests", "steadily", [series(REJECTED, "0+5x30")], PROD),
     ("RejectingRequests", "one burst", [series(REJECTED, "0x28 50 50")], None),
+    (
+        "RequestsFailing",
+        "no group",
+        requests("5xx", "0+9x30") + errors("unavailable", "0+9x30"),
+        PROD,
+    ),
+    ("RequestsFailing", "inside streams", ANSWERED + errors("internal", "0+10x30"), PROD),
+    ("RequestsFailing", "under refusals", ANSWERED + REFUSED + errors("internal", "0+10x30"), PROD),
+    ("RequestsFailing", "2%", ANSWERED + errors("internal", "0+2x30"), None),
+    ("RequestsFailing", "clients' mistakes", ANSWERED + REFUSED, None),
+    ("RequestsFailing", "one burst", ANSWERED + errors("unavailable", "0x26 90x3"), None),
+    ("FatalRequest", "lately", errors("fatal", "0x25 1x4"), PROD),
+    ("FatalRequest", "long ago", errors("fatal", "0x5 1x24"), None),
+    (
+        "GatewayDown",
+        "silent",
+        [series(GATEWAY_UP, "0x30", gateway="g")],
+        PROD | {"instance": "old", "job": "thinkserve", "gateway": "g"},
+    ),
+    ("GatewayDown", "one missed scrape", [series(GATEWAY_UP, "1x29 0", gateway="g")], None),
 ]
 
 

@@ -105,6 +105,7 @@ def prometheus(_shared_server, tmp_path_factory):
         think_and_exit_early(_shared_server)
         for counter in RAISED_BY_THE_REQUEST:
             prometheus.wait_for(f"sum(increase({counter}[10m])) > 0")
+        prometheus.wait_for("rate(http_requests_total[10m])")
         prometheus.hold_at_a_whole_scrape()
         yield prometheus
 
@@ -150,7 +151,7 @@ def test_prometheus_evaluates_every_alert_and_none_fires_on_a_healthy_deployment
     assert states == dict.fromkeys(monitoring.alerts(), ("ok", False))
 
 
-@pytest.mark.parametrize("alert", ["NotScraped", "Down", "RankDown", "RankBehind"])
+@pytest.mark.parametrize("alert", ["NotScraped", "Down", "RankDown", "RankBehind", "GatewayDown"])
 def test_a_healthy_deployment_does_not_even_meet_the_condition(prometheus, alert):
     assert prometheus.rows(monitoring.alerts()[f"Thinkserve{alert}"]) == []
 

@@ -13,14 +13,20 @@ from cluster.services import EngineService
 from cluster.transport.handle import Handle
 from deployments.gateway.http import live_resources
 from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.openai.usage import UsageReporter
 
 _SCRAPE_TIMEOUT_S = 5
 
 
 def build_operator_app(
-    pool: EnginePool, usage: UsageReporter, controller: Any, ack_timeout_s: float
+    pool: EnginePool,
+    usage: UsageReporter,
+    controller: Any,
+    ack_timeout_s: float,
+    peers: Peers | None = None,
 ) -> FastAPI:
+    gateways = peers or Peers()
     app = FastAPI(openapi_url=None)
 
     @app.get("/health")
@@ -30,8 +36,11 @@ def build_operator_app(
     @app.get("/metrics")
     async def metrics() -> Response:
         usage.flush()
-        replies = await pool.call_all(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S)
-        page = await asyncio.to_thread(exposition, replies)
+        by_rank, by_gateway = await asyncio.gather(
+            pool.call_all(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S),
+            gateways.metrics(_SCRAPE_TIMEOUT_S),
+        )
+        page = await asyncio.to_thread(exposition, by_rank, by_gateway)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/admin/prefix-cache/reset")

@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.config import resolve
+from deployments.gateway.openai import failures
 from deployments.gateway.openai.extensions import Extensions
 from deployments.gateway.openai.front_end import FrontEnd
 from deployments.gateway.openai.pacing import ChunkBudget
@@ -38,11 +39,12 @@ async def build_openai_app(
     chunks = ChunkBudget(settings.gateway.chunks_per_s)
     front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
     app = build_app(args, _TASKS, config.model_config)
-    # vLLM's HTTP series would describe one Gateway only. Serve's proxy counts HTTP requests.
+    # `http/reporting/` keeps the HTTP series, as it also sees what is refused before this app.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
-    app.middleware_stack = None  # Built already. Starlette builds it again on first use.
     app.state.server = SimpleNamespace(should_exit=False)
     await init_app_state(front_end, app.state, args, _TASKS)
+    failures.install(app)
+    app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
     has_markers = config.reasoning_config is not None and config.reasoning_config.enabled
     options = partial(resolve, settings.adaptive_compute, model=args.model, has_markers=has_markers)

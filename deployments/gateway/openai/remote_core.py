@@ -8,10 +8,10 @@ from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
+from deployments.gateway.openai.failures import engine_failure, request_error
 from deployments.gateway.openai.request_context import CONTEXT_KEY, Choice, RequestContext
 
 logger = logging.getLogger("ray.serve")
@@ -62,7 +62,10 @@ class RemoteCore:
         try:
             async with aclosing(self._source.generate(request)) as deltas:
                 async for delta in deltas:
-                    delta.output.request_id = request_id
+                    output = delta.output
+                    if output.error is not None:
+                        raise engine_failure(output.error)
+                    output.request_id = request_id
                     choice.engine = delta.engine
                     choice.report = delta.report or choice.report
                     self._deliver(delta)
@@ -90,7 +93,6 @@ def _unpack_context(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]
 
 
 def _failed(request_id: str, failure: GenerationFailed) -> Delta:
-    code = "validation_error" if failure.kind == "invalid" else failure.kind
-    error = RequestError(code, failure.message, retryable=failure.kind == "unavailable")
+    error = request_error(failure)
     output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
     return Delta(output, engine="", timestamp=0)

@@ -75,7 +75,7 @@ def _letter():
 
 
 @asynccontextmanager
-async def gateway(settings=None, engines=1, engine_class=LetterEngine, **options):
+async def gateway(settings=None, engines=1, engine_class=LetterEngine, peers=None, **options):
     """`settings` are ours, by section, and `options` are vLLM's."""
     # Building a config writes into `args`, whose defaults the parser shares between calls.
     args = deepcopy(vllm_options.parse({"model": tiny_dense(), **options}))
@@ -85,7 +85,7 @@ async def gateway(settings=None, engines=1, engine_class=LetterEngine, **options
     for rank in ranks:
         rank.running.set()
     pool = EnginePool(await replicas.fleet())
-    parts = await assemble(args, Settings(**settings or {}), pool, pool, None, ADMIN_KEY)
+    parts = await assemble(args, Settings(**settings or {}), pool, pool, None, ADMIN_KEY, peers)
 
     listener = socket.create_server(("127.0.0.1", 0))
     server = uvicorn.Server(uvicorn.Config(parts.app, interface="asgi3", log_config=None))

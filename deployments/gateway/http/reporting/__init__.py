@@ -1,0 +1,1 @@
+"""What became of each HTTP request: Prometheus series and the access log."""

@@ -1,0 +1,74 @@
+"""The Prometheus series of one Gateway. It keeps them itself, as it outlives the engines."""
+
+from http import HTTPMethod
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter
+from prometheus_client.core import Metric
+from prometheus_fastapi_instrumentator import metrics as instrumentator
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+
+from cluster.metrics import vllm_metrics
+from cluster.stream import FailureKind
+from deployments.gateway.http.reporting.observer import Outcome
+from deployments.gateway.http.routes import App, Route, route_for
+
+_NOT_COUNTED = ("/health", "/metrics")  # As in `vllm serve`.
+_METHODS = frozenset(HTTPMethod)
+
+
+class GatewaySeries:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        # `vllm serve` gets its `http_*` series from this same call.
+        count_http = instrumentator.default(registry=self._registry)
+        assert count_http is not None  # It is None only if the registry has them already.
+        self._count_http = count_http
+        self._aborts = Counter(
+            "thinkserve_request_aborts",
+            "API requests whose client left before the reply was complete.",
+            registry=self._registry,
+        )
+        self._errors = Counter(
+            "thinkserve_request_errors",
+            "API requests that ended in an error status or an error event, by kind.",
+            ["kind"],
+            registry=self._registry,
+        )
+        for kind in get_args(FailureKind):
+            self._errors.labels(kind)
+
+    def record(self, outcome: Outcome) -> None:
+        route = route_for(get_route_path(outcome.scope))
+        if (handler := _handler(route)) in _NOT_COUNTED:
+            return
+        method = outcome.scope["method"]
+        info = instrumentator.Info(
+            Request(outcome.scope),
+            Response(headers=Headers(raw=list(outcome.headers))),
+            method=method if method in _METHODS else "other",
+            modified_handler=handler,
+            modified_status=f"{outcome.status // 100}xx",
+            modified_duration=outcome.seconds,
+        )
+        self._count_http(info)
+        if route is None or route.app is App.OPERATOR:
+            return
+        if outcome.aborted:
+            self._aborts.inc()
+        if outcome.error:
+            self._errors.labels(outcome.error).inc()
+
+    async def metrics(self) -> list[Metric]:
+        """vLLM's series in this process are those of its tool parsers and its renderer."""
+        return [*self._registry.collect(), *vllm_metrics()]
+
+
+def _handler(route: Route | None) -> str:
+    """The route's template, never the path itself, which a client chooses."""
+    if route is None:
+        return "none"
+    return route.path.replace("[^/]+", "{response_id}").replace(".*", "{path}")

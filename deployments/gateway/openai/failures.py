@@ -1,0 +1,108 @@
+"""How a failed generation reaches its client: the same on every route, and with no traceback."""
+
+import json
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from openai.types.responses import ResponseErrorEvent
+from vllm.entrypoints.openai.responses import protocol as responses_protocol
+from vllm.entrypoints.openai.responses import serving as responses_serving
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import GenerationError
+from vllm.outputs import RequestError
+
+from cluster.stream import FailureKind, GenerationFailed
+
+_STATUSES: dict[FailureKind, HTTPStatus] = {
+    "invalid": HTTPStatus.BAD_REQUEST,
+    # Clients and load balancers retry a 5xx, which would carry the request to another group.
+    "fatal": HTTPStatus.UNPROCESSABLE_ENTITY,
+    "internal": HTTPStatus.INTERNAL_SERVER_ERROR,
+    "unavailable": HTTPStatus.SERVICE_UNAVAILABLE,
+}
+_TYPES = {
+    _STATUSES["invalid"]: "BadRequestError",
+    _STATUSES["fatal"]: "FatalRequestError",
+    _STATUSES["internal"]: "InternalServerError",
+    _STATUSES["unavailable"]: "ServiceUnavailableError",
+}
+
+
+def kind_of(status: int, error_type: str = "") -> FailureKind:
+    """The kind of any error that a client was sent."""
+    if error_type == _TYPES[_STATUSES["fatal"]]:
+        return "fatal"
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return "unavailable"
+    return "invalid" if 400 <= status < 500 else "internal"
+
+
+def request_error(failure: GenerationFailed) -> RequestError:
+    return _RequestError(failure.kind, failure.message, status=_STATUSES[failure.kind])
+
+
+def engine_failure(error: RequestError) -> GenerationFailed:
+    """An engine core's refusal of one request, as a failure of ours."""
+    if error.code == "validation_error":
+        return GenerationFailed(error.message, "invalid")
+    return GenerationFailed(error.message, "unavailable" if error.retryable else "internal")
+
+
+def install(app: FastAPI) -> None:
+    """vLLM words a `GenerationError` in four places, each in its own way."""
+    state = app.state
+    app.exception_handler(GenerationError)(_plain_reply)
+    state.openai_serving_chat.create_error_response = _chat_error
+    state.openai_serving_completion._convert_generation_error_to_streaming_response = _error_json
+    state.openai_serving_responses._convert_generation_error_to_streaming_response = _error_event
+    # vLLM checks its error against this union, which has no error event, and so breaks the stream.
+    responses_serving.StreamingResponsesResponse = (
+        responses_protocol.StreamingResponsesResponse | ResponseErrorEvent
+    )
+
+
+@dataclass(frozen=True)
+class _RequestError(RequestError):
+    status: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR
+
+    def to_exception(self) -> GenerationError:
+        """vLLM's streams log a traceback for an exception of any other class."""
+        error = GenerationError(self.message)
+        error.status_code = self.status
+        return error
+
+
+def _body(error: GenerationError) -> dict[str, Any]:
+    status = error.status_code
+    return create_error_response(str(error), _TYPES[status], status).model_dump()
+
+
+async def _plain_reply(_: Request, error: GenerationError) -> JSONResponse:
+    return JSONResponse(_body(error), error.status_code)
+
+
+def _chat_error(
+    message: str | Exception,
+    err_type: str = "BadRequestError",
+    status_code: HTTPStatus = HTTPStatus.BAD_REQUEST,
+    param: str | None = None,
+) -> ErrorResponse:
+    """The chat stream calls each `GenerationError` an internal error, whatever its status."""
+    if err_type == "InternalServerError":
+        err_type = _TYPES.get(status_code, err_type)
+    return create_error_response(message, err_type, status_code, param)
+
+
+def _error_json(error: GenerationError) -> str:
+    return json.dumps(_body(error))
+
+
+def _error_event(error: GenerationError) -> str:
+    """The Responses API's event. The `openai` client raises only if it also has an `error`."""
+    body = _body(error)
+    event = {"type": "error", "code": body["error"]["type"], "message": body["error"]["message"]}
+    return json.dumps(event | {"sequence_number": 0} | body)
