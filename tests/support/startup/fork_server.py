@@ -85,6 +85,9 @@ def become(fds, words, environment, cwd, path, fd_numbers):
     for fd, number in zip(out_of_the_way, fd_numbers, strict=True):
         os.dup2(fd, number)
         os.close(fd)
+    # The library finds room for titles only while the environment is unchanged. Ray has its own.
+    if "default_worker.py" not in words[0]:
+        setproctitle.setproctitle(f"fork: {' '.join(words)}")
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -102,7 +105,6 @@ def become(fds, words, environment, cwd, path, fd_numbers):
 
     while words[0] in ("-B", "-u"):
         words = words[1:]
-    setproctitle.setproctitle(f"fork: {' '.join(words)}")
     if words[0] == "-c":
         sys.path[:], sys.argv = ["", *path], ["-c", *words[2:]]
         del sys.modules["__main__"].__file__
@@ -117,7 +119,6 @@ def become(fds, words, environment, cwd, path, fd_numbers):
 
 if __name__ == "__main__":
     os.chdir("/")
-    setproctitle.getproctitle()  # It finds its room only while the environment is unchanged.
     os.environ.update(_VARIABLES)
     gc.disable()
     for module in PRELOADED:
