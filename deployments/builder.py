@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve import Application
 
 from deployments import admin_key
-from deployments.local import loopback, ray_tuning
+from deployments.local import driver, loopback, ray_tuning
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, load_what_is_valid
 from thinkserve.release import versions
@@ -29,6 +29,8 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 def build_or_exit(args: Mapping[str, Any]) -> Application:
     """`build`, but a refusal reaches a terminal with no traceback."""
     in_a_task = ray.is_initialized()
+    if not in_a_task and _command()[:2] == ["serve", "run"]:
+        driver.adopt_serve_run()
     try:
         return build(args, owns_serve=_is_plain_serve_run())
     except SettingsError as error:
@@ -55,7 +57,7 @@ def build(
     _announce(plan)
     if is_local and not ray.is_initialized():
         _start_serve(plan, owns_serve)
-    return graph.bind(plan, key, is_local)
+    return graph.bind(plan, key)
 
 
 def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
@@ -143,6 +145,9 @@ def _start_serve(plan: "Plan", owns_serve: bool) -> None:
 
 def _is_plain_serve_run() -> bool:
     """Flags of `serve run`, such as a route prefix, need Serve to be started in its usual way."""
-    command = [Path(word).name for word in sys.argv[:3]]
     has_flags = any(word.startswith("-") for word in sys.argv)
-    return command == ["serve", "run", "deployments:app"] and not has_flags
+    return _command() == ["serve", "run", "deployments:app"] and not has_flags
+
+
+def _command() -> list[str]:
+    return [Path(word).name for word in sys.argv[:3]]

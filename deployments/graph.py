@@ -19,15 +19,19 @@ from deployments.plan import Plan
 # cores can hold the whole application.
 _NOMINAL_CPUS = 0.05
 _ADMIN_CALLS = 1024
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 
 
-def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
+def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
+    """The graph is the same on one machine and on a cluster, whatever `is_local` says."""
     spec, settings = plan.spec, plan.settings
     front = settings.gateway
     shared = {
         "graceful_shutdown_timeout_s": spec.settings.drain_timeout_s,
-        # On one machine a start that failed will fail again; on a cluster it may land elsewhere.
-        "max_constructor_retry_count": 1 if is_local else 3,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        # This bounds only a first start or a redeploy. Serve retries a restart for ever.
+        "max_constructor_retry_count": 3,
+        "health_check_period_s": 2,
         "logging_config": {"enable_access_log": False},
     }
 
@@ -36,14 +40,12 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         name=CONTROLLER,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_ADMIN_CALLS,
-        health_check_period_s=2,
         **shared,
     ).bind(spec)
 
     engines = serve.deployment(
         Engine,
         name=ENGINE,
-        health_check_period_s=2,
         health_check_timeout_s=20,
         **_engine_placement(spec),
         **_scaling(spec.ranks, spec.max_ranks, spec.settings),
@@ -55,10 +57,15 @@ def bind(plan: Plan, admin_key: str, is_local: bool) -> Application:
         name=ADAPTIVE_COMPUTE,
         max_surge_percent=100,
         ray_actor_options={"num_cpus": _NOMINAL_CPUS},
-        health_check_period_s=2,
         **_scaling(front.replicas, front.max_replicas, spec.settings),
         **shared,
-    ).bind(settings.adaptive_compute, spec.config_hash, front.streams_per_replica, engines)
+    ).bind(
+        settings.adaptive_compute,
+        spec.config_hash,
+        front.streams_per_replica,
+        engines,
+        spec.settings.failover_wait_s,
+    )
 
     return serve.deployment(
         serve.ingress()(Gateway),
@@ -93,12 +100,16 @@ def _engine_placement(spec: EngineSpec) -> dict[str, Any]:
 def _scaling(least: int, most: int, settings: ClusterSettings) -> dict[str, Any]:
     if most <= least:
         return {"num_replicas": least}
+    # Serve averages the load over this window, which would otherwise outlast a short delay.
+    window_s = min(max(settings.upscale_delay_s, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
     return {
         "autoscaling_config": {
             "min_replicas": least,
             "max_replicas": most,
             "upscale_delay_s": settings.upscale_delay_s,
             "downscale_delay_s": settings.downscale_delay_s,
+            "look_back_period_s": window_s,
+            "metrics_interval_s": window_s / 3,
             "policy": {"policy_function": autoscaling.POLICY},
         }
     }

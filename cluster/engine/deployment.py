@@ -5,23 +5,28 @@ import logging
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 from ray.serve.handle import DeploymentHandle
 from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 
 from cluster import autoscaling
-from cluster.config import EngineSpec
+from cluster.config import ENGINE, EngineSpec
 from cluster.engine import boot, gang
 from cluster.engine.core import Core
+from cluster.engine.drain import wait_until_drained
+from cluster.engine.failed_start import naming_the_cause
 from cluster.engine.rank import Rank
-from cluster.engine.watchdog import watch_steps
+from cluster.engine.watchdog import Stalled, watch_steps
+from cluster.replica import starting
 from cluster.services import ControllerService, EngineService
 from cluster.transport import discovery
-from cluster.transport.fleet import Member
+from cluster.transport.fleet import Fleet, Member
 from cluster.transport.handle import Handle
 from cluster.transport.rpc import Endpoint
 
@@ -30,15 +35,18 @@ logger = logging.getLogger("ray.serve")
 _PROGRESS_PERIOD_S = 15
 _LOAD_PERIOD_S = 0.1
 _SHUTDOWN_TIMEOUT_S = 5
+_FLUSH_S = 0.05
 
 
 class Engine:
     _core: Core | None = None
+    _gang: Fleet[EngineService] | None = None
 
     async def __init__(self, spec: EngineSpec, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         self._spec = spec
         placement = await gang.find_placement()
-        config, client = await self._boot(placement)
+        with starting():
+            config, client = await self._boot(placement)
         gang.forget_arrival()
 
         self._core = Core(client, discovery.replica_id())
@@ -53,6 +61,8 @@ class Engine:
             spec.group_size,
             spec.config_hash,
         )
+        if spec.group_size > 1:
+            self._gang = discovery.follow(ENGINE, placement.group)
         self._supervisor = asyncio.create_task(self._supervise(self._core))
 
         # Serve sends no traffic until this returns, so no request runs with old settings.
@@ -79,13 +89,16 @@ class Engine:
 
     async def __del__(self) -> None:
         """Wait for our requests: they came over links, so Serve does not wait for them."""
-        if self._core is not None:
-            while not self._core.is_idle:  # noqa: ASYNC110
-                await asyncio.sleep(_LOAD_PERIOD_S)
+        if (core := self._core) is not None:
+            await wait_until_drained(lambda: core.is_idle, self._has_all_ranks)
             self._supervisor.cancel()
             self._endpoint.close()
-            await asyncio.to_thread(self._core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
+            await asyncio.to_thread(core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
         _kill_children()
+
+    def _has_all_ranks(self) -> bool:
+        gang = self._gang
+        return gang is None or len(gang.linked) + len(gang.relinking) == self._spec.group_size
 
     async def _boot(self, placement: gang.Placement) -> tuple[Any, Any]:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
@@ -102,16 +115,17 @@ class Engine:
             config = boot.engine_config(self._spec, options)
             boot.check_nodes(config, placement.nodes)
             executor = Executor.get_class(config)
-            return config, EngineCoreClient.make_async_mp_client(config, executor, True)
+            with naming_the_cause(Path(ray._private.worker.global_worker.get_err_file_path())):
+                return config, EngineCoreClient.make_async_mp_client(config, executor, True)
 
         model, began = self._spec.options["model"], time.monotonic()
-        starting = asyncio.create_task(asyncio.to_thread(start))
-        while not starting.done():
+        loading = asyncio.create_task(asyncio.to_thread(start))
+        while not loading.done():
             logger.info(
                 "Rank %d is loading %s (%.0f s).", placement.rank, model, time.monotonic() - began
             )
-            await asyncio.wait([starting], timeout=_PROGRESS_PERIOD_S)
-        return starting.result()
+            await asyncio.wait([loading], timeout=_PROGRESS_PERIOD_S)
+        return loading.result()
 
     async def _supervise(self, core: Core) -> None:
         stall_timeout_s = self._spec.settings.stall_timeout_s
@@ -124,6 +138,10 @@ class Engine:
         except ExceptionGroup as failures:
             cause = failures.exceptions[0]
             logger.error("Rank %d failed; its group restarts. %s", self._member.rank, cause)
+            if failures.subgroup((EngineDeadError, Stalled)):
+                self._endpoint.publish(self._rank.crash_report())
+                self._endpoint.close()
+                await asyncio.sleep(_FLUSH_S)
             # Exit at once: the links close, so streams fail over, and Serve replaces the gang.
             # A failing health check would take three rounds, each with a traceback.
             _kill_children()

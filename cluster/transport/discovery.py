@@ -30,13 +30,17 @@ def metadata_of(member: Member) -> dict[str, Any]:
     return {_METADATA_KEY: member}
 
 
-def follow(deployment: str) -> Fleet[Any]:
-    """A fleet that tracks the running replicas of a deployment of this application."""
+def follow(deployment: str, group: str | None = None) -> Fleet[Any]:
+    """A fleet of the running replicas of a deployment of this application, or of one group.
+
+    The poll outlives a restart of Serve's controller, to which Ray repeats the call.
+    """
     fleet: Fleet[Any] = Fleet()
 
     def update(targets: Any) -> None:
         metadata = (replica.replica_metadata for replica in targets.running_replicas)
-        fleet.update(entry[_METADATA_KEY] for entry in metadata if _METADATA_KEY in entry)
+        members = (entry[_METADATA_KEY] for entry in metadata if _METADATA_KEY in entry)
+        fleet.update(member for member in members if group in (None, member.group))
 
     application = serve.get_replica_context().app_name
     topic = LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(deployment, application)

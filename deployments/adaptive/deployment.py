@@ -7,6 +7,7 @@ from typing import Any
 
 from cluster.autoscaling import report
 from cluster.config import ENGINE
+from cluster.replica import starting
 from cluster.routing.pool import EnginePool
 from cluster.stream import Delta, GenerationRequest, TokenSource
 from cluster.transport import discovery
@@ -24,12 +25,18 @@ class AdaptiveCompute:
     _streams = 0
 
     async def __init__(  # type: ignore[misc]
-        self, settings: AdaptiveSettings, config_hash: str, capacity: int, _engines: object
+        self,
+        settings: AdaptiveSettings,
+        config_hash: str,
+        capacity: int,
+        _engines: object,
+        failover_wait_s: float = 0,
     ) -> None:
         self._config_hash = config_hash
         self._capacity = capacity
-        pool = EnginePool(discovery.follow(ENGINE), config_hash)
-        self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
+        with starting():
+            pool = EnginePool(discovery.follow(ENGINE), config_hash, wait_s=failover_wait_s)
+            self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
         self._endpoint = Endpoint[TokenSource](self)
         await self._endpoint.start(discovery.node_ip())
 

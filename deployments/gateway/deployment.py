@@ -9,12 +9,14 @@ from starlette.types import ASGIApp
 
 from cluster import autoscaling, vllm_options
 from cluster.config import ENGINE, EngineSpec
+from cluster.replica import starting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.assembly import assemble
 from deployments.gateway.dispatch import Dispatcher
+from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.listener import Listener
 from deployments.local import direct
 from deployments.settings import Settings
@@ -31,13 +33,15 @@ class Gateway:
         controller: DeploymentHandle,
         *_reached_over_links: object,
     ) -> None:
-        args = vllm_options.parse(spec.options)
-        pool = EnginePool(discovery.follow(ENGINE), spec.config_hash)
-        adaptive = discovery.follow(ADAPTIVE_COMPUTE)
-        dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
-        key = admin_key.from_environment() or builder_admin_key.get_secret_value()
-        parts = await assemble(args, settings, dispatcher, pool, controller, key)
-        self._app, self._front_end = parts.app, parts.front_end
+        with starting():
+            args = vllm_options.parse(spec.options)
+            wait_s = spec.settings.failover_wait_s
+            pool = EnginePool(discovery.follow(ENGINE), spec.config_hash, wait_s=wait_s)
+            adaptive = discovery.follow(ADAPTIVE_COMPUTE)
+            dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
+            key = admin_key.from_environment() or builder_admin_key.get_secret_value()
+            parts = await assemble(args, settings, dispatcher, pool, controller, key)
+        self._app, self._front_end = Drain(parts.app), parts.front_end
         self._capacity = settings.gateway.streams_per_replica
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
@@ -46,6 +50,13 @@ class Gateway:
     async def check_health(self) -> None:
         """Where `vllm serve` would exit, Serve replaces the replica."""
         await self._front_end.check_health()
+
+    async def drain(self, cut: bool) -> int:
+        """Take no more requests, and return how many are open. With `cut`, end them."""
+        self._app.begin()
+        if cut:
+            self._app.cut()
+        return self._app.open_requests
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve counts only the requests that come through its proxy."""

@@ -55,4 +55,6 @@ def _move_to_private_home() -> None:
 
 if __name__ == "__main__":
     stay_on_this_machine()
+    if [Path(word).name for word in sys.argv[1:3]] == ["serve", "run"]:
+        os.environ.setdefault("RAY_RUNTIME_ENV_HOOK", "deployments.local.driver.runtime_env_hook")
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 from typing import Any
 
 from deployments.problems import Problems, SettingsError
@@ -60,13 +59,15 @@ def _serve(args: argparse.Namespace) -> int:
     from ray import serve
 
     from deployments.builder import build
+    from deployments.local.driver import Driver
 
     problems = Problems()
     application = build(settings_from(args, problems), owns_serve=True, problems=problems)
+    driver = Driver()
     try:
         serve.start()
-        # This must follow the start, because Ray installs its own handler when it starts.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        driver.handle_signals()
+        driver.watch_start()
         serve.run(application, blocking=True)
     except KeyboardInterrupt:
         pass
@@ -74,6 +75,8 @@ def _serve(args: argparse.Namespace) -> int:
         raise UserError(str(error)) from None
     finally:
         serve.shutdown()
+    if driver.failure:
+        raise UserError(driver.failure)
     return 0
 
 

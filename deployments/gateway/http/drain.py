@@ -1,0 +1,89 @@
+"""Before a shutdown: fail the health check, refuse new work, and let open requests finish."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.routes import App, route_for
+
+_LAST_WORDS_S = 1
+"""How long a client that has stopped reading may hold up the error that ends its stream."""
+
+
+class Drain:
+    """Passes everything on until `begin`. Metrics and admin routes stay open after it too."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._has_begun = False
+        self._open: set[asyncio.Timeout] = set()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def begin(self) -> None:
+        self._has_begun = True
+
+    def cut(self) -> None:
+        """End each open request with a 503, or with an error event if it is streaming."""
+        for timeout in self._open:
+            if not timeout.expired():
+                timeout.reschedule(asyncio.get_running_loop().time())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not _is_refused_in_a_drain(scope):
+            await self._app(scope, receive, send)
+        elif self._has_begun:
+            await _SHUTTING_DOWN(scope, receive, send)
+        else:
+            await self._serve_until_cut(scope, receive, send)
+
+    async def _serve_until_cut(self, scope: Scope, receive: Receive, send: Send) -> None:
+        content_type: str | None = None
+        is_complete = False
+        timeout = asyncio.timeout(None)
+
+        async def follow(message: Message) -> None:
+            nonlocal content_type, is_complete
+            if timeout.expired():
+                return  # The guard shields the app, which learns of the end a moment later.
+            await send(message)
+            if message["type"] == "http.response.start":
+                content_type = Headers(raw=message.get("headers", [])).get("content-type", "")
+            else:
+                is_complete = not message.get("more_body")
+
+        try:
+            async with timeout:
+                self._open.add(timeout)
+                await self._app(scope, receive, follow)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WORDS_S):
+                    if content_type is None:
+                        await _SHUTTING_DOWN(scope, receive, send)
+                    elif content_type.startswith("text/event-stream") and not is_complete:
+                        await send({"type": "http.response.body", "body": _LAST_EVENTS})
+        finally:
+            self._open.discard(timeout)
+
+
+def _is_refused_in_a_drain(scope: Scope) -> bool:
+    path = get_route_path(scope)
+    route = route_for(path)
+    return path == "/health" or (route is not None and route.app is App.OPENAI)
+
+
+_SHUTTING_DOWN = error_response(
+    503,
+    "The server is shutting down. Retry the request.",
+    headers={"Retry-After": "1", "Connection": "close"},
+)
+_LAST_EVENTS = b"data: %b\n\ndata: [DONE]\n\n" % _SHUTTING_DOWN.body
