@@ -142,10 +142,11 @@ class EnginePool:
     ) -> AsyncGenerator[Delta, None]:
         lost = stream.member
         assert lost is not None  # Only an attempt that was sent can be lost.
+        survivors = frozenset(self._groups() - {lost.group})
         if await self.fleet.has_died(lost, stream.links[lost.id]):
             crashes = [peer.crash for peer in stream.links.values() if peer.crash]
             on_trial = frozenset(crash.on_trial for crash in crashes if crash.on_trial)
-            death = Death(lost.group, frozenset(self._groups()), bool(crashes), on_trial)
+            death = Death(lost.group, survivors, bool(crashes), on_trial)
             stream.quarantine.record(death, stream.sent_as, stream.has_run)
             rest = replace(rest, failover="engine_died", engine=None)
         else:  # That engine still has the tokens so far in its cache.

@@ -33,7 +33,7 @@ class MainStream:
         self.engine: str | None = None
         """The engine that runs the request now, and so holds its KV cache."""
         self._sent_as: str | None = None
-        self._heard_at = 0.0
+        self._longest_pause_s = 0.0
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
@@ -78,13 +78,13 @@ class MainStream:
         A probe that failed along with its engine is sent again, so a fault does not move the exit.
         """
         for _ in range(_PROBE_ATTEMPTS):
-            sent_as, asked_at = self._sent_as, time.monotonic()
+            sent_as, asked_at, self._longest_pause_s = self._sent_as, time.monotonic(), 0
             probe = await self.while_thinking(ask(self.position, self.engine))
             if probe is None or not probe.failed:
                 break
-            now = time.monotonic()
-            had_stalled = now - self._heard_at > max(_STALL_S, (now - asked_at) / 2)
+            took_s = time.monotonic() - asked_at
             await self.keeps_thinking_for(self.held_tokens + 1)
+            had_stalled = self._longest_pause_s > max(_STALL_S, took_s / 2)
             if self._sent_as == sent_as and not had_stalled:
                 break
         return probe
@@ -107,10 +107,12 @@ class MainStream:
         return not self._chain.is_over
 
     async def _read(self) -> None:
+        heard_at = time.monotonic()
         async with aclosing(self._stream) as stream:
             async for delta in stream:
                 self.engine, self._sent_as = delta.engine, delta.output.request_id
-                self._heard_at = time.monotonic()
+                before, heard_at = heard_at, time.monotonic()
+                self._longest_pause_s = max(self._longest_pause_s, heard_at - before)
                 self._chain.extend(delta.output.new_token_ids)
                 self._chain.is_over |= delta.output.finished
                 self._held.append(delta)

@@ -81,6 +81,22 @@ class Replicas:
         await fleet.wait_until(fleet.is_complete)
         return fleet
 
+    def reset_links(self, name):
+        for link in self.endpoints[name]._links:
+            link.abort()
+
+    def kill(self, name, crash=None):
+        """The replica goes, and Serve notices. With `crash`, it was its core that died."""
+        if crash:
+            self.endpoints[name].publish(crash)
+        self.endpoints[name].close()
+        del self.members[name]
+        self.announce()
+
+    def announce(self):
+        for fleet in self._fleets:
+            fleet.update(self.members.values())
+
     def close(self):
         for each in (*self._fleets, *self.endpoints.values()):
             each.close()
