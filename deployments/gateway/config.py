@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 MAX_NESTING = 64
 """The deepest nesting of JSON arrays and objects in a request body."""
 
+MAX_OPTION_SIZE = 2**16
+"""The most characters and values, together, in a field that holds no part of the prompt."""
+
 
 class GatewaySettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
@@ -31,3 +34,21 @@ class GatewaySettings(BaseModel):
 
     max_body_bytes: int = Field(default=32 * 2**20, ge=1024)
     """The largest request body. A larger one gets a 413."""
+
+    max_body_values: int = Field(default=1_250_000, ge=1024)
+    """The most JSON values in a request body. Each token id is one."""
+
+    max_body_objects: int = Field(default=50_000, ge=128)
+    """The most JSON objects and arrays in a request body. A message takes one to five."""
+
+    max_text_chars: int = Field(default=8 * 2**20, ge=1024)
+    """The most characters of text in a request. Images, audio and embeddings do not count."""
+
+    max_schema_size: int = Field(default=2**18, ge=1024)
+    """The most characters and values, together, in a structured output's schema or grammar."""
+
+    max_prompt_tokens: int = Field(default=2**22, ge=1)
+    """The most prompt tokens in one request, with each prompt counted once for each choice."""
+
+    max_prompt_logprobs: int = Field(default=2**17, ge=1)
+    """The most logprobs that one request may ask for on its prompts, over all its choices."""

@@ -2,27 +2,26 @@
 
 import hashlib
 import hmac
-import itertools
-import re
 from collections.abc import Sequence
 
+from fastapi import FastAPI
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.gateway.config import MAX_NESTING, GatewaySettings
+from deployments.gateway.config import GatewaySettings
+from deployments.gateway.http.body import off_loop
+from deployments.gateway.http.body.shape import Shape, TooLarge
 from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.intake import add_intake
 from deployments.gateway.http.routes import App, Key, route_for
 
 _NEEDS_ADMIN_KEY = (
     "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
 )
 _RETRY_AFTER = (b"retry-after", b"1")
-
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Guard:
@@ -41,6 +40,8 @@ class Guard:
         self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
         self._max_body_bytes = max_body_bytes
         self._limits = limits or GatewaySettings()
+        if isinstance(openai_app, FastAPI):
+            add_intake(openai_app, self._limits)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -79,9 +80,12 @@ class Guard:
             more, too_large = message.get("more_body", False), len(body) > limit
         if too_large:
             return error_response(413, f"The body is over {limit} bytes (gateway.max_body_bytes).")
-        if _nests_too_deeply(bytes(body)):
-            return error_response(400, f"The body is nested more than {MAX_NESTING} levels deep.")
-        return bytes(body)
+        whole = bytes(body)
+        try:
+            await off_loop.run(len(whole), Shape(self._limits).add, whole)
+        except TooLarge as error:
+            return error_response(400, str(error))
+        return whole
 
 
 def _digest(key: bytes) -> bytes:
@@ -94,14 +98,6 @@ def _bears_one_of(keys: Sequence[bytes], scope: Scope) -> bool:
     offered = _digest(key.encode("latin-1"))
     matches = [hmac.compare_digest(offered, known) for known in keys]
     return scheme.lower() == "bearer" and any(matches)
-
-
-def _nests_too_deeply(body: bytes) -> bool:
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
-        return False
-    brackets = _JSON_STRING.sub(b"", body).translate(None, _NOT_BRACKETS)
-    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    return any(depth > MAX_NESTING for depth in depths)
 
 
 def _with_retry_after(send: Send) -> Send:

@@ -3,6 +3,10 @@
 Input checks, detokenising, stop strings, `n>1` and logprobs all stay vLLM's own.
 """
 
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
@@ -10,17 +14,27 @@ from unittest.mock import patch
 
 import vllm
 from vllm.config import VllmConfig
-from vllm.exceptions import GracefulHTTPError
-from vllm.v1.engine import async_llm
+from vllm.exceptions import GracefulHTTPError, QueueOverflowError
+from vllm.renderers.inputs.preprocess import extract_prompt_len
+from vllm.v1.engine import EngineCoreRequest, async_llm
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
 from cluster.services import EngineService
+from cluster.stream import GenerationFailed
+from deployments.gateway.openai import engine_limits
+from deployments.gateway.openai.admission import Places, current_claim
+from deployments.gateway.openai.failures import request_error
 from deployments.gateway.openai.pacing import ChunkBudget, PacedCollector, may_merge
 from deployments.gateway.openai.remote_core import RemoteCore
 from deployments.gateway.openai.usage import UsageReporter
 from thinkserve.release import versions
 
 _LORA_TIMEOUT_S = 600
+_DEAD_END = (
+    "No output can satisfy the request's grammar (structured_outputs, response_format or tools) "
+    "together with its other options."
+)
+_PREPARED = "engine_request"
 
 
 class FrontEnd(async_llm.AsyncLLM):
@@ -35,23 +49,72 @@ class FrontEnd(async_llm.AsyncLLM):
     ) -> None:
         self._pool = pool
         self._chunks = chunks
+        self._places = Places()
         # This patch is never undone, because `AsyncLLM` makes a collector for each request.
         async_llm.RequestOutputCollector = PacedCollector
         with _patch_collaborators(core, usage):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=log_requests)
+        # vLLM would process each input on the event loop. `add_request` has done it by then.
+        self._process_inputs = self.input_processor.process_inputs
+        self.input_processor.process_inputs = lambda _, prompt, *__, **___: prompt[_PREPARED]
 
     def check_admission(self, n: int = 1, request_id: str | None = None) -> None:
+        """vLLM asks before it renders a request, and with an id as it starts to count it."""
+        claim = current_claim()
+        claim.check_size(n)
         if not self._pool.can_generate:
             raise GracefulHTTPError(NO_ENGINE, HTTPStatus.SERVICE_UNAVAILABLE)
-        super().check_admission(n, request_id)
+        wanted = max(n, claim.choices)
+        try:
+            super().check_admission(wanted + self._places.reserved - claim.reserved, request_id)
+        except QueueOverflowError:
+            self._places.log_refusal(self.scheduler_config.max_num_queued_reqs)
+            raise
+        claim.reserve(self._places, wanted if request_id is None else wanted - n)
+
+    def generate(
+        self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        """Not a generator itself, so all of a request's prompts are counted before any is sent."""
+        tokens = extract_prompt_len(self.model_config, prompt)
+        current_claim().ask(sampling_params, tokens, self.model_config.get_vocab_size())
+        outputs = super().generate(prompt, sampling_params, *args, **kwargs)
+        return outputs if sampling_params.structured_outputs is None else _blame_grammar(outputs)
 
     async def add_request(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> PacedCollector:
-        collector = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        claim = current_claim()
+        try:
+            async with claim.turn:
+                if claim.choices > params.n:
+                    await asyncio.sleep(0)  # Other streams run between the prompts of a batch.
+                prepare = partial(self._prepare, request_id, prompt, params, *args, **kwargs)
+                request = await asyncio.to_thread(prepare) if _is_slow(params) else prepare()
+                prompt = {**prompt, _PREPARED: request}
+                collector = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        except Exception as error:
+            await claim.refuse(error)
+            raise
+        claim.submitted(params.n)
         if may_merge(params):
             collector.budget = self._chunks
         return collector
+
+    def _prepare(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        *args: Any,
+        prompt_text: str | None = None,
+        reasoning_ended: bool | None = None,
+        reasoning_parser_kwargs: Any = None,
+        **kwargs: Any,
+    ) -> EngineCoreRequest:
+        request = self._process_inputs(request_id, prompt, params, ("generate",), *args, **kwargs)
+        engine_limits.check(request, reasoning_parser_kwargs)
+        return request
 
     async def add_lora(self, lora_request: Any) -> bool:
         """Load it now to find a bad adapter at start-up. Later engines load it on first use."""
@@ -62,6 +125,20 @@ class FrontEnd(async_llm.AsyncLLM):
             if isinstance(reply, Exception) and not isinstance(reply, ConnectionError):
                 raise reply
         return True
+
+
+async def _blame_grammar(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """A core ends a request with a bare error if its grammar fails to compile or to go on."""
+    async with aclosing(outputs):
+        async for output in outputs:
+            if any(choice.finish_reason == "error" for choice in output.outputs):
+                raise request_error(GenerationFailed(_DEAD_END, "invalid")).to_exception()
+            yield output
+
+
+def _is_slow(params: Any) -> bool:
+    """Whether checking `params` means parsing a grammar or tokenizing."""
+    return params.structured_outputs is not None or bool(params.bad_words)
 
 
 def _patch_collaborators(core: RemoteCore, usage: UsageReporter) -> Any:

@@ -1,15 +1,10 @@
-import json
-
 import httpx
 import pytest
 from fastapi.openapi.utils import get_openapi
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from starlette.requests import Request
 from starlette.responses import Response
 
-from deployments.gateway.config import MAX_NESTING
-from deployments.gateway.http.guard import Guard, _nests_too_deeply
+from deployments.gateway.http.guard import Guard
 from deployments.gateway.http.operator_app import build_operator_app
 from deployments.gateway.http.routes import App, Key, route_for
 
@@ -63,15 +58,6 @@ async def test_the_size_limit_holds_without_a_content_length():
     over = await client(api_keys=()).post("/tokenize", content=chunks(5))
     assert over.status_code == 413
     assert "gateway.max_body_bytes" in over.json()["error"]["message"]
-
-
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.integers(MAX_NESTING - 2, MAX_NESTING + 2), st.text('[]{}"\\ a', max_size=200))
-def test_nesting_counts_brackets_outside_strings_only(depth, text):
-    value = text
-    for level in range(depth):
-        value = [text, value] if level % 2 else {text: value}
-    assert _nests_too_deeply(json.dumps(value).encode()) == (depth > MAX_NESTING)
 
 
 def test_every_route_of_the_operators_app_is_in_the_table_and_only_two_are_open():

@@ -1,0 +1,41 @@
+"""Work on large bodies in a thread, so that the event loop goes on sending tokens.
+
+A thread helps only if the work lets go of the GIL, which C code does not do by itself. So what
+runs here is cut into short calls, or calls back into Python, where the interpreter can switch.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+_INLINE_BYTES = 4096
+"""Up to this size, even the worst body takes a few milliseconds."""
+_LARGE_BYTES = 2**18
+
+# After each socket call, the loop waits this long for a busy thread to hand back the GIL. At
+# Python's 5 ms, one chunk for each of 200 streams would take a second.
+_SWITCH_INTERVAL_S = 0.0002
+
+# More threads would only compete with the loop. With two, no ordinary body waits for a large one.
+_ordinary, _large = (
+    ThreadPoolExecutor(1, name, sys.setswitchinterval, (_SWITCH_INTERVAL_S,))
+    for name in ("ordinary-bodies", "large-bodies")
+)
+
+
+async def run(size: int, work: Callable[[*Args], Result], *args: *Args) -> Result:
+    """Call `work`, whose cost grows with a body of `size` bytes."""
+    if size <= _INLINE_BYTES:
+        return work(*args)
+    thread = _large if size > _LARGE_BYTES else _ordinary
+    return await asyncio.get_running_loop().run_in_executor(thread, work, *args)
+
+
+def let_others_run(value: Result) -> Result:
+    """A callback for C code. Entering any Python function lets a waiting thread take the GIL."""
+    return value

@@ -1,0 +1,136 @@
+"""Count a request against the Gateway's limits from the moment that it is admitted.
+
+vLLM counts it only once it is rendered and submitted, so a whole burst would pass its check.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+
+from deployments.gateway.config import GatewaySettings
+
+logger = logging.getLogger("ray.serve")
+
+_LOG_INTERVAL_S = 10
+
+
+class Places:
+    """The places of one Gateway that are promised to requests not yet submitted."""
+
+    def __init__(self) -> None:
+        self.reserved = 0
+        self._refusals = 0
+        self._next_log = -float("inf")
+
+    def log_refusal(self, limit: int) -> None:
+        """A burst makes one line."""
+        self._refusals += 1
+        if (now := time.monotonic()) >= self._next_log:
+            self._next_log = now + _LOG_INTERVAL_S
+            logger.warning(
+                "This Gateway is full (gateway.max_requests=%d), and answers 503. "
+                "Requests refused since it started: %d.",
+                limit,
+                self._refusals,
+            )
+
+
+@dataclass
+class Claim:
+    """What one HTTP request asks of the engines, on its way to them."""
+
+    limits: GatewaySettings
+    reserved: int = 0
+    choices: int = 0
+    """Asked for, and not yet submitted."""
+    response_started: bool = False
+    refusal: Exception | None = None
+    decided: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when every choice is submitted, or `refusal` is set, or the response is complete."""
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Prompts are submitted one at a time, in their order."""
+    _prompt_tokens: int = 0
+    _prompt_logprobs: int = 0
+    _places: Places | None = None
+
+    def ask(self, params: SamplingParams, prompt_tokens: int, vocabulary: int) -> None:
+        """Add one prompt. Raises if the request is now larger than any retry could get served."""
+        tokens = params.n * prompt_tokens
+        self.choices += params.n
+        self._prompt_tokens += tokens
+        if (top := params.prompt_logprobs) is not None:
+            self._prompt_logprobs += tokens * (1 + (vocabulary if top == -1 else top))
+        self.check_size(self.choices)
+
+    def check_size(self, choices: int) -> None:
+        for total, things, setting, name in (
+            (choices, "choices", "max_requests", "n"),
+            (self._prompt_tokens, "prompt tokens", "max_prompt_tokens", "n"),
+            (self._prompt_logprobs, "prompt logprobs", "max_prompt_logprobs", "prompt_logprobs"),
+        ):
+            if total > (limit := getattr(self.limits, setting)):
+                raise VLLMValidationError(
+                    f"With each prompt counted n times, the request has over {limit} {things} "
+                    f"(gateway.{setting}).",
+                    parameter=name,
+                )
+
+    def reserve(self, places: Places, count: int) -> None:
+        """Hold exactly `count` places."""
+        count = 0 if self.ended.is_set() else max(count, 0)
+        places.reserved += count - self.reserved
+        self._places, self.reserved = places, count
+
+    def submitted(self, choices: int) -> None:
+        self.choices = max(self.choices - choices, 0)
+        if not self.choices:
+            # A beam search or a built-in tool now asks again, and each round has the full limits.
+            self._prompt_tokens = self._prompt_logprobs = 0
+            self.decided.set()
+
+    async def refuse(self, error: Exception) -> None:
+        """Have `error` answered in place of a stream that the client has not yet seen.
+
+        The caller is cancelled here, before vLLM can make the error an event and a traceback.
+        """
+        if self.response_started and not self.decided.is_set():
+            self.refusal = error
+            self.decided.set()
+        if self.refusal is not None:
+            await self.ended.wait()
+
+    def end(self) -> None:
+        self.ended.set()
+        if self._places is not None:
+            self.reserve(self._places, 0)
+
+
+_current: ContextVar[Claim] = ContextVar("claim")
+
+
+@contextmanager
+def new_claim(limits: GatewaySettings) -> Iterator[Claim]:
+    """The claim of this task, and of the tasks that it starts."""
+    claim = Claim(limits)
+    token = _current.set(claim)
+    try:
+        yield claim
+    finally:
+        _current.reset(token)
+        claim.end()
+
+
+def current_claim() -> Claim:
+    """Outside an HTTP request, this is a claim that holds no places."""
+    if (claim := _current.get(None)) is None:
+        claim = Claim(GatewaySettings())
+        claim.end()
+    return claim
