@@ -44,6 +44,7 @@ def compare(runs: Sequence[ArmRun], problems: Sequence[Problem]) -> list[Result]
 
 def _totals(run: ArmRun) -> Result:
     replies = run.replies
+    truncated = [reply for reply in replies if reply.finish_reason == "length"]
     return {
         "arm": run.arm.name,
         "thinking_token_budget": run.arm.budget,
@@ -57,6 +58,9 @@ def _totals(run: ArmRun) -> Result:
         "loop_runs": sum(reply.report is not None for reply in replies),
         "probes": sum(reply.report["probes"] for reply in replies if reply.report),
         "exits": {kind: sum(reply.exit == kind for reply in replies) for kind in EXITS},
+        # A run that exits early keeps that exit even if its answer then runs out of tokens.
+        "truncated": len(truncated),
+        "truncated_after_exit": sum(reply.exit == "early" for reply in truncated),
     }
 
 

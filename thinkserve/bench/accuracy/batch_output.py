@@ -3,7 +3,7 @@
 from typing import Any
 
 from thinkserve.bench.accuracy.arms import EFFORTS
-from thinkserve.bench.common.publishing import Result, error_bars, table, with_interval
+from thinkserve.bench.common.publishing import Result, error_bars, marker, table, with_interval
 
 _WITH_INTERVALS = (
     ("tokens_saved", "tokens saved (95%)", ".1%"),
@@ -25,13 +25,14 @@ def draw(axes: Any, result: Result) -> None:
     """Plot accuracy against tokens. If the problems have no answers, plot the exit rate."""
     is_graded = "accuracy" in result["arms"][0]
     name, label = ("accuracy", "Accuracy") if is_graded else ("exit_rate", "Early exits")
-    for arm in result["arms"]:
+    for index, arm in enumerate(result["arms"]):
         axes.errorbar(
             arm["mean_tokens"],
             100 * arm[name],
             xerr=error_bars([arm], "mean_tokens"),
             yerr=error_bars([arm], name, scale=100),
-            fmt="o" if arm["thinking_token_budget"] is None else "s",
+            **marker(index, len(result["arms"])),
+            linestyle="none",
             elinewidth=0.8,
             capsize=3,
             label=_name(arm),
@@ -41,7 +42,7 @@ def draw(axes: Any, result: Result) -> None:
         xlabel="Tokens a run, including probe and discarded tokens",
         ylabel=f"{label} (%, 95% interval)",
     )
-    axes.legend()
+    axes.legend(labelspacing=1)
 
 
 def _title(result: Result) -> str:
@@ -60,7 +61,9 @@ def _costs(arm: Result) -> dict[str, str]:
         "tokens": f"{arm['tokens']:,}",
         "of them probe": f"{arm['probe_tokens']:,}",
         "discarded": f"{arm['discarded_tokens']:,}",
-        **{kind: str(number) for kind, number in arm["exits"].items()},
+        "early": str(arm["exits"]["early"]),
+        "natural": str(arm["exits"]["natural"]),
+        "truncated": str(arm.get("truncated", arm["exits"]["length"])),
     }
 
 
@@ -75,6 +78,11 @@ def _notes(arm: Result) -> list[str]:
     notes = []
     if arm["resumed"]:
         notes.append(f"{arm['arm']} was resumed: its wall time is the sum of its parts.")
+    if truncated := arm.get("truncated"):
+        note = f"{arm['arm']}: {truncated:,} of {arm['runs']:,} runs ran out of tokens"
+        if after_exit := arm["truncated_after_exit"]:
+            note += f", {after_exit:,} of them after an early exit"
+        notes.append(f"{note}. Raise --max-tokens, or the context length, to see them finish.")
     if arm["arm"] in EFFORTS and not arm["loop_runs"]:
         notes.append(f"{arm['arm']}: the loop never ran. Is thinking off, or is this plain vLLM?")
     return notes

@@ -6,7 +6,7 @@ from typing import Any
 
 from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.intervals import share_interval
-from thinkserve.bench.common.publishing import Result, error_bars, table, with_interval
+from thinkserve.bench.common.publishing import Result, error_bars, marker, table, with_interval
 from thinkserve.bench.common.workload import Sample
 from thinkserve.client.openai_api import Reply
 
@@ -33,6 +33,7 @@ def figures(point: Mapping[str, Any], samples: Sequence[Sample]) -> Result:
         "failed": len(errors),
         "first_error": errors[0] if errors else None,
         "early_exits": sum(reply.exit == "early" for reply in replies),
+        "truncated": sum(reply.finish_reason == "length" for reply in replies),
         "median_latency_s": median(each["latency_s"] for each in on_time) if on_time else None,
         "mean_tokens": fmean(reply.tokens_spent for reply in replies) if on_time else None,
     }
@@ -46,25 +47,31 @@ def as_text(result: Result) -> str:
 
 
 def draw(axes: Any, result: Result) -> None:
+    from matplotlib.transforms import offset_copy  # Slow to import.
+
     points = result["points"]
-    for arm in dict.fromkeys(point["arm"] for point in points):
+    arms = list(dict.fromkeys(point["arm"] for point in points))
+    for index, arm in enumerate(arms):
         curve = [point for point in points if point["arm"] == arm]
-        axes.errorbar(
-            [point["rate"] for point in curve],
-            [100 * point["attainment"] for point in curve],
-            yerr=error_bars(curve, "attainment", scale=100),
-            fmt="o-",
-            elinewidth=0.8,
-            capsize=3,
-            label=arm,
+        places = [point["rate"] for point in curve], [100 * point["attainment"] for point in curve]
+        # Arms often tie, so each line is thinner than the one under it, and each bar stands aside.
+        width = 1.2 + min(2.4, 8 / len(arms)) * (len(arms) - 1 - index)
+        style = {"color": f"C{index}", "linewidth": width, **marker(index, len(arms))}
+        style["markersize"] += width
+        axes.plot(*places, **style, label=arm)
+        aside = offset_copy(
+            axes.transData, axes.figure, 4 * index - 2 * (len(arms) - 1), 0, "points"
         )
+        spans = error_bars(curve, "attainment", scale=100)
+        bar = {"color": f"C{index}", "elinewidth": 0.8, "capsize": 2, "transform": aside}
+        axes.errorbar(*places, yerr=spans, fmt="none", **bar)
     axes.set(
         title=_title(result),
         xlabel="Requests a second",
         ylabel=f"{_goal(points[0]).capitalize()} (%, 95% interval)",
-        ylim=(-3, 103),
+        ylim=(-5, 105),
     )
-    axes.legend()
+    axes.legend(handlelength=3, labelspacing=1)
 
 
 def _is_right(content: str, gold: str | None) -> bool:
@@ -87,5 +94,6 @@ def _row(point: Result) -> dict[str, str]:
         "arm": point["arm"],
         f"{_goal(point)} (95%)": with_interval(point, "attainment", ".0%"),
         **{name.replace("_", " "): str(point[name]) for name in ("on_time", "late", "failed")},
+        "truncated": str(point.get("truncated", "-")),
         "median, s": f"{point['median_latency_s']:.1f}" if point["on_time"] else "-",
     }

@@ -32,6 +32,12 @@ def single_plot(draw: Callable[[Any, Result], None]) -> Callable[[Result, Any], 
     return plot
 
 
+def marker(index: int, count: int) -> dict[str, Any]:
+    """Hollow markers, each of another shape and smaller than the last, so that all show."""
+    size = 6 + min(3, 12 / count) * (count - 1 - index)
+    return {"marker": "osD^vp"[index % 6], "markersize": size, "fillstyle": "none"}
+
+
 def table(rows: Sequence[dict[str, str]]) -> str:
     """Aligned plain text, which a narrow terminal or a log never cuts short."""
     names = list(dict.fromkeys(name for row in rows for name in row))

@@ -71,6 +71,15 @@ class Trace(_Record):
     """The suffix that the probes used, if not the method's own."""
     problem: str | None = None
     text: str | None = None
+    truncated: bool | None = None
+    """Whether the run ended because it ran out of tokens. Older traces do not say."""
+
+    @property
+    def is_truncated(self) -> bool:
+        """If the trace does not say, a run counts only if it ended mid-thought with no answer."""
+        if self.truncated is None:
+            return not (self.answer_tokens or self.final_answer)
+        return self.truncated
 
     @property
     def thinking_tokens(self) -> int:

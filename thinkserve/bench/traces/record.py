@@ -127,6 +127,7 @@ def _figures(traces: Sequence[Trace]) -> Result:
         "runs": len(traces),
         "accuracy": fmean(trace.correct for trace in traces),
         "tokens": sum(trace.tokens for trace in traces),
+        "truncated": sum(trace.is_truncated for trace in traces),
         "probes": sum(len(trace.probes) for trace in traces),
         "cuts": sum(len(trace.cuts) for trace in traces),
         "lengths": {
@@ -137,11 +138,14 @@ def _figures(traces: Sequence[Trace]) -> Result:
 
 
 def _as_text(result: Result) -> str:
-    return (
+    lines = [
         "Recorded {runs:,} runs of {model} on {problems:,} problems, {accuracy:.1%} right: "
-        "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.\n"
-        "Score them with: thinkserve bench replay {traces}"
-    ).format_map(result)
+        "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.",
+        "Score them with: thinkserve bench replay {traces}",
+    ]
+    if result["truncated"]:
+        lines.insert(1, "{truncated:,} of them ran out of tokens.")
+    return "\n".join(lines).format_map(result)
 
 
 def _draw(axes: Any, result: Result) -> None:

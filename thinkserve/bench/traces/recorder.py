@@ -32,6 +32,7 @@ class Recorder:
         return {
             "tokens": len(pieces),
             "answer_tokens": len(pieces) - len(thinking),
+            "truncated": run.finish_reason == "length",
             "probes": await self._probes(run, thinking),
             "cuts": await self._cuts(run, len(thinking)),
             "prompt": self.method.options.prompt,

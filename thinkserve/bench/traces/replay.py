@@ -70,6 +70,11 @@ def run(args: argparse.Namespace) -> int:
         "model": traces[0].model,
         "runs": len(traces),
         "problems": len({trace.id for trace in traces}),
+        "truncated": sum(trace.is_truncated for trace in traces),
+        "truncated_and_exited": sum(
+            trace.is_truncated and outcome.exited
+            for trace, outcome in zip(traces, chosen.outcomes, strict=True)
+        ),
         "method": options.method,
         setting: getattr(options, setting),
         "baseline_accuracy": float(chosen.full_correct.mean()),

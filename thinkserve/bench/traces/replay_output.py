@@ -26,6 +26,13 @@ def as_text(result: Result) -> str:
         f"\n{result['exit_rate']:.0%} of runs exit early. "
         f"In the others, probes are {result['overhead_without_exit']:.1%} of all tokens."
     )
+    if result.get("truncated"):
+        lines.append(f"{result['truncated']:,} of the full runs ran out of tokens.")
+    if result.get("truncated_and_exited"):
+        lines.append(
+            f"{result['truncated_and_exited']:,} of those exit early here. Their answers were not "
+            "recorded in full, so their cost is understated, and live they might run out too."
+        )
     return "\n".join(lines)
 
 
@@ -51,7 +58,9 @@ def _draw(axes: Any, result: Result) -> None:
     for name, curve in curves.items():
         if curve:
             saved = [100 * point["tokens_saved"] for point in curve]
-            axes.plot(saved, [point["accuracy_points"] for point in curve], ".-", label=name)
+            points = [point["accuracy_points"] for point in curve]
+            # Where the curves tie, the first shows through the dashes of the second.
+            axes.plot(saved, points, "x--" if name == "fixed budget" else ".-", label=name)
             low, high = zip(*(point["accuracy_points_95"] for point in curve), strict=True)
             axes.fill_between(saved, low, high, alpha=0.15)
     here = (100 * result["tokens_saved"], result["accuracy_points"])

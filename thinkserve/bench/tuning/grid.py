@@ -66,6 +66,27 @@ def best_within(points: Sequence[Point], targets: Mapping[str, float]) -> Point 
     return max(on_time, key=lambda point: point[THROUGHPUT], default=None)
 
 
+def baseline_of(runs: Sequence[Point], targets: Mapping[str, float]) -> Point:
+    """The best run of the settings in force, so that a cold or unlucky one flatters no rival."""
+    return best_within(runs, targets) or best_within(runs, {}) or runs[0]
+
+
+def winner(
+    points: Sequence[Point], baseline: Point, targets: Mapping[str, float], min_gain: float
+) -> Point | None:
+    """The best point on target. If `baseline` is on target, it must be beaten by `min_gain`."""
+    rivals = [point for point in points if point["settings"] != baseline["settings"]]
+    best = best_within(rivals, targets)
+    if best_within([baseline], targets) and (best is None or gain(best, baseline) <= min_gain):
+        return baseline
+    return best
+
+
+def gain(point: Point, baseline: Point) -> float:
+    """How much more throughput `point` has, as a share of the baseline's."""
+    return point[THROUGHPUT] / baseline[THROUGHPUT] - 1
+
+
 def measured(points: Sequence[Point]) -> list[Point]:
     return [point for point in points if "refused" not in point]
 

@@ -1,8 +1,9 @@
 """Try a grid of scheduler settings on a running server, under load from `vllm bench serve`.
 
-The settings are restored at the end, also on Ctrl-C, unless --apply keeps the best.
-Exit codes: 0, done; 1, the server cannot be used; 2, the grid is invalid; 5, no point meets
-the targets.
+The settings in force are measured first and last, as the baseline that a point must beat.
+They are restored at the end, also on Ctrl-C, unless --apply keeps better ones.
+Exit codes: 0, done; 1, the server cannot be used; 2, the grid is invalid; 5, neither a point
+nor the baseline meets the targets.
 """
 
 import argparse
@@ -17,8 +18,8 @@ from thinkserve.client.completions import Completions
 from thinkserve.client.connection import add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, restoring
 from thinkserve.errors import UserError
-from thinkserve.flag_types import flag_adder
-from thinkserve.reporting import add_output_arguments, make_folder, progress_bar, publish
+from thinkserve.flag_types import flag_adder, non_negative
+from thinkserve.reporting import Result, add_output_arguments, make_folder, progress_bar, publish
 
 NONE_ON_TARGET = 5
 
@@ -28,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser)
     meaning = f"A limit for the best point; may be repeated. Any of {', '.join(grid.LATENCIES)}."
     add("--target", meaning, default=[], unset="none", action="append", metavar="LATENCY=MS")
-    add("--apply", "Keep the best point's settings.", bool)
+    meaning = "How much more throughput than the baseline a point needs to beat it."
+    add("--min-gain", meaning, non_negative, 3, metavar="PERCENT")
+    add("--apply", "Keep the best point's settings, if it beats the baseline.", bool)
     add_url_argument(parser)
     add_output_arguments(parser)
     add_load_arguments(parser)
@@ -46,24 +49,30 @@ def run(args: argparse.Namespace) -> int:
     make_folder(args.output)
 
     points: list[Point] = []
+    baseline_runs: list[Point] = []
     with AdminClient(args.url) as admin, Completions(args.url, args.api_key) as server:
         original = admin.get_scheduler()["config"]
         load = ServeLoad(args)
         result = {"model": server.model, "load": load.summary, "original": original}
-        result |= {"targets": targets, "best": None, "applied": False, "complete": False}
+        result |= {"targets": targets, "min_gain": args.min_gain / 100, "best": None, "gain": None}
+        result |= {"applied": False, "complete": False}
+        in_force = {name: original[name] for name in settings[0]}
         try:
             with restoring(admin):
+                # The first run may be cold, and the second shows how far the figures drift.
+                baseline_runs.extend(sweep(admin, server, load, [in_force]))
                 points.extend(sweep(admin, server, load, settings))
+                baseline_runs.extend(sweep(admin, server, load, [in_force]))
             result["complete"] = True
-            if targets and (best := grid.best_within(points, targets)):
-                result["best"] = best["settings"]
-                if args.apply:
-                    apply_everywhere(admin, best["settings"])
-                    result["applied"] = True
         finally:
             if grid.measured(points):  # An interrupted sweep keeps what it has measured.
-                result["points"] = _with_front_marked(points)
-                publish("sweep", result, args, sweep_output.show, sweep_output.plot)
+                result |= _compare(points, baseline_runs, result)
+                try:
+                    if args.apply and result["best"] not in (None, in_force):
+                        apply_everywhere(admin, result["best"])
+                        result["applied"] = True
+                finally:
+                    publish("sweep", result, args, sweep_output.show, sweep_output.plot)
     return NONE_ON_TARGET if targets and result["best"] is None else 0
 
 
@@ -107,6 +116,18 @@ def _prepare(admin: AdminClient, settings: Settings) -> dict[str, float | bool]:
     }
 
 
-def _with_front_marked(points: list[Point]) -> list[Point]:
-    front = grid.pareto_front(points, "p99_ttft_ms", "p99_itl_ms")
-    return [point | {"pareto": point in front} for point in points]
+def _compare(points: list[Point], baseline_runs: list[Point], result: Result) -> Result:
+    """The points and the baseline, and which is best if the sweep was complete."""
+    targets, in_force = result["targets"], baseline_runs[0]["settings"]
+    runs = grid.measured([*baseline_runs, *(p for p in points if p["settings"] == in_force)])
+    baseline = grid.baseline_of(runs, targets)
+    front = grid.pareto_front([baseline, *points], "p99_ttft_ms", "p99_itl_ms")
+    figures: Result = {
+        "baseline": baseline | {"pareto": baseline in front},
+        "baseline_runs": runs,
+        "points": [point | {"pareto": point in front} for point in points],
+    }
+    best = grid.winner(points, baseline, targets, result["min_gain"])
+    if best and targets and result["complete"]:
+        figures |= {"best": best["settings"], "gain": grid.gain(best, baseline)}
+    return figures

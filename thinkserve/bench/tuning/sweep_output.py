@@ -5,7 +5,15 @@ from typing import Any
 
 from rich.console import Console
 
-from thinkserve.bench.tuning.grid import THROUGHPUT, Point, measured, pareto_front, usable
+from thinkserve.bench.tuning.grid import (
+    THROUGHPUT,
+    Point,
+    best_within,
+    gain,
+    measured,
+    pareto_front,
+    usable,
+)
 from thinkserve.client.live_settings import describe
 from thinkserve.reporting import Result, table
 
@@ -20,15 +28,22 @@ _PANELS = {"ttft": "Time to first token", "itl": "Inter-token latency"}
 
 
 def show(result: Result, console: Console) -> None:
-    points = measured(result["points"])
+    points, baseline = measured(_compared(result)), result.get("baseline")
     names = [name.replace("_", " ") for name in points[0]["settings"]]
-    rows = table(*(_in_two_lines(name) for name in names), *_COLUMNS.values(), "")
+    rows = table(*(_in_two_lines(name) for name in names), *_COLUMNS.values(), "gain", "")
     for point in points:
-        figures = (f"{point[name]:,.1f}" for name in _COLUMNS)
+        figures = [f"{point[name]:,.1f}" for name in _COLUMNS]
+        figures.append(_gain(point, baseline))
         style = "bold green" if point["settings"] == result["best"] else None
         rows.add_row(*map(str, point["settings"].values()), *figures, _remark(point), style=style)
     console.print(rows)
 
+    if len(speeds := [run[THROUGHPUT] for run in result.get("baseline_runs", ())]) > 1:
+        console.print(
+            f"The baseline, the settings in force, gave {min(speeds):,.1f} to "
+            f"{max(speeds):,.1f} tokens/s in {len(speeds)} runs.",
+            soft_wrap=True,
+        )
     for point in result["points"]:
         if "refused" in point:
             console.print(f"Skipped {describe(point['settings'])}: {point['refused']}")
@@ -40,8 +55,10 @@ def show(result: Result, console: Console) -> None:
 
 
 def plot(result: Result, figure: Any) -> None:
-    points = usable(result["points"])
-    figure.suptitle(f"{result['model']}. Labels: {', '.join(result['points'][0]['settings'])}")
+    points = usable(_compared(result))
+    figure.suptitle(f"Throughput against latency of {result['model']}", wrap=True)
+    figure.supxlabel(_key(result), fontsize=9, wrap=True)
+    entries: dict[str, Any] = {}
     for axes, (kind, label) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         targeted = (name for name in result["targets"] if kind in name)
         latency = next(targeted, f"p99_{kind}_ms")
@@ -49,16 +66,41 @@ def plot(result: Result, figure: Any) -> None:
         axes.plot(*_places(points, latency), "o", color="silver")
         axes.plot(*_places(front, latency), "o-", drawstyle="steps-post", label="Pareto front")
         if best := [point for point in points if point["settings"] == result["best"]]:
-            axes.plot(*_places(best, latency), "*", markersize=15, label="best on target")
+            axes.plot(
+                *_places(best, latency),
+                "*",
+                markersize=15,
+                color="C1",
+                label="best within the targets",
+            )
+        if now := [point for point in points if point is result.get("baseline")]:
+            ring = {"markersize": 17, "fillstyle": "none", "color": "black"}
+            axes.plot(*_places(now, latency), "o", **ring, label="baseline (in force)")
         if latency in result["targets"]:
             axes.axvline(result["targets"][latency], color="grey", linestyle="--", label="target")
         for point in points:
             text = ", ".join(map(str, point["settings"].values()))
             place = point[latency], point[THROUGHPUT]
-            axes.annotate(text, place, (5, 4), textcoords="offset points", fontsize=8)
+            axes.annotate(text, place, (9, 5), textcoords="offset points", fontsize=8)
         axes.set(xlabel=f"{label}, {latency[:3]} (ms)", ylabel="Output tokens a second")
         axes.margins(0.12)
-        axes.legend()
+        entries |= {
+            name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+    figure.legend(entries.values(), entries, loc="outside right center", fontsize=9, labelspacing=1)
+
+
+def _compared(result: Result) -> list[Point]:
+    """The baseline, which older results lack, and then the points with other settings."""
+    if not (baseline := result.get("baseline")):
+        return result["points"]
+    return [baseline, *(p for p in result["points"] if p["settings"] != baseline["settings"])]
+
+
+def _key(result: Result) -> str:
+    *others, last = result["points"][0]["settings"]
+    names = f"{', '.join(others)} and {last}" if others else last
+    return f"Each point is labelled with its {names}. Higher and further left is better."
 
 
 def _in_two_lines(name: str) -> str:
@@ -69,6 +111,12 @@ def _in_two_lines(name: str) -> str:
 
 def _places(points: list[Point], latency: str) -> tuple[list[float], list[float]]:
     return [point[latency] for point in points], [point[THROUGHPUT] for point in points]
+
+
+def _gain(point: Point, baseline: Point | None) -> str:
+    if baseline is None:
+        return ""
+    return "baseline" if point is baseline else f"{gain(point, baseline):+.1%}"
 
 
 def _remark(point: Point) -> str:
@@ -85,7 +133,18 @@ def _conclusion(result: Result) -> str:
     targets = ", ".join(f"{name} <= {limit:g}" for name, limit in result["targets"].items())
     if result["best"] is None:
         return f"No point meets {targets}. The settings are as they were."
-    best = describe(result["best"])
+    best, baseline = describe(result["best"]), result.get("baseline")
+    if baseline and result["best"] == baseline["settings"]:
+        return (
+            f"Keep the settings in force, {best}. They meet {targets}, and no point that does is "
+            f"more than {100 * result['min_gain']:g}% faster."
+        )
+    compared = ""
+    if baseline:
+        compared = f"The best point's throughput is {result['gain']:+.1%} against the baseline"
+        compared += (
+            ".\n" if best_within([baseline], result["targets"]) else ", which misses a target.\n"
+        )
     if result["applied"]:
-        return f"Applied the best point with {targets}: {best}"
-    return f"To apply the best point with {targets}:\n  thinkserve scheduler set {best}"
+        return f"{compared}Applied the best point with {targets}: {best}"
+    return f"{compared}To apply the best point with {targets}:\n  thinkserve scheduler set {best}"

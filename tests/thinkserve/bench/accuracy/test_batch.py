@@ -76,6 +76,19 @@ def test_a_box_in_unfinished_thinking_is_no_answer(batch, capsys):
     assert (off["accuracy"], off["exits"]["length"]) == (0, 1)
 
 
+def test_a_run_that_exits_early_and_then_hits_the_cap_counts_as_truncated(batch, capsys):
+    def by_problem(body):
+        report = early_exit() if (n := number_asked(body)) < 3 else None
+        return reply("So", report=report, finish_reason="length" if n else "stop")
+
+    with scripted_openai(by_problem) as (url, _):
+        (medium,) = run_json(capsys, *batch, "--url", url, "--arms", "medium")["arms"]
+        assert main([*batch, "--url", url, "--arms", "medium"]) == 0
+    assert medium["exits"] == {"early": 3, "natural": 0, "length": 1}
+    assert (medium["truncated"], medium["truncated_after_exit"]) == (3, 2)
+    assert "3 of 4 runs ran out of tokens, 2 of them after an early exit" in capsys.readouterr().out
+
+
 def test_ctrl_c_keeps_every_finished_reply(batch, capsys):
     resumed = threading.Event()
 

@@ -3,8 +3,11 @@ from itertools import pairwise
 from statistics import fmean, pstdev
 
 import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
 
 from tests.thinkserve.scripted_openai import (
+    early_exit,
     number_asked,
     refusal,
     reply,
@@ -55,6 +58,28 @@ def test_requests_do_not_wait_for_one_another_and_finished_rates_are_kept(online
 
     assert [(point["rate"], point["attainment"]) for point in points] == [(50, 1), (100, 1)]
     assert len(bodies) == 2 * 4
+
+
+def test_truncated_replies_are_counted_whatever_their_exit(online, capsys):
+    def by_problem(body):
+        report = early_exit() if (n := number_asked(body)) < 2 else None
+        return reply("So", report=report, finish_reason="length" if n else "stop")
+
+    with scripted_openai(by_problem) as (url, _):
+        words = ("--url", url, "--arms", "medium", "--rates", 100, "--deadline", 60)
+        (point,) = run_json(capsys, *online, *words)["points"]
+    assert (point["early_exits"], point["truncated"]) == (2, 3)
+
+
+def test_the_plot_shows_the_line_of_every_arm_that_ties(online, tmp_path, capsys):
+    with scripted_openai(lambda _: reply("\\boxed{0}")) as (url, _):
+        words = ("--arms", "off,light,medium,heavy", "--rates", "100,200", "--deadline", 60)
+        run_json(capsys, *online, "--url", url, *words)
+
+    picture = imread(tmp_path / "online.png")[:, :, :3]
+    between_the_points = picture[:, picture.shape[1] // 3]
+    for arm in range(4):
+        assert abs(between_the_points - to_rgb(f"C{arm}")).max(axis=1).min() < 0.1
 
 
 def test_poisson_gaps_have_the_rate_and_an_exponential_spread():

@@ -22,6 +22,7 @@ def test_a_recorded_trace_replays_the_exit_that_the_live_loop_takes(server, tmp_
     assert (trace.tokens, trace.answer_tokens, trace.gold, trace.correct) == (64, 0, "0", False)
     assert [probe.position for probe in trace.probes] == [24, 48]
     assert [position for position, _ in trace.cuts] == [40]
+    assert (trace.truncated, result["truncated"]) == (True, 1)
     assert run_json(capsys, *record) == result
     assert len(read_traces(tmp_path / "traces.jsonl")) == 1
 

@@ -9,8 +9,10 @@ import pytest
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import Prompting, load_method
 from tests.support.data import shared_data
+from tests.thinkserve.scripted_openai import run_json
 from thinkserve.bench.traces import replay
 from thinkserve.bench.traces.format import read_traces
+from thinkserve.bench.traces.replay_output import as_text
 from thinkserve.bench.traces.scoring import score
 from thinkserve.errors import UserError
 
@@ -169,3 +171,16 @@ def test_prompting_owes_its_accuracy_to_the_hedge_after_the_brace(monkeypatch):
     without = replayed("r1-qwen-7b-prompting", method="prompting")
     assert with_hedges.saved() > 0
     assert with_hedges.points() - without.points() > 10
+
+
+def test_truncated_runs_are_counted_also_in_traces_that_do_not_say(tmp_path, capsys):
+    runs = [
+        made_up("exits", (200, "3", 0.9999), truncated=True),
+        made_up("older", answer_tokens=0, final_answer="", correct=False),
+        made_up("gave up", answer_tokens=0, final_answer="", correct=False, truncated=False),
+        made_up("whole", (200, "3", 0.9999)),
+    ]
+    (tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, runs)))
+    result = run_json(capsys, "bench", "replay", tmp_path / "runs.jsonl")
+    assert (result["truncated"], result["truncated_and_exited"]) == (2, 1)
+    assert "2 of the full runs ran out of tokens.\n1 of those exit" in as_text(result)

@@ -42,7 +42,8 @@ def test_each_point_runs_under_its_settings_and_the_old_ones_return(
 
     result = json.loads(capsys.readouterr().out)
     first, refused, last = result["points"]
-    assert seen_by_load == [[1, 1], [3, 3]]
+    in_force = [original["max_num_seqs"]] * 2
+    assert seen_by_load == [in_force, [1, 1], [3, 3], in_force]
     assert "above the ceiling" in refused["refused"]
     for point in (first, last):
         assert (point["completed"], point["failed"]) == (4, 0)
@@ -54,12 +55,16 @@ def test_each_point_runs_under_its_settings_and_the_old_ones_return(
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_apply_keeps_the_best_point(sweep, server, original, capsys):
-    assert sweep("max_num_seqs=2,3", "--target=p99_ttft_ms=1e9", "--apply", "--json") == 0
+def test_apply_keeps_the_best_point(sweep, server, original, monkeypatch):
+    run = ServeLoad.run
 
-    points = json.loads(capsys.readouterr().out)["points"]
-    fastest = max(points, key=lambda point: point["output_tokens_per_s"])
-    assert server.admin.get_scheduler()["config"] == original | fastest["settings"]
+    def fastest_at_two(*args):
+        is_two = server.admin.get_scheduler()["config"]["max_num_seqs"] == 2
+        return run(*args) | ({"output_tokens_per_s": 1e9} if is_two else {})
+
+    monkeypatch.setattr(ServeLoad, "run", fastest_at_two)
+    assert sweep("max_num_seqs=2,3", "--target=p99_ttft_ms=1e9", "--apply") == 0
+    assert server.admin.get_scheduler()["config"] == original | {"max_num_seqs": 2}
 
 
 def test_apply_changes_nothing_if_no_point_meets_the_target(sweep, server, original, capsys):
@@ -74,11 +79,12 @@ def test_an_interrupt_restores_the_settings_and_keeps_the_points_so_far(
 ):
     run = ServeLoad.run
 
-    def run_once(*args):
-        monkeypatch.setattr(ServeLoad, "run", lambda *_: signal.raise_signal(stop))
+    def stop_at_the_second_point(*args):
+        if server.admin.get_scheduler()["config"]["max_num_seqs"] == 3:
+            signal.raise_signal(stop)
         return run(*args)
 
-    monkeypatch.setattr(ServeLoad, "run", run_once)
+    monkeypatch.setattr(ServeLoad, "run", stop_at_the_second_point)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         assert sweep("max_num_seqs=2,3,4", "--json") == 130
