@@ -2,35 +2,26 @@
 
 import argparse
 import copy
-import difflib
 import json
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
-from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
 from vllm.exceptions import VLLMError
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from cluster import vllm_config_file, yaml_file
+from cluster.vllm_flags import (
+    action_of,
+    is_known,
+    is_repeatable,
+    is_true,
+    parser,
+    switch_value,
+    takes_many,
+)
 from ubatch.config import refuse
 
 _COMMA_SEPARATED = ("device_ids",)
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-class _RaisingParser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # argparse calls this while it handles the error that knows the option.
-        option, found, problem = message.removeprefix("argument ").partition(": ")
-        if found and message.startswith("argument "):
-            action = self._option_string_actions.get(option.split("/")[0])
-            raise ValueError(f"engine.{action.dest if action else option}: {problem}")
-        raise ValueError(f"engine: {message}")
-
-
-@cache
-def parser() -> FlexibleArgumentParser:
-    return make_arg_parser(_RaisingParser(prog="thinkserve serve", add_help=False))
 
 
 def parse(options: Mapping[str, Any]) -> argparse.Namespace:
@@ -62,10 +53,13 @@ def unreadable(options: Mapping[str, Any]) -> dict[str, str]:
     return reasons
 
 
-def from_command_line(argv: Sequence[str], problems: list[str] | None = None) -> dict[str, Any]:
+def from_command_line(
+    argv: Sequence[str], problems: list[str] | None = None, read_config: bool = True
+) -> dict[str, Any]:
     """The options on a `vllm serve` command line. A bare word is the model.
 
     What cannot be read is added to `problems`, or raises a `ValueError` if that is not given.
+    Without `read_config`, the path of a `--config` file is returned like any other option.
     """
     options: dict[str, Any] = {}
     found: list[str] = [] if problems is None else problems
@@ -77,8 +71,8 @@ def from_command_line(argv: Sequence[str], problems: list[str] | None = None) ->
             found.append(str(error))
             while words and not _is_flag(words[0]):  # These were its values.
                 words.pop(0)
-    if "config" in options:
-        options = _from_file(options.pop("config"), found) | options
+    if read_config and "config" in options:
+        options = _from_file(options.pop("config"), options, found) | options
     if problems is None:
         refuse(found)
     return options
@@ -97,23 +91,30 @@ def _take_option(words: list[str], options: dict[str, Any]) -> None:
     flag, dot, path = flag.partition(".")
     if has_value:
         words.insert(0, value)
-    action = _action(flag)
-    options[action.dest + dot + path] = _take_value(action, flag, words, bool(has_value))
+    action = action_of(flag)
+    if action.dest == "config" and "config" in options:
+        raise ValueError("--config is given twice. Give one file.")
+    taken = _take_value(action, flag, words, bool(has_value))
+    if is_repeatable(action):
+        taken = [*options.get(action.dest, ()), taken]
+    options[action.dest + dot + path] = taken
 
 
-def _from_file(path: str, problems: list[str]) -> dict[str, Any]:
+def _from_file(path: str, given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
     try:
-        return from_command_line(parser().load_config_file(path))
-    except Exception as error:
-        problems += [f"--config {path}: {line}" for line in str(error).splitlines()]
+        entries = yaml_file.read(path)
+    except ValueError as error:
+        problems.append(str(error))
         return {}
+    found = vllm_config_file.options_under(given, entries.items(), problems)
+    return {name: value for name, (value, _) in found.items()}
 
 
 def _take_value(action: argparse.Action, flag: str, words: list[str], attached: bool) -> Any:
-    if action.nargs == 0 and not attached:
-        return not flag.replace("_", "-").startswith("--no-")
+    if action.nargs == 0:
+        return switch_value(flag, words.pop(0) if attached else True)
     values = [words.pop(0)] if attached else []
-    many = action.nargs in ("+", "*")
+    many = takes_many(action)
     while words and not _is_flag(words[0]) and (many or not values):
         values.append(words.pop(0))
     if not values and action.nargs == "?":
@@ -127,21 +128,10 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and not word.lstrip("-")[:1].isdigit()
 
 
-def _action(flag: str) -> argparse.Action:
-    actions = parser()._option_string_actions
-    spelled = flag.replace("_", "-")
-    if spelled in actions:
-        return actions[spelled]
-    name = flag.lstrip("-").replace("-", "_")
-    close = difflib.get_close_matches(name, {action.dest for action in actions.values()}, n=1)
-    hint = f" Did you mean engine.{close[0]}?" if close else ""
-    raise ValueError(f"engine.{name} is not an option of `vllm serve`.{hint}")
-
-
 def _words(name: str, value: Any) -> list[str]:
     option, dot, path = name.partition(".")
     flag = "--" + option.replace("_", "-")
-    action = _action(flag)
+    action = action_of(flag)
     if value is None:
         return []
     if option in _COMMA_SEPARATED and isinstance(value, list | tuple):
@@ -150,21 +140,22 @@ def _words(name: str, value: Any) -> list[str]:
         return _switch(name, flag, value)
     if action.nargs == "?" and value is action.const:
         return [flag]
-    if action.nargs in ("+", "*") and not dot:
+    if is_repeatable(action):
+        return [f"{flag}={_text(item)}" for item in _as_list(value)]
+    if takes_many(action) and not dot:
         items = _as_list(value)
+        if not items and action.nargs == "+":
+            return []
         # A lone item is attached, so that one that starts with a dash is not read as a flag.
         return [f"{flag}={_text(items[0])}"] if len(items) == 1 else [flag, *map(_text, items)]
     return [f"{flag}{dot}{path}={_text(value)}"]
 
 
 def _switch(name: str, flag: str, value: Any) -> list[str]:
-    on = _BOOLEANS.get(str(value).lower())
-    if on is None:
-        raise ValueError(f"engine.{name}: expected true or false, not {value!r}")
-    if on:
+    if is_true(name, value):
         return [flag]
     negated = f"--no-{flag[2:]}"
-    return [negated] if negated in parser()._option_string_actions else []
+    return [negated] if is_known(negated) else []
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -31,7 +31,7 @@ _UNSUPPORTED_BY_ADVICE = {
     "Ray Serve runs the HTTP server; set `http_options` in a Serve config": (
         "uds grpc ssl_keyfile ssl_certfile ssl_ca_certs"
     ),
-    "name the model with `model`, and give the file's options under `engine`": "config model_tag",
+    "name the model with `model`": "model_tag",
 }
 
 
@@ -57,6 +57,10 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
         if (size := getattr(args, name)) is not None and size < 1:
             problems.leave_out(name, f"engine.{name}={size}: must be at least 1.")
             del options[name]
+    if args.served_model_name and not all(map(str.strip, args.served_model_name)):
+        del options["served_model_name"]  # As from `--served-model-name "$UNSET"`.
+        if names := [name for name in args.served_model_name if name.strip()]:
+            options["served_model_name"] = names
     # Switches become booleans, because the string "false" would count as true.
     switches = {name: value for name, value in vars(args).items() if isinstance(value, bool)}
     return {name: switches.get(name, value) for name, value in options.items()}

@@ -1,7 +1,7 @@
 """All settings, read from `serve run`'s flat strings or a Serve config's nested values."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -50,7 +50,7 @@ def declared_fields() -> Iterator[tuple[str, Any]]:
 
 
 def load(args: Mapping[str, Any]) -> Settings:
-    """Keys may be dotted or nested, with `-` or `_`."""
+    """Keys may be dotted or nested, with `-` or `_`. They override the file in `engine.config`."""
     problems = Problems()
     settings = load_what_is_valid(args, problems)
     problems.refuse()
@@ -60,7 +60,14 @@ def load(args: Mapping[str, Any]) -> Settings:
 def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     """As `load`, but a bad setting is added to `problems` and keeps its default."""
     tree: dict[str, Any] = {}
-    for name, value in _flatten(args, problems):
+    given = list(_flatten(args, problems))
+    from_file = _from_config_file(given, problems)
+    given = [
+        (name, value)
+        for name, value in given
+        if name != "engine.config" and name not in from_file  # Only a blank gives way to the file.
+    ]
+    for name, value in [*((name, value) for name, (value, _) in from_file.items()), *given]:
         section, dot, key = name.partition(".")
         into = tree.setdefault(section, {}) if dot and section in SECTIONS else tree
         key = name if into is tree else key
@@ -75,11 +82,25 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
         except ValidationError as error:
             for problem in error.errors():
                 first, *inner = map(str, problem["loc"])
+                name = ".".join([first, *inner])
                 if problem["type"] == "extra_forbidden":
                     problems.add(_explain(problem))
-                else:
-                    problems.leave_out(".".join([first, *inner]), _explain(problem))
+                elif problem["input"] is not None:  # A blank keeps the default.
+                    place = f"{from_file[name][1]}: " if name in from_file else ""
+                    problems.leave_out(name, place + _explain(problem))
                 (tree.get(first, {}) if inner else tree).pop(inner[0] if inner else first, None)
+
+
+def _from_config_file(
+    given: Iterable[tuple[str, Any]], problems: Problems
+) -> dict[str, tuple[Any, str]]:
+    values = {name: value for name, value in given if value is not None}
+    if "engine.config" not in values:
+        return {}
+    from deployments.config_file import settings_under  # It imports vLLM, which takes seconds.
+
+    declared = [name for name, _ in declared_fields()]
+    return settings_under(values, values["engine.config"], declared, problems)
 
 
 def _flatten(args: Mapping[str, Any], problems: Problems) -> Iterator[tuple[str, Any]]:

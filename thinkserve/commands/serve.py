@@ -85,7 +85,8 @@ def settings_from(args: argparse.Namespace, problems: Problems | None = None) ->
     from cluster.vllm_options import from_command_line
 
     unread: list[str] = []
-    engine = from_command_line(args.vllm_words, unread)
+    # A --config file may hold our settings too, so it is read when the settings are loaded.
+    engine = from_command_line(args.vllm_words, unread, read_config=False)
     if problems is None:
         Problems(*unread).refuse()
     else:
