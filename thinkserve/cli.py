@@ -24,6 +24,7 @@ _BENCHMARKS = {
     "overlap": ("overlap.command", "Measure step time for each microbatch count."),
     "overhead": ("speed.overhead", "Compare serving overhead with vLLM and Ray Serve LLM."),
     "startup": ("speed.startup", "Compare start-up time and idle CPU use with `vllm serve`."),
+    "bodies": ("speed.bodies", "Time the pause that the worst request bodies cause other streams."),
     "cpu": ("speed.cpu", "Compare tokens a second on a CPU with transformers."),
     "replicas": ("speed.replicas", "Time reconfiguration and routing on simulated replicas."),
 }

@@ -41,11 +41,20 @@ class GatewaySettings(BaseModel):
     max_body_objects: int = Field(default=50_000, ge=128)
     """The most JSON objects and arrays in a request body. A message takes one to five."""
 
+    max_messages: int = Field(default=16_384, ge=1)
+    """The most messages, or input items, in one request."""
+
+    max_tools: int = Field(default=2048, ge=1)
+    """The most tools in one request."""
+
     max_text_chars: int = Field(default=8 * 2**20, ge=1024)
     """The most characters of text in a request. Images, audio and embeddings do not count."""
 
     max_schema_size: int = Field(default=2**18, ge=1024)
     """The most characters and values, together, in a structured output's schema or grammar."""
+
+    max_n: int = Field(default=1024, ge=1)
+    """The most choices for one prompt."""
 
     max_prompt_tokens: int = Field(default=2**22, ge=1)
     """The most prompt tokens in one request, with each prompt counted once for each choice."""

@@ -68,11 +68,12 @@ class Claim:
         self._prompt_tokens += tokens
         if (top := params.prompt_logprobs) is not None:
             self._prompt_logprobs += tokens * (1 + (vocabulary if top == -1 else top))
-        self.check_size(self.choices)
+        self.check_size(params.n)
 
-    def check_size(self, choices: int) -> None:
+    def check_size(self, n: int) -> None:
         for total, things, setting, name in (
-            (choices, "choices", "max_requests", "n"),
+            (max(n, self.choices), "choices", "max_requests", "n"),
+            (n, "choices for one prompt", "max_n", "n"),
             (self._prompt_tokens, "prompt tokens", "max_prompt_tokens", "n"),
             (self._prompt_logprobs, "prompt logprobs", "max_prompt_logprobs", "prompt_logprobs"),
         ):

@@ -16,7 +16,8 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.exceptions import GracefulHTTPError, QueueOverflowError
 from vllm.renderers.inputs.preprocess import extract_prompt_len
-from vllm.v1.engine import EngineCoreRequest, async_llm
+from vllm.v1.engine import EngineCoreRequest, async_llm, detokenizer
+from vllm.v1.engine.detokenizer import get_decode_stream_seed
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
 from cluster.services import EngineService
@@ -34,6 +35,7 @@ _DEAD_END = (
     "No output can satisfy the request's grammar (structured_outputs, response_format or tools) "
     "together with its other options."
 )
+_DECODE_SEED_TOKENS = 1024
 _PREPARED = "engine_request"
 
 
@@ -50,8 +52,9 @@ class FrontEnd(async_llm.AsyncLLM):
         self._pool = pool
         self._chunks = chunks
         self._places = Places()
-        # This patch is never undone, because `AsyncLLM` makes a collector for each request.
+        # These patches are never undone, because vLLM uses both for each request.
         async_llm.RequestOutputCollector = PacedCollector
+        detokenizer.get_decode_stream_seed = _short_decode_seed
         with _patch_collaborators(core, usage):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=log_requests)
         # vLLM would process each input on the event loop. `add_request` has done it by then.
@@ -134,6 +137,11 @@ async def _blame_grammar(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[A
             if any(choice.finish_reason == "error" for choice in output.outputs):
                 raise request_error(GenerationFailed(_DEAD_END, "invalid")).to_exception()
             yield output
+
+
+def _short_decode_seed(tokenizer: Any, prompt: list[int] | None, skip_special: bool) -> Any:
+    """After a prompt that ends inside a character, vLLM would decode all of it for each choice."""
+    return get_decode_stream_seed(tokenizer, prompt and prompt[-_DECODE_SEED_TOKENS:], skip_special)
 
 
 def _is_slow(params: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -17,6 +18,8 @@ _PROMPT_FIELDS = {
 }
 _SCHEMA_FIELDS = {"response_format", "structured_outputs", "text", "output_config"}
 
+_MESSAGE_FIELDS = ("messages", "input", "previous_input_messages")
+
 _MEDIA_KEYS = {
     *("url", "data", "file_data", "image_url", "audio_url", "video_url"),
     *("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds"),
@@ -25,31 +28,52 @@ _KEYS_OF_JSON_TEXT = {"arguments", "json", "structural_tag"}
 """vLLM parses these strings as JSON, on the event loop."""
 
 
+@dataclass
+class _Totals:
+    inner_json: Shape
+    messages: int = 0
+    tools: int = 0
+    chars: int = 0
+
+    def check(self, name: str, limits: GatewaySettings) -> None:
+        for total, things, setting in (
+            (self.messages, "messages", "max_messages"),
+            (self.tools, "tools", "max_tools"),
+            (self.chars, "characters of text", "max_text_chars"),
+        ):
+            if total > (limit := getattr(limits, setting)):
+                message = f"The request has over {limit} {things} (gateway.{setting})."
+                raise VLLMValidationError(message, parameter=name)
+
+
 def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) -> Any:
     """Fields outside `model_fields` may have any size, since vLLM ignores them."""
     fields = json.loads(body, object_hook=let_others_run, parse_int=lambda digits: int(digits))
     if not isinstance(fields, dict):
         return fields
-    text_chars, inner_json = 0, Shape(limits)
+    totals = _Totals(Shape(limits))
     for name, value in fields.items():
         _check_unicode(name, "A field's name")
-        values, chars = _measure(name, value, inner_json)
-        text_chars += chars
-        if text_chars > limits.max_text_chars:
-            limit = f"{limits.max_text_chars} characters of text (gateway.max_text_chars)"
-            raise VLLMValidationError(f"The request has over {limit}.", parameter=name[:100])
+        if name in _MESSAGE_FIELDS and type(value) is list:
+            # A batch has a list of conversations.
+            totals.messages += sum(len(each) if type(each) is list else 1 for each in value)
+            totals.check(name, limits)
+        size = _measure(name, value, totals)
+        totals.check(name[:100], limits)
         if name in model_fields and name not in _PROMPT_FIELDS:
-            _check_size(name, values + chars, limits)
+            _check_size(name, size, limits)
     return fields
 
 
-def _measure(name: str, value: Any, inner_json: Shape) -> tuple[int, int]:
-    """How many values a field has, and how many characters of text."""
+def _measure(name: str, value: Any, totals: _Totals) -> int:
+    """Add a field to `totals`, and return its size in values and characters of text."""
     values = chars = 0
     may_hold_media = name in ("messages", "input", "prompt_embeds")
     for key, each in _walk(name, value):
         values += 1
         if type(each) is not str:
+            if key == "tools" and type(each) is list:  # Messages and other tools may hold some.
+                totals.tools += len(each)
             if name == "tokens" and type(each) is int and not 0 <= each < 2**32:
                 raise VLLMValidationError("tokens must be token ids.", parameter=name)
             continue
@@ -58,10 +82,11 @@ def _measure(name: str, value: Any, inner_json: Shape) -> tuple[int, int]:
             chars += len(each)
         if key in _KEYS_OF_JSON_TEXT:
             try:
-                inner_json.add(each.replace("\0", "").encode())
+                totals.inner_json.add(each.replace("\0", "").encode())
             except TooLarge as error:
                 raise VLLMValidationError(f"In `{key}`: {error}", parameter=name[:100]) from None
-    return values, chars
+    totals.chars += chars
+    return values + chars
 
 
 def _walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ import pytest_asyncio
 from deployments.gateway.config import MAX_OPTION_SIZE
 from deployments.gateway.http.body.validator import RequestValidator
 from deployments.gateway.http.errors import MAX_MESSAGE_CHARS
+from deployments.gateway.openai import front_end
 from tests.deployments.gateway.rig import gateway
 
 PLACES = 8
@@ -18,6 +19,9 @@ LIMITS = {
     "max_requests": PLACES,
     "max_body_values": 5000,
     "max_body_objects": 1000,
+    "max_messages": 100,
+    "max_tools": 10,
+    "max_n": 6,
     "max_text_chars": 200_000,
     "max_schema_size": 2000,
     "max_prompt_tokens": 200,
@@ -116,6 +120,9 @@ async def test_an_odd_value_gets_a_400_that_names_it(rig, log, path, stream, nam
         (COMPLETIONS, {"prompt": [[7], [10**6]]}, "vocabulary"),
         (COMPLETIONS, {"prompt": [7] * 5001}, "gateway.max_body_values"),
         (CHAT, {"messages": HELLO * 1001}, "gateway.max_body_objects"),
+        (CHAT, {"messages": HELLO * 101}, "gateway.max_messages"),
+        (RESPONSES, {"tools": [{"type": "namespace", "tools": [{}] * 10}]}, "gateway.max_tools"),
+        (CHAT, {"n": 7}, "gateway.max_n"),
         (CHAT, tool_call(json.dumps([[]] * 1001)), "gateway.max_body_objects"),
         (RESPONSES, {"input": "a" * 200_001}, "gateway.max_text_chars"),
         (CHAT, {"structured_outputs": {"regex": "a" * 2001}}, "gateway.max_schema_size"),
@@ -158,6 +165,15 @@ async def test_an_error_does_not_quote_a_long_input_whole(rig):
     response = await rig.http.send(post(rig, CHAT, {"model": "a" * 50_000}))
     assert response.status_code == 404
     assert len(response.text) < MAX_MESSAGE_CHARS + 200
+
+
+@on_the_rigs_loop
+async def test_the_detokenizer_is_given_only_the_end_of_a_prompt(rig, monkeypatch):
+    seen = []
+    monkeypatch.setattr(front_end, "_DECODE_SEED_TOKENS", 3)
+    monkeypatch.setattr(front_end, "get_decode_stream_seed", lambda *args: seen.append(args[1]))
+    await rig.http.send(post(rig, COMPLETIONS, {"prompt": [5, 6, 7, 8, 9]}))
+    assert seen == [[7, 8, 9]]
 
 
 @on_the_rigs_loop
