@@ -12,13 +12,16 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve rehearse test test-slow lint lock install
+.PHONY: serve rehearse soak test test-slow lint lock install
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m deployments.local.loopback $(BIN)/serve run $(APP) $(ARGS)
 
 rehearse: $(INSTALLED)
 	exec $(BIN)/python -m tests.rehearsal --gpus $(GPUS) $(PRETEND) -- serve run $(APP) $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"

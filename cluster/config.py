@@ -11,6 +11,7 @@ from scheduler_plugin.config import SchedulerReconfigure
 
 ENGINE = "Engine"
 CONTROLLER = "Controller"
+GATEWAY = "Gateway"
 
 
 class ClusterSettings(BaseModel):

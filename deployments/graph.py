@@ -8,7 +8,7 @@ from ray.serve import Application
 from ray.serve.config import GangSchedulingConfig
 
 from cluster import autoscaling
-from cluster.config import CONTROLLER, ENGINE, ClusterSettings, EngineSpec
+from cluster.config import CONTROLLER, ENGINE, GATEWAY, ClusterSettings, EngineSpec
 from cluster.control.controller import Controller
 from cluster.engine.deployment import Engine
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
@@ -69,7 +69,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
 
     return serve.deployment(
         serve.ingress()(Gateway),
-        name="Gateway",
+        name=GATEWAY,
         # In a redeploy, a new Gateway waits for a new group. The old one must serve until then.
         max_surge_percent=100,
         ray_actor_options={

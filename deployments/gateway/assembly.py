@@ -11,6 +11,7 @@ from vllm import envs
 
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
+from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.guard import Guard
 from deployments.gateway.http.keep_alive import DEFAULT_INTERVAL_S, KeepAlive
 from deployments.gateway.http.operator_app import build_operator_app
@@ -27,6 +28,7 @@ from deployments.settings import Settings
 class Assembly:
     app: ASGIApp
     front_end: FrontEnd
+    drain: Drain
 
 
 async def assemble(
@@ -50,10 +52,11 @@ async def assemble(
         max_body_bytes=settings.gateway.max_body_bytes,
         limits=settings.gateway,
     )
-    observed = Observer(guard, [peers.own.record, AccessLog(args).record])
+    drain = Drain(guard)
+    observed = Observer(drain, [peers.own.record, AccessLog(args).record])
     interval_s = _take_over_keep_alive(openai_app, settings)
     app = KeepAlive(observed, interval_s) if interval_s else observed
-    return Assembly(app, openai_app.state.engine_client)
+    return Assembly(app, openai_app.state.engine_client, drain)
 
 
 def _take_over_keep_alive(openai_app: FastAPI, settings: Settings) -> float:

@@ -1,6 +1,7 @@
 """The Gateway deployment."""
 
 import logging
+from typing import Any
 
 from pydantic import SecretStr
 from ray import serve
@@ -8,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from cluster import autoscaling, vllm_options
-from cluster.config import ENGINE, EngineSpec
+from cluster.config import ENGINE, GATEWAY, EngineSpec
 from cluster.replica import starting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
@@ -16,8 +17,8 @@ from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.assembly import assemble
 from deployments.gateway.dispatch import Dispatcher
-from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.listener import Listener
+from deployments.gateway.http.reporting.peers import Peers
 from deployments.local import direct
 from deployments.settings import Settings
 
@@ -40,8 +41,10 @@ class Gateway:
             adaptive = discovery.follow(ADAPTIVE_COMPUTE)
             dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
-            parts = await assemble(args, settings, dispatcher, pool, controller, key)
-        self._app, self._front_end = Drain(parts.app), parts.front_end
+            peers = Peers(discovery.replica_id(), discovery.follow(GATEWAY))
+            parts = await assemble(args, settings, dispatcher, pool, controller, key, peers)
+        self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
+        self._member = await peers.offer(discovery.node_ip())
         self._capacity = settings.gateway.streams_per_replica
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
@@ -53,10 +56,13 @@ class Gateway:
 
     async def drain(self, cut: bool) -> int:
         """Take no more requests, and return how many are open. With `cut`, end them."""
-        self._app.begin()
+        self._drain.begin()
         if cut:
-            self._app.cut()
-        return self._app.open_requests
+            self._drain.cut()
+        return self._drain.open_requests
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return discovery.metadata_of(self._member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve counts only the requests that come through its proxy."""

@@ -21,11 +21,11 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
+from cluster.config import GATEWAY
 from cluster.replica import WrongSetting
 
 logger = logging.getLogger("ray.serve")
 
-_GATEWAY = "Gateway"
 _HOOK_VARIABLE = "RAY_RUNTIME_ENV_HOOK"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _POLL_S = 0.25
@@ -152,7 +152,7 @@ def _applications() -> dict[str, Any]:
 def _gateways() -> dict[str, Any]:
     """The Gateway deployment of each application that has one."""
     deployments = {name: each["deployments"] for name, each in _applications().items()}
-    return {name: each[_GATEWAY] for name, each in deployments.items() if _GATEWAY in each}
+    return {name: each[GATEWAY] for name, each in deployments.items() if GATEWAY in each}
 
 
 async def _drain_gateways(cut: bool) -> int:
@@ -162,7 +162,7 @@ async def _drain_gateways(cut: bool) -> int:
         states = [replica["state"] for replica in gateways["replicas"]]
         still_open += states.count("STOPPING")
         if set(states) - {"STARTING", "STOPPING"}:
-            handle = serve.get_deployment_handle(_GATEWAY, application, _check_exists=False)
+            handle = serve.get_deployment_handle(GATEWAY, application, _check_exists=False)
             try:
                 async with asyncio.timeout(_REPLY_TIMEOUT_S):
                     still_open += sum(await handle.broadcast("drain", cut).results_async())

@@ -185,6 +185,13 @@ def test_each_deployment_scales_within_its_own_bounds():
     assert bounds == {"Engine": (2, 6), "Gateway": (1, 5), "AdaptiveCompute": (1, 5)}
 
 
+@pytest.mark.parametrize(("delay_s", "window_s"), [(0, 3), (12, 12), (600, 30)])
+def test_load_is_averaged_over_no_longer_than_the_delay_to_scale_up(delay_s, window_s):
+    args = {"model": tiny_dense(), "cluster.max_groups": 2, "cluster.upscale_delay_s": delay_s}
+    scaling = deployments_of(args)["Engine"]._deployment_config.autoscaling_config
+    assert scaling.metrics_interval_s < scaling.look_back_period_s == window_s
+
+
 @pytest.mark.parametrize(("enabled", "parser"), [(True, "qwen3"), (False, "")])
 def test_a_thinking_model_gets_its_markers_but_a_parser_only_with_the_loop_on(
     tmp_path, enabled, parser

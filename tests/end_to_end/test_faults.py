@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support import forks
 from tests.support.actors import (
     engine_core,
     groups_serving,
@@ -44,7 +45,7 @@ def write_config(folder, port, max_model_len=1024, **application):
             "max_model_len": max_model_len,
         },
         "scheduler": {"max_num_seqs": 16},
-        "cluster": {"stall_timeout_s": 20},
+        "cluster": {"stall_timeout_s": 15},
     }
     config = {
         "http_options": {"host": "127.0.0.1", "port": port},
@@ -119,7 +120,7 @@ def test_streams_move_to_the_other_group_and_the_gang_restarts_at_the_current_ve
     version = cluster.admin.set_scheduler({"max_num_seqs": len(fault)})["version"]
     group = min(groups_serving(cluster))
     actors = [rank_actor(cluster, group, rank) for rank in (0, 1)]
-    family = [each for actor in actors for each in (actor, *actor.children(recursive=True))]
+    family = [each for actor in actors for each in (actor, *forks.descendants(actor))]
     victim = actors[1] if "actor" in fault else engine_core(actors[1])
     logged = len(cluster.log)
 
@@ -203,26 +204,27 @@ def test_a_redeploy_lets_streams_finish_and_refuses_new_ones_until_it_has_loaded
     assert len(complete(started, "new", 8)["token_ids"]) == 8
 
 
-def test_when_the_last_group_freezes_streams_end_in_an_error_and_health_fails(started):
+def test_when_the_last_group_freezes_new_requests_are_refused_and_streams_wait_for_its_restart(
+    started, undisturbed
+):
     (group,) = groups_serving(started)
     frozen = rank_actor(started, group, 1)
     streams = streams_on_every_rank(started)
     frozen.suspend()
 
-    for stream in streams:
-        stream.join()
-    # The other rank's streams may finish meanwhile, since the frozen actor's core runs on.
-    failed = [stream for stream in streams if stream.finish_reason is None]
-    assert len(failed) >= 2
-    assert {stream.error["code"] for stream in failed} == {503}
-    assert not started.is_healthy()
+    wait_until(lambda: started.http.get("/health").status_code == 503)
     refusal = started.http.post("/v1/completions", json={"prompt": "a", "stream": True})
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+    # The other rank's streams may have finished, since the frozen actor's core runs on.
+    assert sum(stream.is_alive() for stream in streams) >= 2
     frozen.kill()
+    assert [stream.result() for stream in streams] == undisturbed
+    assert started.metric("thinkserve_failovers_total", cause="engine_died") >= 2
 
 
 def test_ctrl_c_during_a_restart_leaves_no_process(started):
     logged = len(started.log)
+    replica_process(started, "Engine").kill()
     wait_until(lambda: "EngineCore" in started.log[logged:].partition("is loading")[2], 400)
     started.interrupt()
     wait_until(lambda: not started.processes())

@@ -1,6 +1,7 @@
 """The package works when installed away from the checkout, in each way that users install it."""
 
 import re
+import signal
 import subprocess
 import sysconfig
 import venv
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.actors import groups_serving, rank_actor
+from tests.support import forks
+from tests.support.actors import groups_serving, processes_titled, rank_actor
 from tests.support.data import give_up
 from tests.support.models import tiny_dense, tiny_moe
 from tests.support.server import (
@@ -20,6 +22,7 @@ from tests.support.server import (
     server_environment,
     wait_until,
 )
+from tests.support.shutdown import assert_draining, send_signal
 from tests.support.streams import Stream, complete
 
 pytestmark = pytest.mark.slow
@@ -42,6 +45,11 @@ def install(requirement, folder):
     return python
 
 
+def node_of(server, actor):
+    raylets = processes_titled(server, "raylet/raylet ")
+    return next(raylet for raylet in raylets if actor in forks.children(raylet))
+
+
 def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
     subprocess.run(
         [BIN / "uv", "build", "--quiet", "--wheel", "-o", tmp_path, CHECKOUT], check=True
@@ -51,8 +59,9 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
     command = [python.parent / "thinkserve", "serve", tiny_dense(), "-dp", "2", "--port", port]
     command += ["--api-key", key, "--scheduler-max-num-seqs", "3", "--gateway-replicas", "2"]
     command += ["--gateway-ingress", "proxy"]
+    environment = server_environment(tmp_path, forked=False)
 
-    with running(command, port, tmp_path, cwd=tmp_path) as server:
+    with running(command, port, tmp_path, environment=environment, cwd=tmp_path) as server:
         assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 401
         server.http.headers["Authorization"] = f"Bearer {key}"
         assert len(complete(server, "Hello", 8)["token_ids"]) == 8
@@ -71,7 +80,17 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
         wait_until(lambda: server.metric("vllm:request_success_total") == 10)
         assert {server.metric("vllm:request_success_total") for _ in range(8)} == {10}
 
-        server.interrupt()
+        stream = Stream(server, "Hello", 400)
+        wait_until(lambda: stream.token_ids)
+        cores = processes_titled(server, "EngineCore")
+        for core in cores:
+            core.suspend()  # So that the stream is open for as long as the checks take.
+        send_signal(server, signal.SIGTERM)
+        assert_draining(server)
+        assert stream.is_alive()
+        for core in cores:
+            core.resume()
+        assert len(stream.result()) == 400
         wait_until(lambda: not server.processes())
 
 
@@ -107,7 +126,7 @@ def test_a_git_url_serves_on_two_nodes_and_adds_a_whole_group_under_a_queue(tmp_
         wait_until(lambda: len(groups_serving(server)) == 2, START_TIMEOUT_S)
 
         def nodes_of(group):
-            return {rank_actor(server, group, rank).ppid() for rank in (0, 1)}
+            return {node_of(server, rank_actor(server, group, rank)) for rank in (0, 1)}
 
         (straddling,) = (group for group in groups_serving(server) if len(nodes_of(group)) == 2)
         assert [complete(server, "Hello", 8)["token_ids"] for _ in range(4)] == [expected] * 4

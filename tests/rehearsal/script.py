@@ -24,10 +24,12 @@ FIRST_WORD = "Okay"
 FILLER = [f" {a}{b}{c}" for a in "bdgkmprtvz" for b in "aeiou" for c in "lnsx"]
 FILLER_LOGPROB = -0.5
 _FIXED_PIECES = [FIRST_WORD, "Wait", "Hmm", " \\boxed{", *FILLER]
+CRASH = "[crash]"
+"""The worker raises on a prompt that holds this, which ends its engine core."""
 _RUN_NAME = re.compile(r"\[run (\S+?)(?: seed (\d+))?\]")
 
 
-def _made_up_probe(position, answer, logprob):
+def made_up_probe(position, answer, logprob):
     tokens = ["{", *answer, "}\n", END_THINK]
     return RecordedProbe(
         position=position,
@@ -48,7 +50,7 @@ MADE_UP_RUN = Trace(
     correct=True,
     tokens=1000,
     answer_tokens=24,
-    probes=[_made_up_probe(150, "41", -0.7), _made_up_probe(SETTLES_AT, "42", -1e-5)],
+    probes=[made_up_probe(150, "41", -0.7), made_up_probe(SETTLES_AT, "42", -1e-5)],
 )
 """Acted out when no traces are given: unsure at the first probe, and sure at the second."""
 
@@ -83,6 +85,8 @@ class Script:
         """The (token, logprob) pairs that follow `prompt`, up to the end token."""
         question, written = self._split(prompt)
         text = self._decode(question)
+        if CRASH in text:
+            raise ArithmeticError("The prompt asked for a crash.")
         run, key = self._run_for(text), text.encode()
         turn = text[-32:]
         if END_THINK in turn:  # The prompt switched thinking off.

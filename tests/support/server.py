@@ -38,12 +38,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, timeout_s=120, what=""):
+def wait_until(condition, timeout_s=120, what="", period_s=0.1):
     """Poll `condition` until it is true, and return what it gave."""
     deadline = time.monotonic() + timeout_s
     while not (outcome := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting for {what or condition}."
-        time.sleep(0.1)
+        time.sleep(period_s)
     return outcome
 
 

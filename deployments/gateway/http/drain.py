@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.gateway.http.errors import error_response
@@ -39,7 +40,7 @@ class Drain:
         if scope["type"] != "http" or not _is_refused_in_a_drain(scope):
             await self._app(scope, receive, send)
         elif self._has_begun:
-            await _SHUTTING_DOWN(scope, receive, send)
+            await _refusal()(scope, receive, send)
         else:
             await self._serve_until_cut(scope, receive, send)
 
@@ -68,9 +69,9 @@ class Drain:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_WORDS_S):
                     if content_type is None:
-                        await _SHUTTING_DOWN(scope, receive, send)
+                        await _refusal()(scope, receive, send)
                     elif content_type.startswith("text/event-stream") and not is_complete:
-                        await send({"type": "http.response.body", "body": _LAST_EVENTS})
+                        await send({"type": "http.response.body", "body": _last_events()})
         finally:
             self._open.discard(timeout)
 
@@ -81,9 +82,10 @@ def _is_refused_in_a_drain(scope: Scope) -> bool:
     return path == "/health" or (route is not None and route.app is App.OPENAI)
 
 
-_SHUTTING_DOWN = error_response(
-    503,
-    "The server is shutting down. Retry the request.",
-    headers={"Retry-After": "1", "Connection": "close"},
-)
-_LAST_EVENTS = b"data: %b\n\ndata: [DONE]\n\n" % _SHUTTING_DOWN.body
+def _refusal() -> Response:
+    headers = {"Retry-After": "1", "Connection": "close"}
+    return error_response(503, "The server is shutting down. Retry the request.", headers=headers)
+
+
+def _last_events() -> bytes:
+    return b"data: %b\n\ndata: [DONE]\n\n" % bytes(_refusal().body)

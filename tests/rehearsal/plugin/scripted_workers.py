@@ -5,6 +5,9 @@ def register():
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.worker import worker_base
 
+    from tests.rehearsal import link_resets
+    from tests.rehearsal.settings import Rehearsal
+
     def resolve(name):
         from tests.rehearsal.worker import Scripted
 
@@ -13,3 +16,5 @@ def register():
         return type(found.__name__, (Scripted, found), {}) if is_worker else found
 
     worker_base.resolve_obj_by_qualname = resolve
+    if reports := Rehearsal.from_environment().reports:
+        link_resets.listen(reports)

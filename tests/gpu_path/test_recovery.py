@@ -1,0 +1,85 @@
+"""Faults on pretended GPUs, on the soak's deployment: two MoE groups and two Gateways."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.gpu_path.test_live import ask
+from tests.rehearsal import script
+from tests.soak import deployment
+from tests.soak.run import soak
+from tests.support.actors import groups_serving, rank_actor
+from tests.support.server import wait_until
+from tests.support.streams import traffic
+
+pytestmark = pytest.mark.slow
+
+FAILOVERS = "thinkserve_failovers_total"
+ENDLESS = script.prompt_for(deployment.ENDLESS)
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    with deployment.started(tmp_path_factory.mktemp("recovery")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(started):
+    deployment.wait_until_whole(started)
+    started.admin.reset_scheduler()
+    return started
+
+
+def test_a_short_soak(server):
+    result = soak(server, streams=400, seed=1)
+    assert not result.problems()
+    assert result.outcomes["the undisturbed text"] > 250
+    assert result.faults.total() > 3
+
+
+def test_a_request_that_crashes_cores_is_stopped_and_the_other_group_never_dies(server):
+    before = groups_serving(server)
+    with traffic(server, 8, 30_000, adaptive_compute=False) as innocents:
+        wait_until(lambda: all(stream.token_ids for stream in innocents))
+        reply = server.http.post("/v1/completions", json={"prompt": script.CRASH})
+        assert "Do not retry" in reply.json()["error"]["message"]
+        assert reply.status_code < 500
+
+        lengths = [len(stream.token_ids) for stream in innocents]
+        wait_until(
+            lambda: all(len(s.token_ids) > n for s, n in zip(innocents, lengths, strict=True))
+        )
+    assert len(before & groups_serving(server)) == 1
+
+
+def test_streams_outlive_a_gateway_that_was_paused_until_the_engines_gave_up_on_it(server):
+    def has_lost_links(gateway):
+        return sum(each.status == psutil.CONN_CLOSE_WAIT for each in gateway.net_connections()) >= 4
+
+    gateways = deployment.replicas(server, "Gateway")
+    resets = server.metric(FAILOVERS, cause="link_reset")
+    with traffic(server, 4, 30_000, adaptive_compute=False) as streams:
+        wait_until(lambda: all(stream.token_ids for stream in streams))
+        for gateway in gateways:
+            gateway.suspend()
+        wait_until(lambda: all(map(has_lost_links, gateways)), period_s=1)
+        for gateway in gateways:
+            gateway.resume()
+        wait_until(lambda: server.metric(FAILOVERS, cause="link_reset") >= resets + 4)
+        assert all(stream.is_alive() for stream in streams)
+
+
+def test_after_a_failover_an_exit_takes_over_the_slot_of_its_thinking(server):
+    def busy_rank():
+        return next((r for r in server.admin.get_scheduler()["replicas"] if r["running"]), None)
+
+    server.admin.set_scheduler({"max_num_seqs": 1})
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(ask, server, ENDLESS)
+        rank = wait_until(busy_rank)
+        rank_actor(server, rank["group"], rank["rank"]).kill()
+        report = reply.result()["adaptive_compute"]
+    assert report["exit"] == "early"
+    assert report["discarded_tokens"] < 1000  # Behind its own thinking, it would be 29,000.

@@ -1,0 +1,90 @@
+"""Streams chat requests, and says how each ended."""
+
+import asyncio
+import json
+import random
+from collections import Counter
+
+import aiohttp
+
+from tests.rehearsal import script
+from tests.soak.deployment import short_runs
+
+AT_ONCE = 48
+PROMPTS = [f"{script.prompt_for(run)} Try {index}." for run in short_runs() for index in range(4)]
+
+DOCUMENTED_ERRORS = ("a seed cannot be continued exactly", "Do not retry it")
+BROKEN, HUNG_UP = "its connection broke", "the client hung up"
+
+
+async def read_stream(session, prompt, seeded=False, hang_up_after=None):
+    """The text, and the error that ended it or None. A refusal is retried, as clients do."""
+    body = {"messages": [{"role": "user", "content": prompt}], "stream": True}
+    body |= {"seed": 1, "temperature": 1} if seeded else {}
+    text = ""
+    try:
+        async with session.post("/v1/chat/completions", json=body) as response:
+            if response.status == 503 and "Retry-After" in response.headers:
+                await asyncio.sleep(int(response.headers["Retry-After"]))
+                return await read_stream(session, prompt, seeded, hang_up_after)
+            if response.status != 200:
+                return text, f"{response.status}: {await response.text()}"
+            async for line in response.content:
+                if line.startswith(b"data: [DONE]"):
+                    return text, None
+                if not line.startswith(b"data: "):
+                    continue
+                if "error" in (event := json.loads(line[6:])):
+                    return text, event["error"]["message"]
+                for delta in (choice["delta"] for choice in event["choices"]):
+                    text += (delta.get("reasoning") or "") + (delta.get("content") or "")
+                if hang_up_after is not None and len(text) >= hang_up_after:
+                    return text, HUNG_UP
+    except aiohttp.ClientError:
+        return text, BROKEN
+    return text, "it ended with neither [DONE] nor an error"
+
+
+def _session(url):
+    # A new connection each time, so that requests spread over the Gateways.
+    connector = aiohttp.TCPConnector(force_close=True)
+    return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(600))
+
+
+async def undisturbed_texts(url):
+    async with _session(url) as session:
+        replies = await asyncio.gather(*(read_stream(session, prompt) for prompt in PROMPTS))
+    assert {error for _, error in replies} == {None}
+    return {prompt: text for prompt, (text, _) in zip(PROMPTS, replies, strict=True)}
+
+
+async def run_streams(url, count, seed, expected, on_progress):
+    """How many streams ended in each way. A way that starts with WRONG is a failure."""
+    rng, outcomes = random.Random(seed), Counter()
+    requests = (
+        (
+            rng.choice(PROMPTS),
+            rng.random() < 0.05,
+            rng.randrange(300) if rng.random() < 0.05 else None,
+        )
+        for _ in range(count)
+    )
+
+    async def client(session):
+        for prompt, seeded, hang_up_after in requests:
+            text, error = await read_stream(session, prompt, seeded, hang_up_after)
+            outcomes[_outcome(text, error, expected[prompt])] += 1
+            on_progress(outcomes.total())
+
+    async with _session(url) as session:
+        await asyncio.gather(*(client(session) for _ in range(AT_ONCE)))
+    return outcomes
+
+
+def _outcome(text, error, expected):
+    if error is None:
+        return "the undisturbed text" if text == expected else "WRONG: another text"
+    if not expected.startswith(text):
+        return f"WRONG: another text, and then {error}"
+    known = (each for each in (*DOCUMENTED_ERRORS, BROKEN, HUNG_UP) if each in error)
+    return next(known, f"WRONG: {error}")

@@ -1,0 +1,55 @@
+"""One soak, and what must hold after it."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.soak import clients
+from tests.soak.deployment import wait_until_whole
+from tests.soak.faults import Faults
+from tests.support.server import wait_until
+
+MAX_GROWTH_MB = 25
+"""Over the last four fifths of the streams. At 10,000, that is about 3 kB a stream."""
+
+
+@dataclass
+class Result:
+    outcomes: Counter
+    faults: Counter
+    memory_mb: dict[str, list[int]]
+    """For each process that was never killed, its resident memory after each fifth of the run."""
+
+    def problems(self):
+        found = [f"{n} streams: {way}" for way, n in self.outcomes.items() if "WRONG" in way]
+        gateways_killed = self.faults["kill a gateway"]
+        if self.outcomes[clients.BROKEN] > 2 * clients.AT_ONCE * gateways_killed:
+            found.append("More connections broke than the killed Gateways can have had.")
+        for name, sizes in self.memory_mb.items():
+            if sizes[-1] - sizes[0] > MAX_GROWTH_MB:
+                found.append(f"{name} grew from {sizes[0]} to {sizes[-1]} MB.")
+        return found
+
+
+def soak(server, streams, seed, on_fifth=lambda done: None):
+    expected = asyncio.run(clients.undisturbed_texts(server.url))
+    faults = Faults(server, seed)
+    memory_mb = {name: [] for name in faults.spared}
+
+    def on_progress(done):
+        if done % (streams // 5) == 0:
+            on_fifth(done)
+            for name, process in faults.spared.items():
+                memory_mb[name].append(process.memory_info().rss >> 20)
+
+    with faults:
+        outcomes = asyncio.run(
+            clients.run_streams(server.url, streams, seed, expected, on_progress)
+        )
+    wait_until_whole(server)
+    wait_until(lambda: not _requests_in_engines(server), what="the engines to be empty")
+    return Result(outcomes, faults.counts, memory_mb)
+
+
+def _requests_in_engines(server):
+    return sum(row["running"] + row["waiting"] for row in server.admin.get_scheduler()["replicas"])

@@ -1,0 +1,22 @@
+"""Stop a server as a process manager does, and check what clients see meanwhile."""
+
+import os
+
+from tests.support.server import wait_until
+
+_MORE_THAN_THE_GATEWAYS = 12
+
+
+def send_signal(server, number):
+    """To the process that was started, and not to its children."""
+    os.kill(int((server.folder / "server.pid").read_text()), number)
+
+
+def assert_draining(server):
+    wait_until(lambda: "Shutting down. Waiting" in server.log)
+    for _ in range(_MORE_THAN_THE_GATEWAYS):
+        assert server.http.get("/health").status_code == 503
+        refusal = server.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+        assert "shutting down" in refusal.json()["error"]["message"]
+    assert server.http.get("/metrics").status_code == 200
