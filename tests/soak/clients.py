@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 from collections import Counter
 
@@ -82,9 +83,10 @@ async def run_streams(url, count, seed, expected, on_progress):
 
 
 def _outcome(text, error, expected):
-    if error is None:
-        return "the undisturbed text" if text == expected else "WRONG: another text"
-    if not expected.startswith(text):
-        return f"WRONG: another text, and then {error}"
+    if error is None and text == expected:
+        return "the undisturbed text"
+    if error is None or not expected.startswith(text):
+        at = len(os.path.commonprefix([text, expected]))
+        return f"WRONG: {text[at : at + 60]!r} for {expected[at : at + 60]!r} at {at}, then {error}"
     known = (each for each in (*DOCUMENTED_ERRORS, BROKEN, HUNG_UP) if each in error)
     return next(known, f"WRONG: {error}")
