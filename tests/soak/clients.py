@@ -11,7 +11,7 @@ import aiohttp
 from tests.rehearsal import script
 from tests.soak.deployment import short_runs
 
-AT_ONCE = 48
+AT_ONCE = 96
 PROMPTS = [f"{script.prompt_for(run)} Try {index}." for run in short_runs() for index in range(4)]
 
 DOCUMENTED_ERRORS = ("a seed cannot be continued exactly", "Do not retry it")
@@ -86,7 +86,7 @@ def _outcome(text, error, expected):
     if error is None and text == expected:
         return "the undisturbed text"
     if error is None or not expected.startswith(text):
-        at = len(os.path.commonprefix([text, expected]))
+        at = len(os.path.commonprefix([text, expected]))  # noqa: RUF071
         return f"WRONG: {text[at : at + 60]!r} for {expected[at : at + 60]!r} at {at}, then {error}"
     known = (each for each in (*DOCUMENTED_ERRORS, BROKEN, HUNG_UP) if each in error)
     return next(known, f"WRONG: {error}")

@@ -75,7 +75,7 @@ class Faults:
         self._pause(replicas(self._server, "Gateway")[-1], SILENCE_LIMIT_S + 5)
 
     def reconfigure(self, rng):
-        change = {"max_num_seqs": rng.choice([2, 8, 32, 64])}
+        change = {"max_num_seqs": rng.choice([4, 16, 64, 256])}
         self._server.admin.set_scheduler(change | {"policy": rng.choice(["fcfs", "priority"])})
 
     def kill_a_core(self, rng):
