@@ -118,6 +118,17 @@ class Failover:
 
 
 @dataclass(frozen=True)
+class ProfilerCall:
+    """The arguments of vLLM's `profile_async`."""
+
+    is_start: bool = True
+    profile_prefix: str | None = None
+    delay_iterations: int | None = None
+    max_iterations: int | None = None
+    profiler_kwargs: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
 class Crash:
     """An Engine's last message when its core has died or stalled."""
 

@@ -11,13 +11,22 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
-from cluster.messages import OPERATOR, AdaptiveOutcome, AdminReply, Failover, Rejection, Versioned
+from cluster.messages import (
+    OPERATOR,
+    AdaptiveOutcome,
+    AdminReply,
+    Failover,
+    ProfilerCall,
+    Rejection,
+    Versioned,
+)
 from cluster.stream import Delta, GenerationRequest
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
+    from vllm.config import KVEventsConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.metrics.stats import IterationStats
 
@@ -38,8 +47,20 @@ class EngineService(Protocol):
 
     async def add_lora(self, lora_request: LoRARequest) -> bool: ...
 
-    async def reset_prefix_cache(self) -> bool:
-        """False while running requests hold blocks."""
+    async def reset_prefix_cache(
+        self, of_running: bool = False, of_connector: bool = False
+    ) -> bool:
+        """False while running requests hold blocks, unless `of_running` preempts them."""
+
+    async def reset_encoder_cache(self) -> None: ...
+
+    async def profile(self, call: ProfilerCall) -> None: ...
+
+    async def probe_forward(self) -> None:
+        """Fails unless the core is busy, or can run the model."""
+
+    async def kv_event_source(self) -> KVEventsConfig | None:
+        """Where this rank publishes its cache's events, if it does."""
 
     async def read_status(self) -> SchedulerStatus:
         """Ask the engine core, which answers between two steps."""
@@ -63,6 +84,8 @@ class GatewayService(Protocol):
 
     async def metrics(self) -> list[Metric]:
         """Its own series only."""
+
+    async def open_requests(self) -> int: ...
 
 
 class ControllerService(Protocol):

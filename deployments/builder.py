@@ -13,7 +13,8 @@ from ray import serve
 from ray.serve import Application
 
 from deployments import admin_key
-from deployments.local import driver, loopback, ray_tuning
+from deployments.local import ingress, loopback, ray_tuning
+from deployments.local.start import Start
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, load_what_is_valid
 from thinkserve.release import versions
@@ -29,13 +30,16 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 def build_or_exit(args: Mapping[str, Any]) -> Application:
     """`build`, but a refusal reaches a terminal with no traceback."""
     in_a_task = ray.is_initialized()
-    if not in_a_task and _command()[:2] == ["serve", "run"]:
-        driver.adopt_serve_run()
+    start = Start() if not in_a_task and _command()[:2] == ["serve", "run"] else None
+    if start:
+        start.follow_serve_run()
     try:
         return build(args, owns_serve=_is_plain_serve_run())
     except SettingsError as error:
         if in_a_task:
             raise
+        if start:
+            start.leave()
         raise SystemExit(f"thinkserve: {error}") from None
 
 
@@ -128,16 +132,15 @@ def _announce(plan: "Plan") -> None:
 
 def _start_serve(plan: "Plan", owns_serve: bool) -> None:
     """Start Ray and Serve, unless the caller's own start of them will do."""
-    from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
-
     from deployments.local import direct
 
     ray_tuning.apply()
     host, port = address_of(plan)
-    wants_proxy = plan.settings.gateway.ingress == "proxy" or RAY_SERVE_ENABLE_HA_PROXY
-    if owns_serve and not wants_proxy:
+    if not (why_proxy := ingress.why_proxy(plan.settings.gateway.ingress, owns_serve, sys.argv)):
         direct.start_serve(host, port)
-    elif (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
+        return
+    ingress.remember(why_proxy)
+    if (host, port) != (DEFAULT_HOST, DEFAULT_PORT):
         # `serve run` has no flags for these, but it uses a Serve that is already running.
         ray.init(namespace="serve")
         serve.start(http_options={"host": host, "port": port})

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from cluster import vllm_options
+from deployments import front_end_flags
 from deployments.defaults import default_options
 from deployments.local import machine
 from deployments.problems import Problems
@@ -16,42 +17,24 @@ PARALLEL_SIZES = (
     "prefill_context_parallel_size",
 )
 
-_UNSUPPORTED_BY_ADVICE = {
-    "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
-        "data_parallel_rank data_parallel_start_rank data_parallel_size_local "
-        "data_parallel_address data_parallel_rpc_port data_parallel_backend "
-        "data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb "
-        "device_ids headless nnodes node_rank"
-    ),
-    "a group restarts and scales whole; set cluster.max_groups": (
-        "enable_elastic_ep enable_fault_tolerance"
-    ),
-    "set gateway.replicas": "api_server_count",
-    "set gateway.max_requests": "max_num_queued_reqs",
-    "Ray Serve runs the HTTP server; set `http_options` in a Serve config": (
-        "uds grpc ssl_keyfile ssl_certfile ssl_ca_certs"
-    ),
-    "name the model with `model`": "model_tag",
-}
-
 
 def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     """The user's own options, without those that are added to `problems`."""
     options = {name: value for name, value in settings.engine.items() if value is not None}
     if settings.model is not None and options.setdefault("model", settings.model) != settings.model:
         problems.add("model and engine.model differ. Give only one.")
-    for advice, names in _UNSUPPORTED_BY_ADVICE.items():
-        for name in sorted(options.keys() & names.split()):
-            problems.add(f"engine.{name} is not supported: {advice}.")
-            del options[name]
-
     known = vars(vllm_options.parse({}))
+    for name in sorted(options.keys() & front_end_flags.REFUSED):
+        if not _is_default(name, options.pop(name), known[name]):
+            problems.add(f"engine.{name} is not supported: {front_end_flags.REFUSED[name]}.")
+
     for option, reason in vllm_options.unreadable(options).items():
         problems.leave_out(option if option in known else f"engine.{option}", reason)
         options = {k: v for k, v in options.items() if k.partition(".")[0] != option}
     if (args := problems.until_accepted(vllm_options.parse, options)) is None:
         return {name: value for name, value in options.items() if name == "model"}
 
+    problems.add(*front_end_flags.problems_with(args))
     # vLLM derives other settings from these before it checks them, and then blames those.
     for name in (*PARALLEL_SIZES, "max_num_seqs", "max_num_batched_tokens"):
         if (size := getattr(args, name)) is not None and size < 1:
@@ -64,6 +47,14 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     # Switches become booleans, because the string "false" would count as true.
     switches = {name: value for name, value in vars(args).items() if isinstance(value, bool)}
     return {name: switches.get(name, value) for name, value in options.items()}
+
+
+def _is_default(name: str, value: Any, default: Any) -> bool:
+    """A config that spells out vLLM's defaults asks for nothing that we lack."""
+    try:
+        return getattr(vllm_options.parse({name: value}), name) == default
+    except ValueError:
+        return False
 
 
 def with_default_model(

@@ -9,6 +9,7 @@ from tests.support.server import Server, free_port, running
 # Before any test imports Ray or vLLM, and for every process that a test starts.
 stay_on_this_machine()
 forks.speed_up_new_processes()
+os.environ["THINKSERVE_VERBOSE"] = "1"  # Otherwise each start leaves a log in the home folder.
 
 
 @pytest.fixture(scope="session")

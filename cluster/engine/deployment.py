@@ -1,5 +1,6 @@
 """The Engine deployment: one actor per data-parallel rank, from boot to drain."""
 
+import argparse
 import asyncio
 import logging
 import os
@@ -10,12 +11,13 @@ from typing import Any
 
 import psutil
 import ray
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 
-from cluster import autoscaling
+from cluster import autoscaling, lora, vllm_options
 from cluster.config import ENGINE, EngineSpec
 from cluster.engine import boot, gang
 from cluster.engine.core import Core
@@ -23,7 +25,7 @@ from cluster.engine.drain import wait_until_drained
 from cluster.engine.failed_start import naming_the_cause
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import Stalled, watch_steps
-from cluster.replica import starting
+from cluster.replica import WrongSetting, starting
 from cluster.services import ControllerService, EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -46,7 +48,9 @@ class Engine:
         self._spec = spec
         placement = await gang.find_placement()
         with starting():
+            args = vllm_options.parse(spec.options)
             config, client = await self._boot(placement)
+            await _load_adapters(client, args)
         gang.forget_arrival()
 
         self._core = Core(client, discovery.replica_id())
@@ -60,6 +64,8 @@ class Engine:
             placement.rank,
             spec.group_size,
             spec.config_hash,
+            # Serve gives a replica's rank to the one that replaces it.
+            dense_rank=serve.get_replica_context().rank.rank % args.data_parallel_size,
         )
         if spec.group_size > 1:
             self._gang = discovery.follow(ENGINE, placement.group)
@@ -154,6 +160,16 @@ class Engine:
             if self._rank.load.tokens != published:
                 published = dict(self._rank.load.tokens)
                 self._endpoint.publish(published)
+
+
+async def _load_adapters(client: EngineCoreClient, args: argparse.Namespace) -> None:
+    """A worker would load each on its first use, where a failure ends the core."""
+    for adapter in lora.named_at_start(args):
+        try:
+            await client.add_lora_async(adapter)
+        except Exception as error:  # vLLM's client raises no finer class.
+            _kill_children()
+            raise WrongSetting(f"engine.lora_modules: {adapter.lora_name}: {error}") from None
 
 
 def _kill_children() -> None:

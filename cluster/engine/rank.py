@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client.core import Metric
 from ray import cloudpickle
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import KVEventsConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_factories
 from vllm.v1.metrics.stats import IterationStats
@@ -18,7 +18,7 @@ from vllm.v1.metrics.stats import IterationStats
 from cluster import metrics
 from cluster.engine.core import Core
 from cluster.engine.trials import Trials
-from cluster.messages import OPERATOR, AdaptiveOutcome, Crash, Failover, Rejection
+from cluster.messages import OPERATOR, AdaptiveOutcome, Crash, Failover, ProfilerCall, Rejection
 from cluster.routing.choice import Load
 from cluster.services import UsageEntry
 from cluster.stream import Delta, GenerationRequest
@@ -72,8 +72,22 @@ class Rank:
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         return await self._core.client.add_lora_async(lora_request)
 
-    async def reset_prefix_cache(self) -> bool:
-        return await self._core.client.reset_prefix_cache_async()
+    async def reset_prefix_cache(
+        self, of_running: bool = False, of_connector: bool = False
+    ) -> bool:
+        return await self._core.client.reset_prefix_cache_async(of_running, of_connector)
+
+    async def reset_encoder_cache(self) -> None:
+        await self._core.client.reset_encoder_cache_async()
+
+    async def profile(self, call: ProfilerCall) -> None:
+        await self._core.client.profile_async(**vars(call))
+
+    async def probe_forward(self) -> None:
+        await self._core.client.check_health_generate_async(self._index)
+
+    async def kv_event_source(self) -> KVEventsConfig | None:
+        return next(iter(self._core.client.get_kv_event_sources().values()), None)
 
     async def read_status(self) -> SchedulerStatus:
         return self._remember(*await read_status_async(self._core.client))

@@ -78,8 +78,12 @@ class EnginePool:
         ranks = [m for m in self._routable if groups is None or m.group in groups]
         if not ranks:
             raise GenerationFailed(NO_ENGINE)
-        asked_for = [m for m in ranks if m.rank == request.core.data_parallel_rank]
+        asked_for = [m for m in ranks if m.data_parallel_rank == request.core.data_parallel_rank]
         return least_loaded(asked_for or ranks, self._load_of, next(self._turns)).id
+
+    def serving_groups(self) -> list[list[Peer[EngineService]]]:
+        """The links to the ranks of each group that takes new requests."""
+        return [list(self._links_by_group[group].values()) for group in self._groups()]
 
     async def vllm_config(self) -> Any:
         """The config that the engines resolved. Waits for the first of them to start."""
@@ -117,6 +121,8 @@ class EnginePool:
     async def _attempt(
         self, stream: _Stream, request: GenerationRequest
     ) -> AsyncGenerator[Delta, None]:
+        if request.engine is not None and self._is_relinking(request.engine):
+            await self.fleet.wait_until(lambda: not self._is_relinking(request.engine or ""))
         if not self._has_place_for(stream, request):
             await self._wait_for_a_place(stream, request)
         # After a failover, the parent runs elsewhere and under another id than its child knows.
@@ -178,6 +184,12 @@ class EnginePool:
         """Our own requests count at once; other pools' count as the engine last reported them."""
         reported = self.fleet.linked[member.id][1].notice or {}
         return self._sent.tokens[member.id] + sum(reported.values()) - reported.get(self._id, 0)
+
+    def _is_relinking(self, engine: str) -> bool:
+        """Whether a link to the engine's group has just closed. A reset leaves its cache whole."""
+        linked, relinking = self.fleet.linked.get(engine), self.fleet.relinking
+        member = linked[0] if linked else relinking.get(engine)
+        return member is not None and any(m.group == member.group for m in relinking.values())
 
     def _can_continue_on(self, engine: str) -> bool:
         linked = self.fleet.linked.get(engine)

@@ -26,6 +26,13 @@ class Member:
     group_size: int = 1
     config_hash: str = ""
     """`EngineSpec.config_hash` of the options that it was deployed with."""
+    dense_rank: int = 0
+    """The rank that `vllm serve` would give a dense replica, which here is a group of its own."""
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """As the header `X-data-parallel-rank` counts."""
+        return self.rank if self.group_size > 1 else self.dense_rank
 
 
 class Fleet(Generic[Service]):

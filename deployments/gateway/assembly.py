@@ -14,6 +14,7 @@ from cluster.stream import TokenSource
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.guard import Guard
 from deployments.gateway.http.keep_alive import DEFAULT_INTERVAL_S, KeepAlive
+from deployments.gateway.http.mounting import behind_vllms_middleware, under_root_path
 from deployments.gateway.http.operator_app import build_operator_app
 from deployments.gateway.http.reporting.access_log import AccessLog
 from deployments.gateway.http.reporting.observer import Observer
@@ -29,6 +30,7 @@ class Assembly:
     app: ASGIApp
     front_end: FrontEnd
     drain: Drain
+    can_chat: bool
 
 
 async def assemble(
@@ -44,19 +46,30 @@ async def assemble(
     peers = peers or Peers()
     usage = UsageReporter(pool)
     openai_app = await build_openai_app(args, settings, source, pool, usage)
+    operator_app = build_operator_app(
+        pool, usage, controller, settings.cluster.ack_timeout_s, peers
+    )
     guard = Guard(
         openai_app,
-        build_operator_app(pool, usage, controller, settings.cluster.ack_timeout_s, peers),
-        api_keys=[key for key in args.api_key or [envs.VLLM_API_KEY] if key],
+        behind_vllms_middleware(operator_app, openai_app),
+        api_keys=api_keys(args),
         admin_key=admin_key,
         max_body_bytes=settings.gateway.max_body_bytes,
         limits=settings.gateway,
     )
     drain = Drain(guard)
+    peers.own.count_open = lambda: drain.open_requests
     observed = Observer(drain, [peers.own.record, AccessLog(args).record])
     interval_s = _take_over_keep_alive(openai_app, settings)
     app = KeepAlive(observed, interval_s) if interval_s else observed
-    return Assembly(app, openai_app.state.engine_client, drain)
+    front_end = openai_app.state.engine_client
+    # A tokenizer with no such attribute, as Mistral's, formats chats in code.
+    can_chat = args.chat_template or getattr(front_end.renderer.tokenizer, "chat_template", True)
+    return Assembly(under_root_path(app, args.root_path), front_end, drain, bool(can_chat))
+
+
+def api_keys(args: argparse.Namespace) -> list[str]:
+    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
 
 
 def _take_over_keep_alive(openai_app: FastAPI, settings: Settings) -> float:

@@ -61,3 +61,7 @@ class GatewaySettings(BaseModel):
 
     max_prompt_logprobs: int = Field(default=2**17, ge=1)
     """The most logprobs that one request may ask for on its prompts, over all its choices."""
+
+    @property
+    def may_be_several(self) -> bool:
+        return max(self.replicas, self.max_replicas) > 1

@@ -15,11 +15,12 @@ from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
-from deployments.gateway.assembly import assemble
+from deployments.gateway.assembly import api_keys, assemble
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.http.listener import Listener
 from deployments.gateway.http.reporting.peers import Peers
-from deployments.local import direct
+from deployments.local import direct, ingress
+from deployments.local.ready_message import Greeting
 from deployments.settings import Settings
 
 logger = logging.getLogger("ray.serve")
@@ -48,7 +49,12 @@ class Gateway:
         self._capacity = settings.gateway.streams_per_replica
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
-        logger.info("thinkserve is ready to serve %s.", args.model)
+        way_in = ingress.describe(direct.is_direct(serve.get_replica_context().app_name))
+        self._greeting = Greeting(args.model, way_in, bool(api_keys(args)), parts.can_chat)
+        logger.info("thinkserve is ready to serve %s. %s", args.model, way_in)
+
+    async def greeting(self) -> Greeting:
+        return self._greeting
 
     async def check_health(self) -> None:
         """Where `vllm serve` would exit, Serve replaces the replica."""

@@ -39,9 +39,13 @@ def reserve(host: str, port: int) -> socket.socket:
     return reservation
 
 
+def is_direct(application: str) -> bool:
+    return _ADDRESS_VARIABLE in os.environ and application == _APPLICATION
+
+
 def gateway_socket(application: str) -> socket.socket | None:
     """None where requests come through Serve's proxy, or the port is another application's."""
-    if _ADDRESS_VARIABLE not in os.environ or application != _APPLICATION:
+    if not is_direct(application):
         return None
     host, port = os.environ[_ADDRESS_VARIABLE].split()
     return _bind(host, int(port), shared=True)

@@ -49,6 +49,7 @@ def _move_to_private_home() -> None:
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_file)
     os.environ.setdefault("XDG_CACHE_HOME", str(real_home / ".cache"))
     os.environ.setdefault("XDG_CONFIG_HOME", str(real_home / ".config"))
+    os.environ.setdefault("XDG_STATE_HOME", str(real_home / ".local" / "state"))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(private_home)
 
@@ -56,5 +57,5 @@ def _move_to_private_home() -> None:
 if __name__ == "__main__":
     stay_on_this_machine()
     if [Path(word).name for word in sys.argv[1:3]] == ["serve", "run"]:
-        os.environ.setdefault("RAY_RUNTIME_ENV_HOOK", "deployments.local.driver.runtime_env_hook")
+        os.environ.setdefault("RAY_RUNTIME_ENV_HOOK", "deployments.local.start.runtime_env_hook")
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -1,6 +1,10 @@
 """What a newcomer with no GPU gets from `make serve`."""
 
+import json
+import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -25,13 +29,29 @@ CAPITALS = {
 }
 
 
+def has_greeted(server):
+    return "max_tokens" in server.log
+
+
+def check_the_start_was_brief(server):
+    assert len(server.log.splitlines()) <= 24, server.log
+    for part in ("Loading the weights", f"is ready at {server.url}/", "dashboard is at http://"):
+        assert part in server.log
+    assert "Rank 1 is loading" in Path(re.search(r"Logging to (\S+)", server.log)[1]).read_text()
+    command = re.search(r"curl .*\n.*", server.log)[0].replace("\\\n", "")
+    _, url, _, _, _, body = shlex.split(command)
+    assert "Lima" in server.http.post(url, json=json.loads(body)).text
+
+
 def test_granite_answers_the_openai_client_in_split_steps_and_ctrl_c_ends_it_all(tmp_path):
     snapshot_download(CPU_MODEL)
     port = free_port()
     command = [*SERVE_RUN, "deployments:app", f"engine.port={port}"]
     # The server may ask the Hub about the model, so the network is not guarded here.
     environment = server_environment(tmp_path, offline=False) | {"CUDA_VISIBLE_DEVICES": ""}
-    with running(command, port, tmp_path, environment=environment) as server:
+    del environment["THINKSERVE_VERBOSE"]
+    with running(command, port, tmp_path, environment=environment, ready=has_greeted) as server:
+        check_the_start_was_brief(server)
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").chat.completions
 
         def ask(country, **options):
@@ -49,8 +69,7 @@ def test_granite_answers_the_openai_client_in_split_steps_and_ctrl_c_ends_it_all
             assert capital in answer
         for rank in "01":
             assert server.metric("thinkserve_ubatch_steps_total", ubatches="2", rank=rank) > 0
-        assert "is loading" in server.log
-        wait_until(lambda: f"is ready at {server.url}" in server.log)
+        wait_until(lambda: '"POST /v1/chat/completions HTTP/1.1" 200' in server.log)
 
         server.interrupt()
         wait_until(lambda: not server.processes())

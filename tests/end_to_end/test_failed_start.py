@@ -17,6 +17,7 @@ def test_a_passing_fault_is_tried_again_and_a_wrong_setting_is_not(tmp_path):
     command += ["--worker-extension-cls", failing_starts.EXTENSION]
     environment = Rehearsal().environment(server_environment(tmp_path))
     environment[failing_starts.VARIABLE] = str(to_come)
+    del environment["THINKSERVE_VERBOSE"]
 
     def has_given_up(server):
         return "thinkserve cannot start" in server.log
@@ -26,3 +27,4 @@ def test_a_passing_fault_is_tried_again_and_a_wrong_setting_is_not(tmp_path):
     assert to_come.read_text() == "OSError"
     last_line = server.log.splitlines()[-1]
     assert last_line.endswith("The engine core did not start. ValueError: injected fault")
+    assert "Traceback" not in server.log

@@ -139,9 +139,9 @@ def test_a_bad_request_is_told_the_cause(server, body, status, cause):
     assert cause in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("path", ["/invocations", "/docs", "/version", "/v1/messages"])
-def test_vllms_other_routes_are_not_exposed(server, path):
-    assert server.http.post(path, json={"prompt": "a"}).status_code == 404
+def test_the_ready_message_says_which_way_requests_come_in(server):
+    wait_until(lambda: f"is ready at {server.url}/, after" in server.log)
+    assert "Requests go straight to the Gateways" in server.log
 
 
 def test_a_plain_start_has_no_proxy(server):

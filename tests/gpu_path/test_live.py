@@ -2,6 +2,7 @@
 
 import sys
 
+import anthropic
 import pytest
 import yaml
 
@@ -10,6 +11,7 @@ from tests.rehearsal import script
 from tests.rehearsal.models import QWEN3_MOE, R1_7B
 from tests.rehearsal.server import rehearsing, serving, workers_of
 from tests.rehearsal.settings import Rehearsal
+from tests.support.actors import groups_serving
 from tests.support.server import free_port, wait_until
 from tests.support.streams import traffic
 
@@ -78,14 +80,58 @@ def test_the_default_on_one_small_gpu(tmp_path):
         assert 32_768 < model["max_model_len"] < 131_072
 
 
-def test_two_dense_groups(tmp_path):
-    words = [R1_7B, LOOP, "--groups", "2"]
-    with serving(Rehearsal(gpus=2, speed=FAST), words, tmp_path) as server:
-        check_serving(server, ranks=2)
-        assert gpus_of(server) == [([0], 0), ([1], 1)]
-        first, second = workers_of(server)
+@pytest.fixture(scope="class")
+def dense(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    words = [R1_7B, LOOP, "-dp", "2", "--enable-lora"]
+    words += ["--lora-modules", f"maths={folder}", f"code={folder}"]
+    with serving(Rehearsal(gpus=2, speed=FAST), words, folder) as server:
+        yield server
+
+
+class TestTwoDenseGroups:
+    def test_each_has_its_own_gpu(self, dense):
+        check_serving(dense, ranks=2)
+        assert gpus_of(dense) == [([0], 0), ([1], 1)]
+        first, second = workers_of(dense)
         assert first["compile_cache"] != second["compile_cache"]
         assert first["loading_threads"] > 1
+
+    def test_the_rank_header_picks_one_of_them(self, dense):
+        def post(rank):
+            body, header = {"prompt": "a", "max_tokens": 1}, {"X-data-parallel-rank": str(rank)}
+            return dense.http.post("/v1/completions", json=body, headers=header)
+
+        def served():
+            return [dense.metric("vllm:request_success_total", group=g) for g in groups]
+
+        groups, gains = sorted(groups_serving(dense)), []
+        for rank in (0, 1):
+            before = served()
+            assert [post(rank).status_code for _ in range(3)] == [200] * 3
+            gains.append([now - then for now, then in zip(served(), before, strict=True)])
+        assert sorted(gains) == [[0, 3], [3, 0]]
+        assert post(2).status_code == 400
+
+    def test_adapters_reach_both_and_a_requests_probes_and_answer_use_its_own(self, dense):
+        assert [worker["adapters"] for worker in workers_of(dense)] == [["code", "maths"]] * 2
+        assert ask(dense, model="code")["adaptive_compute"]["exit"] == "early"
+        used = (dense.folder / "adapters-used.txt").read_text().splitlines()
+        assert [line.split()[1] for line in used] == ["code"] * 4
+        assert [("-probe-" in line, "-answer" in line) for line in used] == [
+            *[(False, False), (True, False), (True, False), (False, True)]
+        ]
+
+    def test_the_loop_ends_the_thinking_for_anthropics_client(self, dense):
+        messages = anthropic.Anthropic(base_url=dense.url, api_key="none").messages
+        question = [{"role": "user", "content": "What is six times seven?"}]
+        reply = messages.create(model=R1_7B, max_tokens=2000, messages=question)
+        assert reply.adaptive_compute["exit"] == "early"
+        assert [block.type for block in reply.content] == ["thinking", "text"]
+        assert reply.usage.output_tokens < script.SETTLES_AT + 40
+
+    def test_the_forward_probe_reaches_the_workers(self, dense):
+        assert dense.http.get("/health_generate").status_code == 200
 
 
 def test_tensor_parallel_2(tmp_path):

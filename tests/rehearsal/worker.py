@@ -63,7 +63,7 @@ class _StepOutput(AsyncModelRunnerOutput):
 class Scripted:
     def init_device(self):
         self._rehearsal = Rehearsal.from_environment()
-        self._requests = {}
+        self._requests, self._adapters = {}, {}
         self._busy_until = 0
         self._drafts = self.vllm_config.num_speculative_tokens
         # vLLM's own code runs up to the call that would open the GPU it has chosen.
@@ -82,6 +82,7 @@ class Scripted:
         for request_id in step.finished_req_ids | (step.preempted_req_ids or set()):
             self._requests.pop(request_id, None)
         for new in step.scheduled_new_reqs:
+            self._note_adapter(new)
             prompt, known = new.prompt_token_ids, len(new.prefill_token_ids)
             self._requests[new.req_id] = _Request(
                 self._script.reply_to(prompt),
@@ -136,12 +137,25 @@ class Scripted:
     def get_supported_tasks(self):
         return ("generate",)
 
+    def add_lora(self, adapter):
+        if not Path(adapter.lora_path).is_dir():
+            raise FileNotFoundError(adapter.lora_path)
+        self._adapters[adapter.lora_int_id] = adapter.lora_name
+        self._leave_report()
+        return True
+
+    def _note_adapter(self, request):
+        """A real worker would find the weights by their id."""
+        if (adapter := request.lora_request) and self._rehearsal.reports:
+            with Path(self._rehearsal.reports, "adapters-used.txt").open("a") as used:
+                print(request.req_id, self._adapters[adapter.lora_int_id], file=used)
+
     def _nothing(self, *args, **kwargs):
         return None
 
     initialize_from_config = update_max_model_len = set_kv_cache_layout = _nothing
     disable_extensible_kv_cache = reset_mm_cache = reset_encoder_cache = shutdown = _nothing
-    next_kv_transfer_poll_time = _nothing
+    next_kv_transfer_poll_time = probe_forward = _nothing
 
     def _join_other_ranks(self):
         parallel = self.parallel_config
@@ -198,6 +212,7 @@ class Scripted:
             "gpu": self.device.index,
             "given": parallel.assigned_physical_gpu_ids,
             "rank": parallel.data_parallel_rank,
+            "adapters": sorted(self._adapters.values()),
             "worker": type(self).__name__,
             "async_scheduling": self.scheduler_config.async_scheduling,
             "compile_cache": os.environ.get("VLLM_CACHE_ROOT"),

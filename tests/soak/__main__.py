@@ -1,6 +1,7 @@
 """Streams with the loop on, under random kills, pauses, link resets and reconfigurations."""
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -10,6 +11,7 @@ from deployments.local.loopback import stay_on_this_machine
 from tests.support import forks
 
 stay_on_this_machine()
+os.environ["THINKSERVE_TEST_ORDINARY_GC"] = "1"
 forks.speed_up_new_processes()
 
 from tests.soak.deployment import started  # noqa: E402

@@ -115,10 +115,12 @@ def server_environment(folder, offline=True, forked=True):
     environment = os.environ | {
         "HOME": str(folder),
         "XDG_CONFIG_HOME": str(folder / ".config"),
+        "XDG_STATE_HOME": str(folder / ".state"),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "RAY_ADDRESS": "local",
         "RAY_DEDUP_LOGS": "0",
+        "THINKSERVE_VERBOSE": "1",
         # Short, as Ray puts sockets in it.
         "RAY_TMPDIR": f"/tmp/thinkserve-{uuid.uuid4().hex[:8]}",
     }

@@ -11,6 +11,12 @@ from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, runnin
 MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS, MAX_MODEL_LEN = 32, 256, 1024
 MAX_BODY_BYTES, MAX_REQUESTS = 2**20, 128
 CHUNKS_PER_S = 50  # Low, so that every test with several streams also tests their merging.
+SWITCHES = (
+    "enable-auto-tool-choice",
+    "enable-scale-out",
+    "enable-server-load-tracking",
+    "enable-tokenizer-info-endpoint",
+)
 
 
 def engine_options(folder):
@@ -24,13 +30,14 @@ def engine_options(folder):
         "chat-template": folder / "thinking.jinja",
         "reasoning-parser": "qwen3",
         "tool-call-parser": "hermes",
+        "root-path": "/llm",
     }
 
 
 def command(folder, port):
     """Two expert-parallel ranks of a tiny MoE, with three microbatches."""
     options = engine_options(folder) | {
-        "enable-auto-tool-choice": "true",
+        **dict.fromkeys(SWITCHES, "true"),
         "data_parallel_size": 2,
         "enable_expert_parallel": "true",
         "ubatch_size": 3,

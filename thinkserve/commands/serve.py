@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
     )
+    parser.add_argument("--verbose", action="store_true", help="Show all that the start logs.")
     for name, field in declared_fields():
         if name == "model":  # The model is the positional argument, which vLLM's parser reads.
             continue
@@ -59,24 +60,25 @@ def _serve(args: argparse.Namespace) -> int:
     from ray import serve
 
     from deployments.builder import build
-    from deployments.local.driver import Driver
+    from deployments.local.start import Start
 
-    problems = Problems()
-    application = build(settings_from(args, problems), owns_serve=True, problems=problems)
-    driver = Driver()
+    start, problems = Start(getattr(args, "verbose", False)), Problems()
+    try:
+        application = build(settings_from(args, problems), owns_serve=True, problems=problems)
+    except SettingsError:
+        start.leave()
+        raise
     try:
         serve.start()
-        driver.handle_signals()
-        driver.watch_start()
+        start.follow()
         serve.run(application, blocking=True)
     except KeyboardInterrupt:
         pass
     except RuntimeError as error:
-        raise UserError(str(error)) from None
+        start.failure = start.failure or str(error)  # It is printed last, once Ray has stopped.
+        return 1
     finally:
         serve.shutdown()
-    if driver.failure:
-        raise UserError(driver.failure)
     return 0
 
 

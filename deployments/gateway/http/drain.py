@@ -8,9 +8,10 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.gateway.http.errors import error_response
-from deployments.gateway.http.routes import App, route_for
+from deployments.gateway.http.errors import error_response, stream_error
+from deployments.gateway.http.routes import Kind, route_for
 
+_SHUTTING_DOWN = "The server is shutting down. Retry the request."
 _LAST_WORDS_S = 1
 """How long a client that has stopped reading may hold up the error that ends its stream."""
 
@@ -71,21 +72,19 @@ class Drain:
                     if content_type is None:
                         await _refusal()(scope, receive, send)
                     elif content_type.startswith("text/event-stream") and not is_complete:
-                        await send({"type": "http.response.body", "body": _last_events()})
+                        await send({"type": "http.response.body", "body": _last_events(scope)})
         finally:
             self._open.discard(timeout)
 
 
 def _is_refused_in_a_drain(scope: Scope) -> bool:
-    path = get_route_path(scope)
-    route = route_for(path)
-    return path == "/health" or (route is not None and route.app is App.OPENAI)
+    route = route_for(get_route_path(scope))
+    return route is not None and route.kind in (Kind.WORK, Kind.HEALTH)
 
 
 def _refusal() -> Response:
-    headers = {"Retry-After": "1", "Connection": "close"}
-    return error_response(503, "The server is shutting down. Retry the request.", headers=headers)
+    return error_response(503, _SHUTTING_DOWN, headers={"Retry-After": "1", "Connection": "close"})
 
 
-def _last_events() -> bytes:
-    return b"data: %b\n\ndata: [DONE]\n\n" % bytes(_refusal().body)
+def _last_events(scope: Scope) -> bytes:
+    return stream_error(get_route_path(scope), 503, _SHUTTING_DOWN)

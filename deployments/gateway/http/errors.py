@@ -1,9 +1,11 @@
 """Errors in the shape that vLLM's routes use."""
 
+import json
 from collections.abc import Mapping
 from http import HTTPStatus
 
 from starlette.responses import JSONResponse
+from vllm.entrypoints.anthropic.protocol import translate_error_type
 from vllm.entrypoints.serve.exception_handling import error_response as vllm_errors
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
 
@@ -15,6 +17,18 @@ def error_response(
 ) -> JSONResponse:
     error = {"message": message, "type": HTTPStatus(status).phrase, "param": param, "code": status}
     return JSONResponse({"error": error}, status, headers)
+
+
+def stream_error(path: str, status: int, message: str) -> bytes:
+    """The events that end a stream of the route at `path` with an error."""
+    body = json.loads(bytes(error_response(status, message).body))
+    if path == "/v1/messages":
+        event = {"error": {"type": translate_error_type(status), "message": message}}
+    elif path.startswith("/v1/responses"):
+        event = body | {"code": body["error"]["type"], "message": message, "sequence_number": 0}
+    else:
+        return f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n".encode()
+    return f"event: error\ndata: {json.dumps({'type': 'error'} | event)}\n\n".encode()
 
 
 def shorten_vllms_messages() -> None:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from fastapi import FastAPI
 from starlette._utils import get_route_path
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm import envs
 
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body import off_loop
@@ -16,11 +18,12 @@ from deployments.gateway.http.body.shape import Shape, TooLarge
 from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response
 from deployments.gateway.http.intake import add_intake
-from deployments.gateway.http.routes import App, Key, route_for
+from deployments.gateway.http.routes import App, Key, Route, route_for
 
 _NEEDS_ADMIN_KEY = (
     "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
 )
+_STORE_IS_SPLIT = "each Gateway stores only its own responses. Run one Gateway."
 _RETRY_AFTER = (b"retry-after", b"1")
 
 
@@ -56,16 +59,30 @@ class Guard:
         return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
 
     def _choose_app(self, scope: Scope) -> ASGIApp:
-        route = route_for(get_route_path(scope))
-        if route is None:
-            return JSONResponse({"detail": "Not Found"}, 404)
+        path = get_route_path(scope)
+        route = route_for(path)
+        if route is None or route.refusal:
+            if not self._vllm_offers(scope):
+                return self._apps[App.OPENAI]  # For its 404, or its redirect from a final slash.
+            route = route or Route(path, App.OPENAI, Key.API)
         # A browser's CORS preflight carries no key.
-        needs_api_key = route.key is Key.API and self._api_keys and scope["method"] != "OPTIONS"
-        if needs_api_key and not _bears_one_of(self._api_keys, scope):
-            return JSONResponse({"error": "Unauthorized"}, 401)  # As vLLM words it.
+        if route.key is Key.API and self._api_keys and scope["method"] != "OPTIONS":
+            _accept_anthropics_header(self._api_keys, scope)
+            if not _bears_one_of(self._api_keys, scope):
+                return JSONResponse({"error": "Unauthorized"}, 401)  # As vLLM words it.
         if route.key is Key.ADMIN and not _bears_one_of(self._admin_keys, scope):
             return error_response(401, _NEEDS_ADMIN_KEY, headers={"WWW-Authenticate": "Bearer"})
+        if why := route.refusal or self._why_not_stored(route):
+            return error_response(501, f"thinkserve does not serve {route.path}: {why}")
         return self._apps[route.app]
+
+    def _vllm_offers(self, scope: Scope) -> bool:
+        routes = getattr(self._apps[App.OPENAI], "routes", None)
+        return routes is None or any(each.matches(scope)[0] is not Match.NONE for each in routes)
+
+    def _why_not_stored(self, route: Route) -> str:
+        is_split = envs.VLLM_ENABLE_RESPONSES_API_STORE and self._limits.may_be_several
+        return _STORE_IS_SPLIT if is_split and "{response_id}" in route.path else ""
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | Response:
         limit = self._max_body_bytes
@@ -98,6 +115,12 @@ def _bears_one_of(keys: Sequence[bytes], scope: Scope) -> bool:
     offered = _digest(key.encode("latin-1"))
     matches = [hmac.compare_digest(offered, known) for known in keys]
     return scheme.lower() == "bearer" and any(matches)
+
+
+def _accept_anthropics_header(keys: Sequence[bytes], scope: Scope) -> None:
+    """Anthropic's clients send `x-api-key`, and vLLM's own check reads only `Authorization`."""
+    if (key := Headers(scope=scope).get("x-api-key")) and not _bears_one_of(keys, scope):
+        MutableHeaders(scope=scope)["authorization"] = f"Bearer {key}"
 
 
 def _with_retry_after(send: Send) -> Send:

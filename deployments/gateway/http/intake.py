@@ -6,8 +6,9 @@ Its body is validated off the event loop, and its response starts only once the 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI, HTTPException
 from fastapi.exceptions import RequestValidationError
@@ -16,13 +17,15 @@ from pydantic import BaseModel, InstanceOf, TypeAdapter
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMError, VLLMValidationError
 
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body import fields, off_loop
 from deployments.gateway.http.body.validator import RequestValidator
 from deployments.gateway.http.errors import shorten_vllms_messages
-from deployments.gateway.http.routes import route_for
+from deployments.gateway.http.routes import Kind, route_for
 from deployments.gateway.openai import admission
 
 logger = logging.getLogger("ray.serve")
@@ -30,11 +33,15 @@ logger = logging.getLogger("ray.serve")
 _MALFORMED = (LookupError, AttributeError, AssertionError, NotImplementedError, RecursionError)
 """What vLLM's rendering raises on a body that fits the schema and still makes no sense."""
 
+_INVOCATIONS = {each: RequestValidator(each) for each in (ChatCompletionRequest, CompletionRequest)}
+
 
 def add_intake(app: FastAPI, limits: GatewaySettings) -> None:
     shorten_vllms_messages()
-    for route in app.routes:
-        if isinstance(route, APIRoute) and "POST" in route.methods and route_for(route.path):
+    routes: list[Any] = app.routes
+    for route in routes:
+        row = route_for(route.path) if isinstance(route, APIRoute) else None
+        if row and row.kind is Kind.WORK and "POST" in route.methods:
             handler = request_response(_Handler(route, limits).handle)
             route.app = partial(_hold_response, handler, limits)
 
@@ -43,19 +50,22 @@ class _Handler:
     def __init__(self, route: APIRoute, limits: GatewaySettings) -> None:
         self._handle: Callable[[Request], Awaitable[Response]] = route.get_route_handler()
         self._limits = limits
+        self._is_invocations = route.path == "/invocations"
         request_type: Any = Any
         if (body := route.body_field) is not None:
             request_type = body.field_info.annotation
             body._type_adapter = TypeAdapter(InstanceOf[BaseModel])  # Do not validate it twice.
         self._validator = RequestValidator(request_type)
-        models = getattr(request_type, "__args__", [request_type])
-        self._fields = frozenset(f for each in models for f in getattr(each, "model_fields", ()))
+        types = list(_INVOCATIONS) if self._is_invocations else [request_type]
+        self._fields = frozenset(name for each in types for name in _fields_of(each))
 
     async def handle(self, request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if (body := await request.body()) and media_type.endswith(("/json", "+json")):
             # FastAPI takes the body from this cache.
-            request._json = await off_loop.run(len(body), self._read, body)
+            request._json = await off_loop.run(
+                len(body), self._read, body, admission.current_claim()
+            )
         try:
             return await self._handle(request)
         except _MALFORMED as error:
@@ -64,13 +74,31 @@ class _Handler:
             logger.debug("A request could not be rendered.", exc_info=True)
             raise VLLMValidationError(f"The request cannot be rendered: {error!r:.200}") from None
 
-    def _read(self, body: bytes) -> Any:
+    def _read(self, body: bytes, claim: admission.Claim) -> Any:
         try:
-            return self._validator.validate(fields.parse(body, self._fields, self._limits))
+            parsed = fields.parse(body, self._fields, self._limits)
+            if isinstance(parsed, dict):
+                claim.extra_fields = {k: v for k, v in parsed.items() if k not in self._fields}
+                if self._is_invocations:
+                    _check_invocation(parsed)
+            return self._validator.validate(parsed)
         except (RequestValidationError, VLLMError):
             raise
         except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+
+
+def _fields_of(request_type: Any) -> list[str]:
+    """`request_type` is a model, or a union of them."""
+    inner = (name for each in get_args(request_type) for name in _fields_of(each))
+    return [*getattr(request_type, "model_fields", ()), *inner]
+
+
+def _check_invocation(body: dict[str, Any]) -> None:
+    """That route has no schema: its handler validates on the event loop, and lists every fault."""
+    request_type = ChatCompletionRequest if "messages" in body else CompletionRequest
+    if body.keys() & {"messages", "prompt", "prompt_embeds"}:
+        _INVOCATIONS[request_type].validate(deepcopy(body))  # vLLM's checks change their input.
 
 
 async def _hold_response(

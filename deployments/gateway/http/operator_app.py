@@ -1,11 +1,12 @@
-"""The operator's routes: health, metrics, the live resources and the prefix cache."""
+"""The operator's routes: health, metrics and load, the live resources and the prefix cache."""
 
 import asyncio
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from vllm.config import KVEventsConfig
 
 from cluster.metrics import exposition
 from cluster.routing.pool import NO_ENGINE, EnginePool
@@ -17,6 +18,11 @@ from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.openai.usage import UsageReporter
 
 _SCRAPE_TIMEOUT_S = 5
+_LOAD_TIMEOUT_S = 1
+_RANKS_REPEAT = (
+    "thinkserve does not serve /kv_event_sources for several groups: each numbers its ranks from "
+    "0, so their events cannot be told apart. Run one application for each group."
+)
 
 
 def build_operator_app(
@@ -30,6 +36,8 @@ def build_operator_app(
     app = FastAPI(openapi_url=None)
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         return Response() if pool.can_generate else error_response(503, NO_ENGINE)
 
@@ -42,6 +50,19 @@ def build_operator_app(
         )
         page = await asyncio.to_thread(exposition, by_rank, by_gateway)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/load")
+    async def load(request: Request) -> dict[str, int]:
+        is_tracked = request.app.state.enable_server_load_tracking
+        return {"server_load": await gateways.open_requests(_LOAD_TIMEOUT_S) if is_tracked else 0}
+
+    @app.get("/kv_event_sources")
+    async def kv_event_sources() -> Any:
+        replies = await pool.call_all(EngineService.kv_event_source, timeout_s=_SCRAPE_TIMEOUT_S)
+        sources = {m: each for m, each in replies.items() if isinstance(each, KVEventsConfig)}
+        if len({member.group for member in sources}) > 1:
+            return error_response(501, _RANKS_REPEAT)
+        return {member.rank: source for member, source in sources.items()}
 
     @app.post("/admin/prefix-cache/reset")
     async def reset_prefix_cache() -> Response:

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from deployments.gateway.config import GatewaySettings
+from deployments.gateway.openai.request_context import RequestContext
 
 logger = logging.getLogger("ray.serve")
 
@@ -47,6 +49,9 @@ class Claim:
     """What one HTTP request asks of the engines, on its way to them."""
 
     limits: GatewaySettings
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    """The fields of the body that its schema does not know. Some of vLLM's schemas drop them."""
+    context: RequestContext | None = None
     reserved: int = 0
     choices: int = 0
     """Asked for, and not yet submitted."""

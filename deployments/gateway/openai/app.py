@@ -15,10 +15,10 @@ from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.config import resolve
 from deployments.gateway.openai import failures
+from deployments.gateway.openai.every_rank import EveryRank
 from deployments.gateway.openai.extensions import Extensions
 from deployments.gateway.openai.front_end import FrontEnd
 from deployments.gateway.openai.pacing import ChunkBudget
-from deployments.gateway.openai.remote_core import RemoteCore
 from deployments.gateway.openai.usage import UsageReporter
 from deployments.settings import Settings
 
@@ -37,8 +37,12 @@ async def build_openai_app(
     _adapt_to_gateway(config, args, settings)
 
     chunks = ChunkBudget(settings.gateway.chunks_per_s)
-    front_end = FrontEnd(config, RemoteCore(source), pool, usage, chunks, args.enable_log_requests)
+    core = EveryRank(source, pool)
+    front_end = FrontEnd(config, core, pool, usage, chunks, args.enable_log_requests)
+    # A profile that one Gateway starts may be stopped through another.
+    front_end._profile_session_guard_enabled &= not settings.gateway.may_be_several
     app = build_app(args, _TASKS, config.model_config)
+    app.root_path = ""  # `http/mounting.py` applies it, ahead of the route check.
     # `http/reporting/` keeps the HTTP series, as it also sees what is refused before this app.
     app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
     app.state.server = SimpleNamespace(should_exit=False)

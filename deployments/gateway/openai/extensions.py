@@ -12,7 +12,9 @@ from vllm.exceptions import VLLMValidationError
 
 from cluster.messages import AdaptiveOutcome, LoopOptions
 from deployments.adaptive.config import InvalidOption
-from deployments.gateway.openai.request_context import CONTEXT_KEY, RequestContext
+from deployments.gateway.openai import anthropic
+from deployments.gateway.openai.admission import current_claim
+from deployments.gateway.openai.request_context import RequestContext
 from deployments.gateway.openai.usage import UsageReporter
 
 FIELD = "adaptive_compute"
@@ -30,20 +32,29 @@ class Extensions:
         self._usage = usage
 
     def install(self, state: Any) -> None:
+        choices = self._annotate_choices
         for serving, method, annotate in (
-            (state.openai_serving_chat, "create_chat_completion", self._annotate_choices),
-            (state.openai_serving_completion, "create_completion", self._annotate_choices),
+            (state.openai_serving_chat, "create_chat_completion", choices),
+            (state.openai_serving_chat_batch, "create_batch_chat_completion", choices),
+            (state.openai_serving_completion, "create_completion", choices),
             (state.openai_serving_responses, "create_responses", self._annotate_response),
+            (state.anthropic_serving_messages, "create_chat_completion", self._annotate_message),
+            (state.cohere_serving_chat_v2, "create_chat_completion", choices),
         ):
-            setattr(serving, method, self._wrap(getattr(serving, method), annotate))
+            if serving is not None:
+                setattr(serving, method, self._wrap(getattr(serving, method), annotate))
+        anthropic.keep_field(state.anthropic_serving_messages, FIELD)
 
     def _wrap(self, handler: Handler, annotate: Callable[[Any, RequestContext], Any]) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
-            context = self._context_for(request.model_extra or {})
+            claim = current_claim()
+            context = self._context_for(request.model_extra or claim.extra_fields)
             context.keeps_chunks = _needs_single_tokens(request)
-            if context.options is None and context.deadline is None and not context.keeps_chunks:
+            is_needed = context.options or context.deadline or context.keeps_chunks
+            # A beam search asks for one token at a time.
+            if not is_needed or getattr(request, "use_beam_search", False):
                 return await handler(request, raw_request)
-            request.vllm_xargs = {**(request.vllm_xargs or {}), CONTEXT_KEY: context}
+            claim.context = context
             result = await handler(request, raw_request)
             if isinstance(result, AsyncGenerator):
                 return _annotated(result, annotate, context)
@@ -89,6 +100,17 @@ class Extensions:
             setattr(response, FIELD, report)
         return result
 
+    def _annotate_message(self, result: Any, context: RequestContext) -> Any:
+        """`result` is a chat completion that is yet to be converted, or one Anthropic event."""
+
+        def fields_for(ran_out: bool) -> dict[str, Any]:
+            report = self._finish(context, 0, ran_out)
+            return {FIELD: report} if report else {}
+
+        if isinstance(result, str):
+            return anthropic.annotate_event(result, fields_for)
+        return self._annotate_choices(result, context)
+
     def _finish(self, context: RequestContext, index: int, ran_out: bool) -> dict[str, Any] | None:
         """Count a finished choice, and return its report if the loop ran."""
         if not context.choices or (report := context.choices[index].report) is None:
@@ -119,7 +141,7 @@ async def _annotated(
 def _needs_single_tokens(request: Any) -> bool:
     """Given several tokens at once, some of vLLM's tool parsers lose a call, and its responses
     route gives the thinking's logprobs to the answer."""
-    if not request.stream:
+    if not getattr(request, "stream", False):
         return False
     has_logprobs = isinstance(request, ResponsesRequest) and request.is_include_output_logprobs()
     return has_logprobs or bool(getattr(request, "tools", None))

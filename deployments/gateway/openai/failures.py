@@ -16,6 +16,7 @@ from vllm.exceptions import GenerationError
 from vllm.outputs import RequestError
 
 from cluster.stream import FailureKind, GenerationFailed
+from deployments.gateway.openai import anthropic
 
 _STATUSES: dict[FailureKind, HTTPStatus] = {
     "invalid": HTTPStatus.BAD_REQUEST,
@@ -33,12 +34,13 @@ _TYPES = {
 
 
 def kind_of(status: int, error_type: str = "") -> FailureKind:
-    """The kind of any error that a client was sent."""
+    """The kind of any error that a client was sent. Anthropic's events have only a type."""
     if error_type == _TYPES[_STATUSES["fatal"]]:
         return "fatal"
-    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+    if status == HTTPStatus.SERVICE_UNAVAILABLE or error_type == "overloaded_error":
         return "unavailable"
-    return "invalid" if 400 <= status < 500 else "internal"
+    is_invalid = 400 <= status < 500 or error_type == "invalid_request_error"
+    return "invalid" if is_invalid else "internal"
 
 
 def request_error(failure: GenerationFailed) -> RequestError:
@@ -57,6 +59,7 @@ def install(app: FastAPI) -> None:
     state = app.state
     app.exception_handler(GenerationError)(_plain_reply)
     state.openai_serving_chat.create_error_response = _chat_error
+    anthropic.log_no_refusals()
     state.openai_serving_completion._convert_generation_error_to_streaming_response = _error_json
     state.openai_serving_responses._convert_generation_error_to_streaming_response = _error_event
     # vLLM checks its error against this union, which has no error event, and so breaks the stream.

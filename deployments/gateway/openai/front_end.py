@@ -20,17 +20,16 @@ from vllm.v1.engine import EngineCoreRequest, async_llm, detokenizer
 from vllm.v1.engine.detokenizer import get_decode_stream_seed
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
-from cluster.services import EngineService
 from cluster.stream import GenerationFailed
 from deployments.gateway.openai import engine_limits
 from deployments.gateway.openai.admission import Places, current_claim
 from deployments.gateway.openai.failures import request_error
 from deployments.gateway.openai.pacing import ChunkBudget, PacedCollector, may_merge
 from deployments.gateway.openai.remote_core import RemoteCore
+from deployments.gateway.openai.request_context import CONTEXT_KEY
 from deployments.gateway.openai.usage import UsageReporter
 from thinkserve.release import versions
 
-_LORA_TIMEOUT_S = 600
 _DEAD_END = (
     "No output can satisfy the request's grammar (structured_outputs, response_format or tools) "
     "together with its other options."
@@ -88,6 +87,8 @@ class FrontEnd(async_llm.AsyncLLM):
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> PacedCollector:
         claim = current_claim()
+        if claim.context is not None:
+            params.extra_args = {**(params.extra_args or {}), CONTEXT_KEY: claim.context}
         try:
             async with claim.turn:
                 if claim.choices > params.n:
@@ -118,16 +119,6 @@ class FrontEnd(async_llm.AsyncLLM):
         request = self._process_inputs(request_id, prompt, params, ("generate",), *args, **kwargs)
         engine_limits.check(request, reasoning_parser_kwargs)
         return request
-
-    async def add_lora(self, lora_request: Any) -> bool:
-        """Load it now to find a bad adapter at start-up. Later engines load it on first use."""
-        replies = await self._pool.call_all(
-            EngineService.add_lora, lora_request, timeout_s=_LORA_TIMEOUT_S
-        )
-        for reply in replies.values():
-            if isinstance(reply, Exception) and not isinstance(reply, ConnectionError):
-                raise reply
-        return True
 
 
 async def _blame_grammar(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:

@@ -16,7 +16,7 @@ class Choice:
 
 @dataclass
 class RequestContext:
-    """It travels in `vllm_xargs`, the only request field that reaches the sampling params.
+    """It travels in the sampling params' `extra_args`, which a client's `vllm_xargs` also fill.
 
     JSON cannot express this type, so a client cannot forge one.
     """

@@ -10,7 +10,7 @@ from vllm.entrypoints.launchers.app import build_app
 
 from cluster import vllm_options
 from deployments.adaptive.config import _RequestField
-from deployments.gateway.http.routes import App, route_for
+from deployments.gateway.http.routes import Kind, route_for
 from tests.support.models import tiny_dense
 
 EDGES = [sign * 2**bits + by for sign in (1, -1) for bits in (31, 32, 63, 64) for by in (-1, 0)]
@@ -26,7 +26,13 @@ KEYS += ["deadline_ms", "scheduler_hints", "thinkserve", "session_id", "enable_t
 
 HELLO = [{"role": "user", "content": "a"}]
 PLAIN = {"model": "tiny", "messages": HELLO, "prompt": "a", "input": "a", "tokens": [7]}
-PLAIN |= {"max_tokens": 3, "max_output_tokens": 3}
+PLAIN |= {"max_tokens": 3, "max_output_tokens": 3, "token_ids": [7]}
+PLAIN |= {
+    "sampling_params": {"max_tokens": 3},
+    "query": "a",
+    "items": ["b"],
+    "label_token_ids": [7],
+}
 OUR_FIELDS = {
     "deadline_ms": {"type": "number"},
     "adaptive_compute": _RequestField.model_json_schema(),
@@ -36,8 +42,9 @@ LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 @cache
 def _openapi():
-    app = build_app(vllm_options.parse({"model": tiny_dense()}), ("generate",))
-    served = [r for r in app.routes if (row := route_for(r.path)) and row.app is App.OPENAI]
+    args = vllm_options.parse({"model": tiny_dense(), "enable_scale_out": True})
+    routes = build_app(args, ("generate",)).routes
+    served = [r for r in routes if (row := route_for(r.path)) and row.kind is Kind.WORK]
     return get_openapi(title="t", version="1", routes=served)
 
 
@@ -59,7 +66,7 @@ def request(rng, method, path, schema):
     fields = _resolve(rng.choice(schema.get("anyOf", [schema])))["properties"]
     body = {name: value for name, value in PLAIN.items() if name in fields}
     if "input" in fields:
-        del body["prompt"]  # There it names a stored template.
+        body.pop("prompt", None)  # There it names a stored template.
     if _resolve(fields.get("messages", {}).get("items", {})).get("type") == "array":
         body["messages"] = [HELLO]
     if "stream" in fields:

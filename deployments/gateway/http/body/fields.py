@@ -14,15 +14,27 @@ from deployments.gateway.http.body.shape import Shape, TooLarge
 _PROMPT_FIELDS = {
     *("messages", "input", "prompt", "tokens", "prompt_embeds", "system", "instructions"),
     *("tools", "documents", "chat_template", "chat_template_kwargs", "previous_input_messages"),
+    *("query", "items", "state", "questions", "images", "audio", "videos"),
+    *("token_ids", "token_offsets", "features", "content_parts", "parse_context"),
+    *("generate_response", "generate_responses", "chat_request", "completion_request"),
+    *("generate_chunk", "stream_state", "prompt_token_ids"),
     "kv_transfer_params",  # It may hold the prompt's token ids.
 }
-_SCHEMA_FIELDS = {"response_format", "structured_outputs", "text", "output_config"}
+_SCHEMA_FIELDS = {
+    "response_format",
+    "structured_outputs",
+    "text",
+    "output_config",
+    "sampling_params",
+}
 
 _MESSAGE_FIELDS = ("messages", "input", "previous_input_messages")
 
+_FIELDS_WITH_MEDIA = ("messages", "input", "prompt_embeds", "content_parts", "features")
 _MEDIA_KEYS = {
     *("url", "data", "file_data", "image_url", "audio_url", "video_url"),
     *("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds"),
+    *("image", "audio", "video"),
 }
 _KEYS_OF_JSON_TEXT = {"arguments", "json", "structural_tag"}
 """vLLM parses these strings as JSON, on the event loop."""
@@ -68,7 +80,7 @@ def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) ->
 def _measure(name: str, value: Any, totals: _Totals) -> int:
     """Add a field to `totals`, and return its size in values and characters of text."""
     values = chars = 0
-    may_hold_media = name in ("messages", "input", "prompt_embeds")
+    may_hold_media = name in _FIELDS_WITH_MEDIA
     for key, each in _walk(name, value):
         values += 1
         if type(each) is not str:

@@ -18,7 +18,12 @@ CLIENT_CLOSED = 499
 # An error is followed by at most `[DONE]` and an empty body, so no other chunk is looked at.
 _TAIL = 3
 _ERRORS = (b'{"error"', b'data: {"error"', b"event: error\n")
-_LAST_EVENTS = (b"data: [DONE]", b"event: response.completed\n", b"event: response.incomplete\n")
+_LAST_EVENTS = (
+    b"data: [DONE]",
+    b"event: response.completed\n",
+    b"event: response.incomplete\n",
+    b"event: message_stop\n",
+)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,11 @@ class _Exchange:
 def _kind_named_in(body: bytes, status: int) -> FailureKind:
     try:
         error = json.loads(body[body.index(b"{") :])["error"]
-        return kind_of(error["code"], error["type"])
-    except (ValueError, KeyError, TypeError):  # Not all errors have OpenAI's format.
+        return kind_of(error.get("code", status), error["type"])
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ):  # Not all errors have OpenAI's format.
         return kind_of(status)

@@ -1,12 +1,13 @@
 """A scrape reaches any one Gateway, which then asks the others for their series."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from prometheus_client.core import Metric
 
 from cluster.services import GatewayService
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import Endpoint, PeerLost
+from cluster.transport.rpc import Endpoint, PeerLost, Reply
 from deployments.gateway.http.reporting.series import GatewaySeries
 
 
@@ -25,12 +26,19 @@ class Peers:
         return Member(self._own_id, self.endpoint.address)
 
     async def metrics(self, timeout_s: float) -> dict[str, list[Metric] | BaseException]:
-        """Each Gateway's series, by its id. One that fails or is late answers with the exception.
+        """Nothing is cached: copies of different ages would make a counter seem to fall."""
+        return await self._ask(GatewayService.metrics, timeout_s)
 
-        Nothing is cached: copies of different ages would make a counter seem to fall.
-        """
-        calls = {self._own_id: self.own.metrics()} | {
-            name: peer.call(GatewayService.metrics)
+    async def open_requests(self, timeout_s: float) -> int:
+        replies = await self._ask(GatewayService.open_requests, timeout_s)
+        return sum(reply for reply in replies.values() if isinstance(reply, int))
+
+    async def _ask(
+        self, method: Callable[[GatewayService], Awaitable[Reply]], timeout_s: float
+    ) -> dict[str, Reply | BaseException]:
+        """Each Gateway's reply, by its id. One that fails or is late answers with the exception."""
+        calls = {self._own_id: getattr(self.own, method.__name__)()} | {
+            name: peer.call(method)
             for name, (_, peer) in self._gateways.linked.items()
             if name != self._own_id
         }

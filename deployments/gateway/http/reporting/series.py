@@ -1,5 +1,6 @@
 """The Prometheus series of one Gateway. It keeps them itself, as it outlives the engines."""
 
+from collections.abc import Callable
 from http import HTTPMethod
 from typing import get_args
 
@@ -14,14 +15,24 @@ from starlette.responses import Response
 from cluster.metrics import vllm_metrics
 from cluster.stream import FailureKind
 from deployments.gateway.http.reporting.observer import Outcome
-from deployments.gateway.http.routes import App, Route, route_for
+from deployments.gateway.http.routes import Kind, Route, route_for
 
-_NOT_COUNTED = ("/health", "/metrics")  # As in `vllm serve`.
+_NOT_COUNTED = {
+    "/health",
+    "/health_generate",
+    "/ping",
+    "/metrics",
+    "/load",
+    "/version",
+    "/server_info",
+}
+"""As in `vllm serve`."""
 _METHODS = frozenset(HTTPMethod)
 
 
 class GatewaySeries:
     def __init__(self) -> None:
+        self.count_open: Callable[[], int] = lambda: 0
         self._registry = CollectorRegistry()
         # `vllm serve` gets its `http_*` series from this same call.
         count_http = instrumentator.default(registry=self._registry)
@@ -55,7 +66,7 @@ class GatewaySeries:
             modified_duration=outcome.seconds,
         )
         self._count_http(info)
-        if route is None or route.app is App.OPERATOR:
+        if route is None or route.kind is not Kind.WORK:
             return
         if outcome.aborted:
             self._aborts.inc()
@@ -66,9 +77,10 @@ class GatewaySeries:
         """vLLM's series in this process are those of its tool parsers and its renderer."""
         return [*self._registry.collect(), *vllm_metrics()]
 
+    async def open_requests(self) -> int:
+        return self.count_open()
+
 
 def _handler(route: Route | None) -> str:
     """The route's template, never the path itself, which a client chooses."""
-    if route is None:
-        return "none"
-    return route.path.replace("[^/]+", "{response_id}").replace(".*", "{path}")
+    return route.path.replace(":path", "") if route else "none"

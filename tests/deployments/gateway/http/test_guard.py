@@ -43,9 +43,11 @@ async def test_with_no_admin_key_admin_is_closed():
     assert await status("/admin/scheduler", "", admin_key="") == 401
 
 
-@pytest.mark.parametrize("path", ["/invocations", "/collective_rpc", "/v1/load_lora_adapter", "/"])
-async def test_other_routes_do_not_exist(path):
-    assert await status(path, "user") == 404
+@pytest.mark.parametrize(("key", "expected"), [("user", 200), ("admin", 401), ("", 401)])
+async def test_anthropics_header_carries_the_api_key_but_not_the_admin_key(key, expected):
+    headers = {"x-api-key": key}
+    assert (await client().post("/v1/messages", headers=headers)).status_code == expected
+    assert (await client().post("/admin/scheduler", headers=headers)).status_code == 401
 
 
 async def test_the_size_limit_holds_without_a_content_length():
@@ -60,12 +62,15 @@ async def test_the_size_limit_holds_without_a_content_length():
     assert "gateway.max_body_bytes" in over.json()["error"]["message"]
 
 
-def test_every_route_of_the_operators_app_is_in_the_table_and_only_two_are_open():
+def test_every_route_of_the_operators_app_is_in_the_table_and_only_status_is_open():
     paths = get_openapi(title="t", version="1", routes=build_operator_app(*[None] * 4).routes)
     routes = {path: route_for(path) for path in paths["paths"]}
     assert "/admin/scheduler" in routes
     assert {route.app for route in routes.values()} == {App.OPERATOR}
     assert {path for path, route in routes.items() if route.key is not Key.ADMIN} == {
         "/health",
+        "/ping",
         "/metrics",
+        "/load",
+        "/kv_event_sources",
     }

@@ -17,7 +17,9 @@ def gateways(monkeypatch):
             return counts[min(len(asked_to_cut), len(counts)) - 1]
 
         config = {"graceful_shutdown_timeout_s": timeout_s}
-        monkeypatch.setattr(driver, "_gateways", lambda: {"app": {"deployment_config": config}})
+        monkeypatch.setattr(
+            driver, "gateway_deployments", lambda: {"app": {"deployment_config": config}}
+        )
         monkeypatch.setattr(driver, "_drain_gateways", drain)
         monkeypatch.setattr(driver, "_POLL_S", 0.001)
         monkeypatch.setattr(driver, "_PROXY_FLUSH_S", 0)

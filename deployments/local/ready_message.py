@@ -1,0 +1,37 @@
+"""What a user needs once the server is up: where it is, and something to try."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+_QUESTION = {"role": "user", "content": "What is the capital of Peru?"}
+_CHAT = "chat/completions", {"messages": [_QUESTION], "max_tokens": 32}
+_COMPLETION = "completions", {"prompt": "The capital of Peru is", "max_tokens": 32}
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """What a Gateway knows of that."""
+
+    model: str
+    way_in: str
+    needs_key: bool
+    has_chat_template: bool
+
+
+def ready_message(greeting: Greeting, url: str, dashboard: str | None, seconds: float) -> str:
+    path, fields = _CHAT if greeting.has_chat_template else _COMPLETION
+    key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if greeting.needs_key else ""
+    lines = [
+        f"\n{greeting.model} is ready at {url}, after {seconds:.0f} s.",
+        greeting.way_in,
+        *([f"The Ray dashboard is at http://{dashboard}"] if dashboard else []),
+        f"\n  curl {shlex.quote(f'{url}v1/{path}')} -H 'Content-Type: application/json'{key} \\",
+        f"    -d {shlex.quote(json.dumps(fields))}\n",
+    ]
+    return "\n".join(lines)
+
+
+def url_of(host: str, port: int, route_prefix: str) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}/"

@@ -1,0 +1,118 @@
+"""Follow a start by this process to its end: the ready message, or the cause of its failure."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.serve.exceptions import RayServeException
+
+from cluster.config import GATEWAY
+from cluster.replica import WrongSetting
+from deployments.local.applications import gateway_handle, serve_details
+from deployments.local.driver import Driver
+from deployments.local.ready_message import ready_message, url_of
+from deployments.local.screen import Screen
+from deployments.local.start_log import cause_in
+
+_HOOK_VARIABLE = "RAY_RUNTIME_ENV_HOOK"
+_POLL_S = 0.5
+_GREETING_TIMEOUT_S = 30
+
+
+class Start:
+    def __init__(self, verbose: bool = False) -> None:
+        self.failure = ""
+        self._driver = Driver()
+        self._screen = Screen()
+        self._is_over = False
+        if not verbose:
+            self._screen.capture()
+        atexit.register(self._say_last_words)  # Before the driver's, so that it runs after it.
+
+    def leave(self) -> None:
+        """The caller reports the outcome itself."""
+        self._is_over = True
+        self._screen.release()
+
+    def follow(self, is_only_application: bool = True) -> None:
+        """Call this after `ray.init`."""
+        if not ray._private.worker._global_node.is_head():
+            self._screen.release()  # On a cluster, the start may wait for nodes, and says so.
+        self._driver.handle_signals()
+        threading.Thread(target=self._watch, args=[is_only_application], daemon=True).start()
+
+    def follow_serve_run(self, is_only_application: bool = True) -> None:
+        """Follow the `serve run` that this process is, if it starts a Ray of its own."""
+
+        def after_ray_init() -> None:
+            if ray._private.worker._global_node.is_head():
+                self.follow(is_only_application)
+            else:
+                self.leave()
+
+        ray._private.worker._post_init_hooks.append(after_ray_init)
+        if os.environ.get(_HOOK_VARIABLE, "").startswith(__name__):
+            del os.environ[_HOOK_VARIABLE]  # Once is enough, and Ray's processes would inherit it.
+
+    def _watch(self, is_only_application: bool) -> None:
+        while not self._driver.was_signalled:
+            time.sleep(_POLL_S)
+            details = serve_details()
+            applications = details["applications"].values()
+            statuses = {application["status"] for application in applications}
+            if statuses == {"RUNNING"}:
+                return self._greet(details)
+            messages = [m for application in applications for m in _messages_of(application)]
+            self.failure = next(filter(None, map(cause_in, messages)), self.failure)
+            # Serve tries a failed constructor again, whatever the cause.
+            is_hopeless = any(WrongSetting.__name__ in message for message in messages)
+            if is_only_application and is_hopeless:
+                return self._driver.stop()
+            if not is_only_application and "DEPLOY_FAILED" in statuses:
+                self.leave()
+                return self._say_failure()
+        return self.leave()
+
+    def _greet(self, details: dict[str, Any]) -> None:
+        address, greetings = details["http_options"], []
+        for name, application in details["applications"].items():
+            if GATEWAY in application["deployments"]:
+                url = url_of(address["host"], address["port"], application["route_prefix"] or "")
+                with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
+                    reply = gateway_handle(name).greeting.remote()
+                    greetings.append((reply.result(timeout_s=_GREETING_TIMEOUT_S), url))
+        time.sleep(_POLL_S)  # Ray forwards the replicas' last lines a moment later.
+        self.leave()
+        dashboard = ray._private.worker.get_dashboard_url()
+        for greeting, url in greetings:
+            self._screen.say(ready_message(greeting, url, dashboard, self._screen.seconds))
+
+    def _say_last_words(self) -> None:
+        self._screen.release()
+        log = self._screen.log
+        self.failure = self.failure or log.last_error
+        if self.failure and not (self._is_over or self._driver.was_signalled or log.is_ready):
+            self._say_failure()
+            sys.stdout.flush()
+            os._exit(1)  # `serve run` would exit with 0.
+
+    def _say_failure(self) -> None:
+        if self._screen.log_path:
+            self._screen.say(f"\nThe details are in {self._screen.log_path}")
+        self._screen.say(f"thinkserve cannot start. {self.failure}")
+
+
+def runtime_env_hook(runtime_env: Any) -> Any:
+    """The way into a `serve run` of a config file, which runs the builder in another process."""
+    Start().follow_serve_run(is_only_application=False)
+    return runtime_env
+
+
+def _messages_of(application: dict[str, Any]) -> list[str]:
+    deployments = application["deployments"].values()
+    return [*(deployment["message"] for deployment in deployments), application["message"]]

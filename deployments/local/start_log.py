@@ -1,0 +1,83 @@
+"""Read the log of a start: how far it has come, what a user should see, and why it failed."""
+
+import re
+from dataclasses import dataclass, field
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_PROCESS_NAMES = re.compile(r"^(?:\([^()]*pid=[^()]*\) )*")
+_REPEATS = re.compile(r" \[repeated \d+x across cluster\].*")
+_SERVES_FORMAT = re.compile(r"([A-Z]+) \d{4}-\S+ \S+ \S+ \S+ -- (.*)")
+_VLLMS_FORMAT = re.compile(r"([A-Z]+) \d\d-\d\d \S+ \[\S+\] (.*)")
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|WrongSetting)): ", re.MULTILINE)
+
+_PHASES = {
+    "Checking the settings": r"Checking the settings\.",
+    "Starting Ray": r"Starting .* group\(s\)|Started a local Ray instance",
+    "Starting the replicas": r"Deploying new version of",
+    "Starting the engines": r"Rank \d+ is loading",
+    "Loading the weights": r"Loading model from scratch|Starting to load model|checkpoint shards",
+    "Compiling and warming up": r"Model loading took|Dynamo bytecode|KV cache size",
+    "Capturing CUDA graphs": r"Capturing .*CUDA graphs",
+    "Starting the Gateway": r"Rank \d+ of group \S+ is ready",
+}
+"""In order, each with the lines that show it has begun."""
+_PROGRESS_BAR = re.compile(r"\d+%.*?\|\s*([\d.]+\w*/[\d.]+\w*) \[")
+
+_SHOWN_INFO = re.compile(r"Starting .* group\(s\)|Shutting down\.")
+_NOTHING_TO_DO = re.compile(
+    r"taken more than 30s|is deprecated and will be removed|Default vLLM sampling parameters"
+    r"|Disabling the extensible KV cache|Triton|Reducing Torch parallelism|Failed to update the"
+)
+"""Warnings that an ordinary start gives."""
+_LONGEST_MESSAGE = 400
+
+
+def cause_in(message: str) -> str:
+    """The last exception in one of Serve's status messages, which hold whole tracebacks."""
+    plain = _COLOUR.sub("", message)
+    if not (found := list(_EXCEPTION.finditer(plain))):
+        return ""
+    name, text = found[-1][1], plain[found[-1].end() :].strip()
+    return text if name in ("WrongSetting", "SettingsError") else f"{name}: {text}"
+
+
+@dataclass
+class StartLog:
+    phase: str = ""
+    progress: str = ""
+    """The count of the phase's progress bar, if it has one."""
+    is_ready: bool = False
+    last_error: str = ""
+    _shown: set[str] = field(default_factory=set)
+
+    def read(self, raw_line: str) -> str | None:
+        """Take the next line. Returns what to show of it, unless another rank has said the same."""
+        line = _REPEATS.sub("", _PROCESS_NAMES.sub("", _COLOUR.sub("", raw_line))).rstrip()
+        self._follow_phase(line)
+        self.is_ready |= "' is ready at " in line
+        parts = _SERVES_FORMAT.fullmatch(line) or _VLLMS_FORMAT.fullmatch(line)
+        level, message = parts.groups() if parts else ("", line)
+        if _EXCEPTION.match(message):
+            self.last_error = message
+
+        if level == "INFO" and _SHOWN_INFO.match(message):
+            return self._once(message)
+        # Errors come as tracebacks. The one that ends the start is shown then.
+        if level == "WARNING" and not _NOTHING_TO_DO.search(message):
+            return self._once(f"Warning: {message}")
+        return None
+
+    def _follow_phase(self, line: str) -> None:
+        """Ranks start at their own pace, so the phase is that of the furthest."""
+        names = list(_PHASES)
+        for name in names[names.index(self.phase) if self.phase else 0 :]:
+            if re.search(_PHASES[name], line):
+                bar = _PROGRESS_BAR.search(line)
+                self.progress = bar[1] if bar else self.progress * (name == self.phase)
+                self.phase = name
+
+    def _once(self, message: str) -> str | None:
+        if (gist := re.sub(r"\d+", "", message)) in self._shown:
+            return None
+        self._shown.add(gist)
+        return message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}..."

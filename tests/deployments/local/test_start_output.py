@@ -1,0 +1,80 @@
+"""What a start prints. tests/end_to_end has it on live servers."""
+
+import shlex
+
+import pytest
+
+from deployments.local import ingress
+from deployments.local.ready_message import Greeting, ready_message, url_of
+from deployments.local.start_log import StartLog, cause_in
+
+ENGINE = "\x1b[36m(ServeReplica:default:Engine pid=7)\x1b[0m (EngineCore_DP0 pid=8) "
+
+
+def test_the_phase_only_moves_forward_and_takes_its_progress_from_the_bar():
+    log, seen = StartLog(), []
+    for line in (
+        "INFO 2026-01-01 10:00:00,1 default_Engine ab -- Rank 0 is loading m (0 s).",
+        "Loading safetensors checkpoint shards:  40% Completed | 65/163 [01:00<01:30,  1.1it/s]",
+        "INFO 2026-01-01 10:00:15,1 default_Engine cd -- Rank 1 is loading m (15 s).",
+        "INFO 01-01 10:03:00 [model_runner.py:1] Model loading took 40.1 GiB",
+        "Capturing CUDA graphs (FULL):  50%|#####     | 17/34 [00:02<00:02,  8.0it/s]",
+    ):
+        assert log.read(ENGINE + line) is None
+        seen.append((log.phase, log.progress))
+    assert seen == [
+        ("Starting the engines", ""),
+        ("Loading the weights", "65/163"),
+        ("Loading the weights", "65/163"),
+        ("Compiling and warming up", ""),
+        ("Capturing CUDA graphs", "17/34"),
+    ]
+
+
+def test_a_warning_is_shown_once_for_all_ranks_and_an_ordinary_one_never():
+    log = StartLog()
+    lines = [
+        f"{ENGINE}WARNING 01-01 10:00:0{rank} [checks.py:81] Rank {rank}: raise the budget.{tail}"
+        for rank, tail in ((0, ""), (1, "\x1b[32m [repeated 7x across cluster]\x1b[0m"))
+    ]
+    lines.append(
+        "WARNING 2026-01-01 10:00:00,1 controller 5 -- It has taken more than 30s to start"
+    )
+    assert list(map(log.read, lines)) == ["Warning: Rank 0: raise the budget.", None, None]
+
+
+@pytest.mark.parametrize(
+    ("last_lines", "cause"),
+    [
+        ("cluster.replica.WrongSetting: Too long.\nLower it.", "Too long.\nLower it."),
+        ("torch.OutOfMemoryError: CUDA out of memory.", "OutOfMemoryError: CUDA out of memory."),
+    ],
+)
+def test_the_cause_is_the_last_exception_of_serves_message(last_lines, cause):
+    message = "Failed 3 times. Error:\nValueError: first\n\nTraceback (most recent call last):\n"
+    assert cause_in(f"{message}  raise X\n{last_lines}") == cause
+    assert cause_in("The deployment is healthy.") == ""
+
+
+@pytest.mark.parametrize(
+    ("setting", "owns_serve", "words", "reason"),
+    [
+        ("auto", True, "thinkserve serve --port 1", ""),
+        ("proxy", True, "thinkserve serve", "gateway.ingress"),
+        ("auto", False, "serve run --runtime-env-json={} deployments:app", "--runtime-env-json."),
+        ("auto", False, "my_program.py", "starts Serve itself"),
+    ],
+)
+def test_the_reason_for_a_proxy_names_what_the_user_did(setting, owns_serve, words, reason):
+    found = ingress.why_proxy(setting, owns_serve, words.split())
+    assert reason in found
+    assert bool(found) == bool(reason)
+
+
+def test_the_command_to_try_fits_the_server():
+    url = url_of("::", 8001, "/my llm")
+    message = ready_message(Greeting("m", "Direct.", True, False), url, "127.0.0.1:8265", 61)
+    words = shlex.split(message[message.index("curl") :].replace("\\\n", ""))
+    assert words[1] == "http://[::1]:8001/my llm/v1/completions"
+    assert "Authorization: Bearer $VLLM_API_KEY" in words
+    assert "Direct.\nThe Ray dashboard is at http://127.0.0.1:8265\n" in message
