@@ -11,6 +11,7 @@ from cluster.routing.failover import MAX_ATTEMPTS
 from cluster.routing.pool import EnginePool
 from cluster.stream import GenerationFailed
 from deployments.gateway.dispatch import Dispatcher
+from scheduler_plugin.hints import Lane
 from tests.cluster.routing.test_pool import collect
 from tests.cluster.stand_ins import CountingEngine, Replicas, eventually, request
 
@@ -117,6 +118,17 @@ async def test_a_reset_of_one_ranks_link_leaves_its_siblings_streams_alone(clust
     await moved
     cluster.run()
     await seeded
+    assert counts_on_from(0, tokens)
+
+
+async def test_a_probe_outlasts_a_reset_of_the_link_to_its_ranks_sibling(cluster, replicas):
+    await cluster.add("a", group="g", rank=0, group_size=2)
+    await cluster.add("b", group="g", rank=1, group_size=2)
+    pool, tokens = await cluster.pool(), []
+    cluster.run()
+    replicas.reset_links("b")
+    await pool.fleet.wait_until(lambda: pool.fleet.relinking)
+    await collect(pool.generate(request(engine="a", lane=Lane.PROBE, max_tokens=6)), tokens)
     assert counts_on_from(0, tokens)
 
 
