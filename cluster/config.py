@@ -72,6 +72,16 @@ class EngineSpec:
         return hashlib.sha256(options.encode()).hexdigest()
 
     @property
+    def settings_hash(self) -> str:
+        """Changes with any setting, and not only with vLLM's options."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    @property
+    def data_parallel_ranks(self) -> int:
+        """How many ranks `X-data-parallel-rank` can name: a group's, or all groups of one rank."""
+        return self.group_size if self.group_size > 1 else self.max_ranks
+
+    @property
     def ranks(self) -> int:
         return self.groups * self.group_size
 

@@ -14,6 +14,7 @@ from ray.serve import Application
 
 from deployments import admin_key
 from deployments.local import ingress, loopback, ray_tuning
+from deployments.local.applications import names_a_cluster
 from deployments.local.start import Start
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, load_what_is_valid
@@ -30,7 +31,8 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 def build_or_exit(args: Mapping[str, Any]) -> Application:
     """`build`, but a refusal reaches a terminal with no traceback."""
     in_a_task = ray.is_initialized()
-    start = Start() if not in_a_task and _command()[:2] == ["serve", "run"] else None
+    is_serve_run = not in_a_task and _command()[:2] == ["serve", "run"]
+    start = Start() if is_serve_run and not names_a_cluster() else None
     if start:
         start.follow_serve_run()
     try:

@@ -19,6 +19,7 @@ from deployments.plan import Plan
 # cores can hold the whole application.
 _NOMINAL_CPUS = 0.05
 _ADMIN_CALLS = 1024
+_TRIES = 3
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 
 
@@ -29,8 +30,9 @@ def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
     shared = {
         "graceful_shutdown_timeout_s": spec.settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
-        # This bounds only a first start or a redeploy. Serve retries a restart for ever.
-        "max_constructor_retry_count": 3,
+        # This bounds only a first start or a redeploy: Serve retries a restart for ever. It counts
+        # the failures of all of a deployment's replicas or gangs together.
+        "max_constructor_retry_count": _TRIES * max(spec.groups, front.replicas),
         "health_check_period_s": 2,
         "logging_config": {"enable_access_log": False},
     }

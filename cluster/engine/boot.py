@@ -10,6 +10,7 @@ import ray
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import ZmqEventPublisher
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
@@ -101,6 +102,14 @@ def check_nodes(config: VllmConfig, node_of_each_rank: Sequence[str]) -> None:
     if uses_deep_ep(parallel) and not is_exempt:
         gpus = range(expert_parallel_gpus(parallel) // parallel.data_parallel_size)
         refuse(placement_problems([node for node in node_of_each_rank for _ in gpus]))
+
+
+def offset_event_ports(config: VllmConfig, rank: int) -> None:
+    """vLLM adds a rank's number to these ports, but sees each of our dense replicas as rank 0."""
+    if events := config.kv_events_config:
+        offset = ZmqEventPublisher.offset_endpoint_port
+        events.endpoint = offset(events.endpoint, rank)
+        events.replay_endpoint = offset(events.replay_endpoint, rank)
 
 
 def device_ids(reserved: list[str]) -> list[int | str]:

@@ -22,7 +22,7 @@ from cluster.config import ENGINE, EngineSpec
 from cluster.engine import boot, gang
 from cluster.engine.core import Core
 from cluster.engine.drain import wait_until_drained
-from cluster.engine.failed_start import naming_the_cause
+from cluster.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import Stalled, watch_steps
 from cluster.replica import WrongSetting, starting
@@ -47,10 +47,11 @@ class Engine:
     async def __init__(self, spec: EngineSpec, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         self._spec = spec
         placement = await gang.find_placement()
-        with starting():
-            args = vllm_options.parse(spec.options)
-            config, client = await self._boot(placement)
-            await _load_adapters(client, args)
+        # Serve gives a replica's rank to the one that replaces it.
+        dense_rank = serve.get_replica_context().rank.rank % spec.data_parallel_ranks
+        with not_repeating_a_wrong_setting(spec.settings_hash), starting():
+            config, client = await self._boot(placement, dense_rank)
+            await _load_adapters(client, vllm_options.parse(spec.options))
         gang.forget_arrival()
 
         self._core = Core(client, discovery.replica_id())
@@ -64,8 +65,7 @@ class Engine:
             placement.rank,
             spec.group_size,
             spec.config_hash,
-            # Serve gives a replica's rank to the one that replaces it.
-            dense_rank=serve.get_replica_context().rank.rank % args.data_parallel_size,
+            dense_rank,
         )
         if spec.group_size > 1:
             self._gang = discovery.follow(ENGINE, placement.group)
@@ -106,7 +106,7 @@ class Engine:
         gang = self._gang
         return gang is None or len(gang.linked) + len(gang.relinking) == self._spec.group_size
 
-    async def _boot(self, placement: gang.Placement) -> tuple[Any, Any]:
+    async def _boot(self, placement: gang.Placement, dense_rank: int) -> tuple[Any, Any]:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         options = dict(placement.options)
@@ -120,6 +120,8 @@ class Engine:
         def start() -> tuple[Any, Any]:
             config = boot.engine_config(self._spec, options)
             boot.check_nodes(config, placement.nodes)
+            if self._spec.group_size == 1:
+                boot.offset_event_ports(config, dense_rank)
             executor = Executor.get_class(config)
             with naming_the_cause(Path(ray._private.worker.global_worker.get_err_file_path())):
                 return config, EngineCoreClient.make_async_mp_client(config, executor, True)
@@ -169,7 +171,8 @@ async def _load_adapters(client: EngineCoreClient, args: argparse.Namespace) -> 
             await client.add_lora_async(adapter)
         except Exception as error:  # vLLM's client raises no finer class.
             _kill_children()
-            raise WrongSetting(f"engine.lora_modules: {adapter.lora_name}: {error}") from None
+            kind = RuntimeError if isinstance(error, EngineDeadError) else WrongSetting
+            raise kind(f"engine.lora_modules: {adapter.lora_name}: {error}") from None
 
 
 def _kill_children() -> None:

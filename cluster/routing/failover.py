@@ -1,7 +1,7 @@
 """Carry a stream on from the tokens already delivered, when the replica that made it is lost."""
 
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -16,7 +16,11 @@ MAX_ATTEMPTS = 16
 
 
 async def with_failover(
-    request: GenerationRequest, first: Attempt, again: Attempt, attempts: int = 2
+    request: GenerationRequest,
+    first: Attempt,
+    again: Attempt,
+    attempts: int = 2,
+    before_giving_up: Callable[[], Awaitable[None]] | None = None,
 ) -> AsyncGenerator[Delta, None]:
     """Stream `first(request)`. Whenever its replica is lost, stream the rest from `again`."""
     delivered: list[int] = []
@@ -31,6 +35,8 @@ async def with_failover(
                     if finished:
                         return
         if obstacle := _obstacle(request, delivered):
+            if before_giving_up:
+                await before_giving_up()
             raise GenerationFailed(f"The replica was lost, and {obstacle}. Retry the request.")
         # The id is new, as after a reset the engine may still hold the old one.
         attempt, rest = again, request.continued(f"{request.id}-{uuid.uuid4().hex[:8]}", delivered)

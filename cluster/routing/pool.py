@@ -12,7 +12,7 @@ from typing import Any
 
 from cluster.routing.choice import Load, in_whole_groups, least_loaded
 from cluster.routing.failover import MAX_ATTEMPTS, with_failover
-from cluster.routing.quarantine import Death, Quarantine
+from cluster.routing.quarantine import Death, Quarantine, Retries
 from cluster.services import EngineService
 from cluster.stream import Delta, GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet, Member
@@ -27,7 +27,7 @@ class _Stream:
     """One request on its way through the pool, over as many engines as it takes."""
 
     request: GenerationRequest
-    quarantine: Quarantine = field(default_factory=Quarantine)
+    quarantine: Quarantine
     has_run: bool = False
     sent_as: str = ""
     """The id under which `member` knows it."""
@@ -55,6 +55,7 @@ class EnginePool:
         self._links_by_group: dict[str, dict[str, Peer[EngineService]]] = {}
         """The groups that have all their ranks, draining ones included."""
         self._running: dict[str, _Stream] = {}
+        self._retries = Retries()
         fleet.on_change = self._refresh
         self._refresh()
 
@@ -64,9 +65,11 @@ class EnginePool:
         return bool(self._routable or (self._wait_s and self.fleet.relinking))
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        stream = _Stream(request, has_run=request.lane is not Lane.NORMAL)
+        quarantine = self._retries.quarantine_for(request)
+        stream = _Stream(request, quarantine, has_run=request.lane is not Lane.NORMAL)
         first, again = partial(self._attempt, stream), partial(self._attempt_again, stream)
-        return with_failover(request, first, again, MAX_ATTEMPTS)
+        expect_a_retry = partial(self._expect_a_retry, stream)
+        return with_failover(request, first, again, MAX_ATTEMPTS, expect_a_retry)
 
     def route(self, request: GenerationRequest, groups: Container[str] | None = None) -> str:
         """The id of the engine that should serve `request`, in one of `groups` if given."""
@@ -146,21 +149,33 @@ class EnginePool:
     async def _attempt_again(
         self, stream: _Stream, rest: GenerationRequest
     ) -> AsyncGenerator[Delta, None]:
-        lost = stream.member
-        assert lost is not None  # Only an attempt that was sent can be lost.
-        survivors = frozenset(self._groups() - {lost.group})
-        if await self.fleet.has_died(lost, stream.links[lost.id]):
-            crashes = [peer.crash for peer in stream.links.values() if peer.crash]
-            on_trial = frozenset(crash.on_trial for crash in crashes if crash.on_trial)
-            death = Death(lost.group, survivors, bool(crashes), on_trial)
+        assert stream.member is not None  # Only an attempt that was sent can be lost.
+        if death := await self._death_of(stream.member, stream.links):
             stream.quarantine.record(death, stream.sent_as, stream.has_run)
             rest = replace(rest, failover="engine_died", engine=None)
         else:  # That engine still has the tokens so far in its cache.
-            rest = replace(rest, failover="link_reset", engine=lost.id)
+            rest = replace(rest, failover="link_reset", engine=stream.member.id)
         rest = replace(rest, on_trial=stream.quarantine.on_trial and not stream.has_run)
         async with aclosing(self._attempt(stream, rest)) as deltas:
             async for delta in deltas:
                 yield delta
+
+    async def _expect_a_retry(self, stream: _Stream) -> None:
+        if stream.member is None or stream.request.lane is Lane.PROBE:
+            return
+        death = await self._death_of(stream.member, stream.links)
+        if death and death.core_crashed:
+            stream.quarantine.record(death, stream.sent_as, stream.has_run)
+            self._retries.expect(stream.request, stream.quarantine)
+
+    async def _death_of(self, lost: Member, links: dict[str, Peer[EngineService]]) -> Death | None:
+        """None if the link to `lost` was only reset. `links` are those that its group had."""
+        survivors = frozenset(self._groups() - {lost.group})
+        if not await self.fleet.has_died(lost, links[lost.id]):
+            return None
+        crashes = [peer.crash for peer in links.values() if peer.crash]
+        on_trial = frozenset(crash.on_trial for crash in crashes if crash.on_trial)
+        return Death(lost.group, survivors, bool(crashes), on_trial)
 
     def _has_place_for(self, stream: _Stream, request: GenerationRequest) -> bool:
         is_pinned = request.engine is not None and self._can_continue_on(request.engine)

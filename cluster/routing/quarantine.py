@@ -3,18 +3,22 @@
 Any request that was on a group when it died may be the cause. All of them move to one group, the
 refuge, so that together they can kill only one more. Those that had no token yet when a core
 crashed are the likeliest cause, so they go on trial: a rank runs one at a time until its first
-token. A crash during a trial is blamed on that request alone.
+token. A crash during a trial is blamed on that request, and the others are excused: always if they
+were waiting for their turn, and once if they were running.
 """
 
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from cluster.stream import GenerationFailed
+from cachetools import TTLCache
+
+from cluster.stream import GenerationFailed, GenerationRequest
 
 DO_NOT_RETRY = (
     "Two engines died while they ran this request, so it may be the cause. Do not retry it."
 )
+_RETRIES_KEPT, _RETRY_WINDOW_S = 16_384, 1800
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,14 @@ class Quarantine:
     def __init__(self) -> None:
         self.on_trial = False
         self._deaths = 0
+        self._was_excused = False
         self._last: Death | None = None
 
     def record(self, death: Death, request_id: str, has_run: bool) -> None:
         """Raises `GenerationFailed` if the request must not run again."""
-        if not death.on_trial:
+        if death.on_trial and not self._was_excused:
+            self._was_excused = has_run
+        else:
             self._deaths += 1
         if self._deaths == 2 or request_id in death.on_trial:
             raise GenerationFailed(DO_NOT_RETRY, "fatal")
@@ -52,11 +59,29 @@ class Quarantine:
             return groups
         survivors = death.survivors.intersection(groups)
         replacements = set(groups) - survivors
-        if self.on_trial and len(survivors) == 1:
+        if (self.on_trial or self._was_excused) and len(survivors) == 1:
             survivors = frozenset()  # The last group is not put at risk.
         if choices := survivors or replacements:
             return [refuge(death.group, choices)]
         return []
+
+
+class Retries:
+    """A stream that cannot continue is retried by its client, and the retry inherits its record."""
+
+    def __init__(self) -> None:
+        self._expected: TTLCache[int, Quarantine] = TTLCache(_RETRIES_KEPT, _RETRY_WINDOW_S)
+
+    def expect(self, request: GenerationRequest, quarantine: Quarantine) -> None:
+        self._expected[_fingerprint(request)] = quarantine
+
+    def quarantine_for(self, request: GenerationRequest) -> Quarantine:
+        inherited = self._expected.pop(_fingerprint(request), None) if self._expected else None
+        return inherited or Quarantine()
+
+
+def _fingerprint(request: GenerationRequest) -> int:
+    return hash((*(request.core.prompt_token_ids or ()), repr(request.core.sampling_params)))
 
 
 def refuge(dead: str, groups: Collection[str]) -> str:

@@ -49,15 +49,16 @@ async def assemble(
     operator_app = build_operator_app(
         pool, usage, controller, settings.cluster.ack_timeout_s, peers
     )
+    operator_app.state = openai_app.state
     guard = Guard(
         openai_app,
-        behind_vllms_middleware(operator_app, openai_app),
+        operator_app,
         api_keys=api_keys(args),
         admin_key=admin_key,
         max_body_bytes=settings.gateway.max_body_bytes,
         limits=settings.gateway,
     )
-    drain = Drain(guard)
+    drain = Drain(behind_vllms_middleware(guard, openai_app))
     peers.own.count_open = lambda: drain.open_requests
     observed = Observer(drain, [peers.own.record, AccessLog(args).record])
     interval_s = _take_over_keep_alive(openai_app, settings)

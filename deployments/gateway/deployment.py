@@ -43,6 +43,7 @@ class Gateway:
             dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
             peers = Peers(discovery.replica_id(), discovery.follow(GATEWAY))
+            args.data_parallel_size = spec.data_parallel_ranks
             parts = await assemble(args, settings, dispatcher, pool, controller, key, peers)
         self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
         self._member = await peers.offer(discovery.node_ip())

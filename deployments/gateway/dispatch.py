@@ -20,6 +20,8 @@ class _Stream:
     reports: list[LoopReport] = field(default_factory=list)
     link: tuple[Member, Peer[TokenSource]] | None = None
     deaths: int = 0
+    engine: str | None = None
+    """The engine that has the tokens so far in its cache."""
 
 
 class Dispatcher:
@@ -62,6 +64,7 @@ class Dispatcher:
         with self._sent.add(replica, 0):
             async with aclosing(deltas):
                 async for delta in deltas:
+                    stream.engine = delta.engine
                     if delta.report:
                         stream.reports.append(delta.report)
                     yield delta
@@ -71,7 +74,8 @@ class Dispatcher:
     ) -> AsyncGenerator[Delta, None]:
         if stream.link:
             stream.deaths += await self._adaptive.has_died(*stream.link)
-        async with aclosing(self._attempt(stream, replace(rest, failover="loop_lost"))) as deltas:
+        rest = replace(rest, failover="loop_lost", engine=stream.engine)
+        async with aclosing(self._attempt(stream, rest)) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -82,4 +86,4 @@ def _for_the_loop(stream: _Stream, rest: GenerationRequest) -> GenerationRequest
     if not (delivered := (rest.core.prompt_token_ids or [])[prompt_length:]):
         return rest
     progress = LoopProgress(delivered, list(stream.reports))
-    return replace(stream.request.continued(rest.id, []), progress=progress)
+    return replace(stream.request.continued(rest.id, []), progress=progress, engine=rest.engine)

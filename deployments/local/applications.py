@@ -1,5 +1,7 @@
-"""What Serve knows of the applications of a Ray that this process started."""
+"""Which Ray this process uses, and what Serve knows of its applications."""
 
+import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +11,12 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from cluster.config import GATEWAY
+
+
+def names_a_cluster() -> bool:
+    """Whether the command line or the environment gives the address of a running Ray."""
+    has_flag = any(word == "-a" or word.startswith("--address") for word in sys.argv[1:])
+    return has_flag or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
 def serve_details() -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from pathlib import Path
 
 import psutil
@@ -11,6 +10,7 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import read_ray_address
 from vllm.platforms import current_platform
 
+from deployments.local.applications import names_a_cluster
 from ubatch.gpu.checks import host_problems
 from ubatch.gpu.deepep_limits import LOW_LATENCY
 
@@ -22,10 +22,9 @@ def is_local_start() -> bool:
             return True
         # A config file's builder runs in a task, under the `serve run` that started Ray, if any.
         return any(_is_serve_run(parent) for parent in psutil.Process().parents())
-    address = os.environ.get("RAY_ADDRESS")
-    if any(word == "-a" or word.startswith("--address") for word in sys.argv[1:]):
+    if names_a_cluster():
         return False
-    return address == "local" or not (address or read_ray_address())
+    return os.environ.get("RAY_ADDRESS") == "local" or not read_ray_address()
 
 
 def gpu_count() -> int:

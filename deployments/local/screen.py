@@ -43,7 +43,11 @@ class Screen:
         """Ray and vLLM write from C and from child processes, so the descriptors are moved."""
         if os.environ.get(VERBOSE_VARIABLE, "0") not in ("", "0"):
             return
-        log, self.log_path = _new_log_file()
+        try:
+            log, self.log_path = _new_log_file()
+        except OSError as error:
+            self.say(f"All output is shown here, as no log file can be written: {error}")
+            return
         self.say(f"Logging to {self.log_path} until ready. {VERBOSE_VARIABLE}=1 shows it here.")
         self._point_outputs_at(dict.fromkeys(self._real_outputs, log))
         os.close(log)

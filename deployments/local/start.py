@@ -9,19 +9,22 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.serve._private.constants import SERVE_DEFAULT_APP_NAME
 from ray.serve.exceptions import RayServeException
 
 from cluster.config import GATEWAY
 from cluster.replica import WrongSetting
-from deployments.local.applications import gateway_handle, serve_details
+from deployments.local.applications import gateway_handle, names_a_cluster, serve_details
 from deployments.local.driver import Driver
-from deployments.local.ready_message import ready_message, url_of
+from deployments.local.ready_message import Greeting, ready_message, url_of
 from deployments.local.screen import Screen
 from deployments.local.start_log import cause_in
 
 _HOOK_VARIABLE = "RAY_RUNTIME_ENV_HOOK"
 _POLL_S = 0.5
 _GREETING_TIMEOUT_S = 30
+_NO_GREETING = Greeting("The model", "The Gateways' log says how requests come in.", False, True)
+_TAIL_LINES = 15
 
 
 class Start:
@@ -41,7 +44,7 @@ class Start:
 
     def follow(self, is_only_application: bool = True) -> None:
         """Call this after `ray.init`."""
-        if not ray._private.worker._global_node.is_head():
+        if not _started_ray():
             self._screen.release()  # On a cluster, the start may wait for nodes, and says so.
         self._driver.handle_signals()
         threading.Thread(target=self._watch, args=[is_only_application], daemon=True).start()
@@ -50,7 +53,7 @@ class Start:
         """Follow the `serve run` that this process is, if it starts a Ray of its own."""
 
         def after_ray_init() -> None:
-            if ray._private.worker._global_node.is_head():
+            if _started_ray():
                 self.follow(is_only_application)
             else:
                 self.leave()
@@ -63,14 +66,20 @@ class Start:
         while not self._driver.was_signalled:
             time.sleep(_POLL_S)
             details = serve_details()
+            if not _started_ray():  # A cluster may run other people's applications.
+                ours = details["applications"].get(SERVE_DEFAULT_APP_NAME)
+                details["applications"] = {SERVE_DEFAULT_APP_NAME: ours} if ours else {}
             applications = details["applications"].values()
             statuses = {application["status"] for application in applications}
             if statuses == {"RUNNING"}:
                 return self._greet(details)
             messages = [m for application in applications for m in _messages_of(application)]
-            self.failure = next(filter(None, map(cause_in, messages)), self.failure)
+            cause = next(filter(None, map(cause_in, messages)), self.failure)
             # Serve tries a failed constructor again, whatever the cause.
             is_hopeless = any(WrongSetting.__name__ in message for message in messages)
+            if cause != self.failure and not is_hopeless and "DEPLOY_FAILED" not in statuses:
+                self._screen.say(f"A replica failed to start, and is tried again. {cause}")
+            self.failure = cause
             if is_only_application and is_hopeless:
                 return self._driver.stop()
             if not is_only_application and "DEPLOY_FAILED" in statuses:
@@ -83,9 +92,7 @@ class Start:
         for name, application in details["applications"].items():
             if GATEWAY in application["deployments"]:
                 url = url_of(address["host"], address["port"], application["route_prefix"] or "")
-                with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
-                    reply = gateway_handle(name).greeting.remote()
-                    greetings.append((reply.result(timeout_s=_GREETING_TIMEOUT_S), url))
+                greetings.append((_greeting_of(name), url))
         time.sleep(_POLL_S)  # Ray forwards the replicas' last lines a moment later.
         self.leave()
         dashboard = ray._private.worker.get_dashboard_url()
@@ -95,11 +102,16 @@ class Start:
     def _say_last_words(self) -> None:
         self._screen.release()
         log = self._screen.log
+        if self._is_over or self._driver.was_signalled or log.is_ready or log.was_interrupted:
+            return
         self.failure = self.failure or log.last_error
-        if self.failure and not (self._is_over or self._driver.was_signalled or log.is_ready):
+        if self.failure:
             self._say_failure()
             sys.stdout.flush()
             os._exit(1)  # `serve run` would exit with 0.
+        if path := self._screen.log_path:
+            tail = path.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
+            self._screen.say("\n".join([f"\nThe end of {path}:", *tail]))
 
     def _say_failure(self) -> None:
         if self._screen.log_path:
@@ -109,8 +121,20 @@ class Start:
 
 def runtime_env_hook(runtime_env: Any) -> Any:
     """The way into a `serve run` of a config file, which runs the builder in another process."""
-    Start().follow_serve_run(is_only_application=False)
+    if not names_a_cluster():
+        Start().follow_serve_run(is_only_application=False)
     return runtime_env
+
+
+def _started_ray() -> bool:
+    node = ray._private.worker._global_node
+    return node is not None and node.is_head()
+
+
+def _greeting_of(application: str) -> Greeting:
+    with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
+        return gateway_handle(application).greeting.remote().result(timeout_s=_GREETING_TIMEOUT_S)
+    return _NO_GREETING
 
 
 def _messages_of(application: dict[str, Any]) -> list[str]:

@@ -8,7 +8,9 @@ _PROCESS_NAMES = re.compile(r"^(?:\([^()]*pid=[^()]*\) )*")
 _REPEATS = re.compile(r" \[repeated \d+x across cluster\].*")
 _SERVES_FORMAT = re.compile(r"([A-Z]+) \d{4}-\S+ \S+ \S+ \S+ -- (.*)")
 _VLLMS_FORMAT = re.compile(r"([A-Z]+) \d\d-\d\d \S+ \[\S+\] (.*)")
-_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|WrongSetting)): ", re.MULTILINE)
+_RAYS_FORMAT = re.compile(r"\d{4}-\S+ \S+\t([A-Z]+) \S+ -- (?:WARNING: )?(.*)")
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|WrongSetting))(?:: |$)", re.MULTILINE)
+_INTERRUPTED = ("KeyboardInterrupt", "Aborted!")
 
 _PHASES = {
     "Checking the settings": r"Checking the settings\.",
@@ -25,8 +27,9 @@ _PROGRESS_BAR = re.compile(r"\d+%.*?\|\s*([\d.]+\w*/[\d.]+\w*) \[")
 
 _SHOWN_INFO = re.compile(r"Starting .* group\(s\)|Shutting down\.")
 _NOTHING_TO_DO = re.compile(
-    r"taken more than 30s|is deprecated and will be removed|Default vLLM sampling parameters"
-    r"|Disabling the extensible KV cache|Triton|Reducing Torch parallelism|Failed to update the"
+    r"taken more than 30s to (?!be scheduled)|is deprecated and will be removed"
+    r"|Default vLLM sampling parameters|Disabling the extensible KV cache"
+    r"|Triton (is |not )|Reducing Torch parallelism|Failed to update the"
 )
 """Warnings that an ordinary start gives."""
 _LONGEST_MESSAGE = 400
@@ -38,7 +41,7 @@ def cause_in(message: str) -> str:
     if not (found := list(_EXCEPTION.finditer(plain))):
         return ""
     name, text = found[-1][1], plain[found[-1].end() :].strip()
-    return text if name in ("WrongSetting", "SettingsError") else f"{name}: {text}"
+    return text if name in ("WrongSetting", "SettingsError") else f"{name}: {text}".rstrip(": ")
 
 
 @dataclass
@@ -47,6 +50,7 @@ class StartLog:
     progress: str = ""
     """The count of the phase's progress bar, if it has one."""
     is_ready: bool = False
+    was_interrupted: bool = False
     last_error: str = ""
     _shown: set[str] = field(default_factory=set)
 
@@ -55,7 +59,9 @@ class StartLog:
         line = _REPEATS.sub("", _PROCESS_NAMES.sub("", _COLOUR.sub("", raw_line))).rstrip()
         self._follow_phase(line)
         self.is_ready |= "' is ready at " in line
-        parts = _SERVES_FORMAT.fullmatch(line) or _VLLMS_FORMAT.fullmatch(line)
+        self.was_interrupted |= raw_line.strip() in _INTERRUPTED
+        formats = _SERVES_FORMAT, _VLLMS_FORMAT, _RAYS_FORMAT
+        parts = next(filter(None, (each.fullmatch(line) for each in formats)), None)
         level, message = parts.groups() if parts else ("", line)
         if _EXCEPTION.match(message):
             self.last_error = message

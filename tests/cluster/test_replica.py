@@ -1,11 +1,15 @@
 """What every replica's constructor relies on."""
 
+import inspect
 import subprocess
 import sys
 
 import pytest
+from ray.experimental import internal_kv
+from vllm.v1.worker.utils import request_memory
 
-from cluster.engine.failed_start import naming_the_cause
+from cluster.engine import failed_start
+from cluster.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
 from cluster.replica import WrongSetting, starting
 
 LOG_THROUGH_A_DICT_CONFIG = """
@@ -50,6 +54,7 @@ def traceback_of(line):
     ("logged", "kind", "message"),
     [
         (traceback_of("ValueError: No room for the KV cache."), WrongSetting, "No room"),
+        (traceback_of("ValueError: Free memory on device cuda:0 is less"), RuntimeError, "Free"),
         (traceback_of("zmq.error.ZMQError: Address in use"), RuntimeError, "Address in use"),
         (traceback_of("ValueError: old") + traceback_of("OSError: new"), RuntimeError, "new"),
         ("A core that is killed leaves no traceback. ValueError: no\n", RuntimeError, "See above"),
@@ -63,3 +68,25 @@ def test_a_core_that_did_not_start_is_explained_by_its_last_traceback(
         (tmp_path / "err").write_text(logged)
     with pytest.raises(kind, match=message), naming_the_cause(tmp_path / "err"):
         raise RuntimeError("See above.")
+
+
+def test_vllm_still_words_a_gpu_in_use_as_we_expect():
+    assert f'"{failed_start._GPU_STILL_IN_USE}' in inspect.getsource(request_memory)
+
+
+def test_a_wrong_setting_fails_the_next_tries_before_they_load_anything(monkeypatch):
+    store, loads = {}, []
+    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, **_: store.get(key))
+    monkeypatch.setattr(internal_kv, "_internal_kv_put", lambda k, v, **_: store.update({k: v}))
+
+    def start(settings, error):
+        with pytest.raises(type(error), match="why"), not_repeating_a_wrong_setting(settings):
+            loads.append(settings)
+            raise error
+
+    for settings, error in [("wrong", WrongSetting("why")), ("unlucky", OSError("why"))] * 2:
+        start(settings, error)
+    assert loads == ["wrong", "unlucky", "unlucky"]
+    monkeypatch.setattr(failed_start, "_REMEMBER_S", 0)
+    start("wrong", WrongSetting("why"))
+    assert loads[-1] == "wrong"

@@ -26,7 +26,7 @@ def test_each_flag_that_no_engine_reads_is_known_to_work_or_is_refused():
     read = {
         each.name for each in fields(AsyncEngineArgs) if re.search(rf"self\.{each.name}\b", source)
     }
-    flags = set(vars(vllm_options.parse({})))
+    flags = {action.dest for action in vllm_options.parser()._actions}
     assert flags - read - {*WORKING, *REFUSED} == set()
     assert {*WORKING, *REFUSED} <= flags
     assert not REFUSED.keys() & WORKING

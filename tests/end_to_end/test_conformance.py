@@ -61,17 +61,23 @@ OTHERS = {
     "batch": ("/v1/chat/completions/batch", CHAT | {"messages": [CHAT["messages"]] * 2}),
     "count tokens": ("/v1/messages/count_tokens", MESSAGES),
     "scoring": ("/generative_scoring", SCORING),
-    "decision": ("/v1/decisions", DECISION),
-    "structured decision": ("/v1/systemone", STRUCTURED_DECISION),
+    "decision, not offered": ("/v1/decisions", DECISION),
+    "structured decision, not offered": ("/v1/systemone", STRUCTURED_DECISION),
     "render chat": ("/v1/chat/completions/render", CHAT),
     "render a prompt": ("/v1/completions/render", COMPLETION),
     "render messages": ("/v1/messages/render", MESSAGES),
     "render a response": ("/v1/responses/render", {"input": "Hello"}),
-    "derender chat": ("/v1/chat/completions/derender", {"generate_response": GENERATED}),
+    "derender chat": (
+        "/v1/chat/completions/derender",
+        {"generate_response": GENERATED, "chat_request": CHAT},
+    ),
     "derender a prompt": ("/v1/completions/derender", {"generate_responses": [GENERATED]}),
     "cancel": ("/v1/responses/resp_1/cancel", {}),
     "messages too long": ("/v1/messages", MESSAGES | {"system": "7" * 2000, "stream": True}),
     "messages for another model": ("/v1/messages", MESSAGES | {"model": "other"}),
+    "bad stream": ("/v1/chat/completions", CHAT | {"stream": True, "top_p": 7}),
+    "stream too long": ("/v1/completions", COMPLETION | {"stream": True, "prompt": "7" * 2000}),
+    "bad stream of responses": ("/v1/responses", {"input": 7, "stream": True}),
     "bad invocation": ("/invocations", CHAT | {"temperature": "hot"}),
     "prompt logprobs": ("/v1/completions", COMPLETION | {"prompt_logprobs": 2}),
     "beam search": ("/v1/completions", COMPLETION | {"use_beam_search": True, "n": 2}),
@@ -112,12 +118,15 @@ def merged(chunks):
     """A stream with its chunk boundaries taken out: those depend on timing, in vLLM too."""
     choices, others = {}, []
     for chunk in chunks:
-        if not chunk.get("choices"):
-            if not re.search(r"(\.|_block_)delta$", chunk.get("type", "")):
-                others.append(chunk | {"sequence_number": None})
-            continue
-        for choice in chunk["choices"]:
+        for choice in chunk.get("choices") or ():
             choices[choice["index"]] = joined(choices.get(choice["index"]), choice)
+        if chunk.get("choices"):
+            continue
+        is_delta = re.search(r"(\.|_block_)delta$", chunk.get("type", ""))
+        if is_delta and others[-1]["type"] == chunk["type"]:
+            others[-1]["delta"] = joined(others[-1]["delta"], chunk["delta"])
+        else:
+            others.append(chunk | {"sequence_number": None})
     return [[choices[index] for index in sorted(choices)], others]
 
 
@@ -126,6 +135,8 @@ def joined(earlier, later, key=""):
         return later if earlier is None else earlier
     if isinstance(later, dict):
         return {k: joined(earlier.get(k), later.get(k), k) for k in earlier | later}
+    if key == "type":
+        return later
     if key == "tool_calls":
         return [joined(earlier[0], later[0])]
     return earlier + later if isinstance(later, str | list) else later
@@ -143,9 +154,10 @@ def test_plain_responses_are_the_same(server, vllm_serve, case):
     ours, theirs = (each.http.post(path, json=body) for each in (server, vllm_serve))
     assert ours.status_code == theirs.status_code
     assert theirs.is_success != bool(
-        re.search("bad|too long|unknown|no messages|another|cancel", case)
+        re.search("bad|too long|unknown|no messages|another|cancel|not offered", case)
     )
     assert ours.headers["content-type"] == theirs.headers["content-type"]
+    assert set(ours.headers) == set(theirs.headers)
     assert comparable(ours.json()) == comparable(theirs.json(), approximate=True)
 
 

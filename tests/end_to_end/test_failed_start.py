@@ -27,4 +27,5 @@ def test_a_passing_fault_is_tried_again_and_a_wrong_setting_is_not(tmp_path):
     assert to_come.read_text() == "OSError"
     last_line = server.log.splitlines()[-1]
     assert last_line.endswith("The engine core did not start. ValueError: injected fault")
+    assert "is tried again. RuntimeError: The engine core did not start. OSError" in server.log
     assert "Traceback" not in server.log

@@ -164,4 +164,9 @@ def _reply_of(probe):
 
 
 def _as_filler(token_ids):
-    return [(token_id, FILLER_LOGPROB) for token_id in token_ids]
+    return list(map(_filler_pair, token_ids))
+
+
+@cache  # Shared, so that the memory of a worker does not follow the length of its scripts.
+def _filler_pair(token_id):
+    return token_id, FILLER_LOGPROB

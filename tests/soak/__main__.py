@@ -15,6 +15,7 @@ os.environ["THINKSERVE_TEST_ORDINARY_GC"] = "1"
 forks.speed_up_new_processes()
 
 from tests.soak.deployment import started  # noqa: E402
+from tests.soak.faults import LARGE, SMALL  # noqa: E402
 from tests.soak.run import soak  # noqa: E402
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
@@ -40,4 +41,5 @@ print("\nResident MB, after each fifth of the streams")
 for name, sizes in result.memory_mb.items():
     print(f"  {name:16}", *sizes)
 print("\nNo request is left in any engine.")
-sys.exit("\n".join(result.problems()) or None)
+missed = [f"Too few streams to meet {name}." for name in {*SMALL, *LARGE} - result.faults.keys()]
+sys.exit("\n".join(result.problems() + missed) or None)

@@ -14,7 +14,7 @@ from tests.soak.deployment import short_runs
 AT_ONCE = 96
 PROMPTS = [f"{script.prompt_for(run)} Try {index}." for run in short_runs() for index in range(4)]
 
-DOCUMENTED_ERRORS = ("a seed cannot be continued exactly", "Do not retry it")
+SEED_ERROR = "a seed cannot be continued exactly"
 BROKEN, HUNG_UP = "its connection broke", "the client hung up"
 
 
@@ -56,6 +56,7 @@ async def undisturbed_texts(url):
     async with _session(url) as session:
         replies = await asyncio.gather(*(read_stream(session, prompt) for prompt in PROMPTS))
     assert {error for _, error in replies} == {None}
+    assert max(len(text) for text, _ in replies) < 2000, "A run that settles did not exit early."
     return {prompt: text for prompt, (text, _) in zip(PROMPTS, replies, strict=True)}
 
 
@@ -88,5 +89,5 @@ def _outcome(text, error, expected):
     if error is None or not expected.startswith(text):
         at = len(os.path.commonprefix([text, expected]))  # noqa: RUF071
         return f"WRONG: {text[at : at + 60]!r} for {expected[at : at + 60]!r} at {at}, then {error}"
-    known = (each for each in (*DOCUMENTED_ERRORS, BROKEN, HUNG_UP) if each in error)
+    known = (each for each in (SEED_ERROR, BROKEN, HUNG_UP) if each in error)
     return next(known, f"WRONG: {error}")

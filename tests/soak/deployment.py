@@ -22,7 +22,7 @@ ENDLESS = script.MADE_UP_RUN.model_copy(update=_LATE)
 def short_runs():
     """Short, so that faults meet many exits. Three in four settle.
 
-    Those would think on for longer than any pause: thinking that ends first is not cut.
+    Those would think on for over a minute, so one that is not aborted is still there at the end.
     """
     rng = random.Random(0)
     for index in range(16):
@@ -32,7 +32,7 @@ def short_runs():
             script.made_up_probe(at, *(("42", -1e-5) if at == settles_at else ("41", -0.7)))
             for at in positions
         ]
-        tokens = rng.randrange(160, 200) + (3000 if settles_at else 0)
+        tokens = rng.randrange(160, 200) + (15_000 if settles_at else 0)
         sizes = {"tokens": tokens, "answer_tokens": 12, "probes": probes}
         yield script.MADE_UP_RUN.model_copy(update={"id": f"short-{index}"} | sizes)
 

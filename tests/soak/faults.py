@@ -14,6 +14,11 @@ from tests.soak.deployment import is_whole, replicas
 from tests.support.actors import engine_core, groups_serving, processes_titled, rank_actor
 from thinkserve.errors import UserError
 
+SMALL = ("reset_a_link", "reset_a_link", "pause_briefly", "reconfigure")
+LARGE = (
+    *("kill_a_core", "kill_an_engine", "kill_a_gateway", "kill_a_loop"),
+    *("kill_the_controller", "kill_serves_controller", "pause_a_gateway"),
+)
 _FRONTS = ("Gateway", "AdaptiveCompute")
 
 
@@ -42,25 +47,22 @@ class Faults:
 
     def _small(self):
         rng = random.Random(f"small {self._seed}")
-        faults = [self.reset_a_link, self.reset_a_link, self.pause_briefly, self.reconfigure]
         while not self._stop.wait(rng.uniform(0.5, 3)):
-            self._apply(rng.choice(faults), rng)
+            self._apply(rng.choice(SMALL), rng)
 
     def _large(self):
         rng = random.Random(f"large {self._seed}")
-        faults = [self.kill_a_core, self.kill_an_engine, self.kill_a_gateway, self.kill_a_loop]
-        faults += [self.kill_the_controller, self.kill_serves_controller, self.pause_a_gateway]
         due = []
         while not self._stop.wait(rng.uniform(2, 5)):
-            due = due or rng.sample(faults, len(faults))
+            due = due or rng.sample(LARGE, len(LARGE))
             if is_whole(self._server):
                 self._apply(due.pop(), rng)
 
     def _apply(self, fault, rng):
         # Its target may be down after another fault.
         with suppress(psutil.Error, IndexError, OSError, UserError, httpx.TransportError):
-            fault(rng)
-            self.counts[fault.__name__.replace("_", " ")] += 1
+            getattr(self, fault)(rng)
+            self.counts[fault] += 1
 
     def reset_a_link(self, rng):
         process = rng.choice(replicas(self._server, rng.choice(["Engine", "Gateway"])))

@@ -11,6 +11,8 @@ from tests.support.server import wait_until
 
 MAX_GROWTH_MB = 25
 """Over the last four fifths of the streams. At 10,000, that is about 3 kB a stream."""
+_ABORTED_IN_S = 20
+"""Far less than a run would take to end by itself."""
 
 
 @dataclass
@@ -22,8 +24,8 @@ class Result:
 
     def problems(self):
         found = [f"{n} streams: {way}" for way, n in self.outcomes.items() if "WRONG" in way]
-        gateways_killed = self.faults["kill a gateway"]
-        if self.outcomes[clients.BROKEN] > 2 * clients.AT_ONCE * gateways_killed:
+        gateways_killed = self.faults["kill_a_gateway"]
+        if self.outcomes[clients.BROKEN] > clients.AT_ONCE * gateways_killed:
             found.append("More connections broke than the killed Gateways can have had.")
         for name, sizes in self.memory_mb.items():
             if sizes[-1] - sizes[0] > MAX_GROWTH_MB:
@@ -46,10 +48,11 @@ def soak(server, streams, seed, on_fifth=lambda done: None):
         outcomes = asyncio.run(
             clients.run_streams(server.url, streams, seed, expected, on_progress)
         )
+    wait_until(lambda: not _requests_in_engines(server), _ABORTED_IN_S, "the engines to be empty")
     wait_until_whole(server)
-    wait_until(lambda: not _requests_in_engines(server), what="the engines to be empty")
     return Result(outcomes, faults.counts, memory_mb)
 
 
 def _requests_in_engines(server):
-    return sum(row["running"] + row["waiting"] for row in server.admin.get_scheduler()["replicas"])
+    """From /metrics, which answers while the Controller is down."""
+    return server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting")

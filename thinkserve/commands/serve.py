@@ -65,7 +65,7 @@ def _serve(args: argparse.Namespace) -> int:
     start, problems = Start(getattr(args, "verbose", False)), Problems()
     try:
         application = build(settings_from(args, problems), owns_serve=True, problems=problems)
-    except SettingsError:
+    except (SettingsError, KeyboardInterrupt):
         start.leave()
         raise
     try:

@@ -55,7 +55,7 @@ class Guard:
         app = self._choose_app(scope)
         body = app if isinstance(app, Response) else await self._read_body(scope, receive)
         if isinstance(body, Response):  # The route check or the body check refused the request.
-            return await body(scope, receive, send)
+            return await body(scope, receive, _with_retry_after(send))
         return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
 
     def _choose_app(self, scope: Scope) -> ASGIApp:
@@ -97,6 +97,8 @@ class Guard:
             more, too_large = message.get("more_body", False), len(body) > limit
         if too_large:
             return error_response(413, f"The body is over {limit} bytes (gateway.max_body_bytes).")
+        if not off_loop.has_room_for(len(body)):
+            return error_response(503, "Too many large bodies are waiting. Retry shortly.")
         whole = bytes(body)
         try:
             await off_loop.run(len(whole), Shape(self._limits).add, whole)

@@ -4,16 +4,17 @@ Its body is validated off the event loop, and its response starts only once the 
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from fastapi import FastAPI, HTTPException
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute, request_response
-from pydantic import BaseModel, InstanceOf, TypeAdapter
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -32,6 +33,7 @@ logger = logging.getLogger("ray.serve")
 
 _MALFORMED = (LookupError, AttributeError, AssertionError, NotImplementedError, RecursionError)
 """What vLLM's rendering raises on a body that fits the schema and still makes no sense."""
+_NOT_OFFERED = "The model does not support"
 
 _INVOCATIONS = {each: RequestValidator(each) for each in (ChatCompletionRequest, CompletionRequest)}
 
@@ -54,7 +56,7 @@ class _Handler:
         request_type: Any = Any
         if (body := route.body_field) is not None:
             request_type = body.field_info.annotation
-            body._type_adapter = TypeAdapter(InstanceOf[BaseModel])  # Do not validate it twice.
+            body.validate = partial(_unless_validated, body.validate)  # type: ignore[method-assign]
         self._validator = RequestValidator(request_type)
         types = list(_INVOCATIONS) if self._is_invocations else [request_type]
         self._fields = frozenset(name for each in types for name in _fields_of(each))
@@ -62,14 +64,15 @@ class _Handler:
     async def handle(self, request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if (body := await request.body()) and media_type.endswith(("/json", "+json")):
-            # FastAPI takes the body from this cache.
-            request._json = await off_loop.run(
-                len(body), self._read, body, admission.current_claim()
-            )
+            claim = admission.current_claim()
+            try:  # FastAPI takes the body from this cache.
+                request._json = await off_loop.run(len(body), self._read, body, claim)
+            except json.JSONDecodeError as error:  # Each route has its own words for this.
+                request.json = partial(_raise, error)  # type: ignore[method-assign]
         try:
             return await self._handle(request)
         except _MALFORMED as error:
-            if admission.current_claim().decided.is_set():
+            if admission.current_claim().decided.is_set() or str(error).startswith(_NOT_OFFERED):
                 raise
             logger.debug("A request could not be rendered.", exc_info=True)
             raise VLLMValidationError(f"The request cannot be rendered: {error!r:.200}") from None
@@ -82,10 +85,18 @@ class _Handler:
                 if self._is_invocations:
                     _check_invocation(parsed)
             return self._validator.validate(parsed)
-        except (RequestValidationError, VLLMError):
+        except (RequestValidationError, VLLMError, json.JSONDecodeError):
             raise
         except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+
+
+def _unless_validated(validate: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+    return (value, []) if isinstance(value, BaseModel) else validate(value, *args, **kwargs)
+
+
+async def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _fields_of(request_type: Any) -> list[str]:

@@ -1,10 +1,9 @@
 """Make `--root-path` and vLLM's middleware hold for our own routes as they do for vLLM's."""
 
-from copy import copy
-
 from fastapi import FastAPI
 from starlette._utils import get_route_path
 from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from deployments.gateway.http.routes import Key, route_for
 
@@ -23,14 +22,20 @@ def under_root_path(app: ASGIApp, root_path: str | None) -> ASGIApp:
     return serve
 
 
-def behind_vllms_middleware(operator_app: FastAPI, openai_app: FastAPI) -> ASGIApp:
-    """CORS, request ids and `--middleware` see `/health` and `/metrics` too, but not `/admin`."""
-    wrapped = copy(operator_app)
-    wrapped.user_middleware, wrapped.state = openai_app.user_middleware, openai_app.state
+def behind_vllms_middleware(guard: ASGIApp, openai_app: FastAPI) -> ASGIApp:
+    """Move CORS, request ids and `--middleware` from `openai_app` to the front of `guard`.
+
+    As in vLLM, they then come before the key check, and see every reply. `/admin` bypasses them.
+    """
+    wrapped = guard
+    for middleware in reversed(list(openai_app.user_middleware)):
+        if middleware.cls is not AuthenticationMiddleware:
+            openai_app.user_middleware.remove(middleware)
+            wrapped = middleware.cls(wrapped, *middleware.args, **middleware.kwargs)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        route = route_for(get_route_path(scope))
-        app = operator_app if route and route.key is Key.ADMIN else wrapped
-        await app(scope, receive, send)
+        route = route_for(get_route_path(scope)) if scope["type"] == "http" else None
+        scope["app"] = openai_app
+        await (guard if route and route.key is Key.ADMIN else wrapped)(scope, receive, send)
 
     return serve

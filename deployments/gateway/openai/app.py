@@ -5,6 +5,9 @@ from functools import partial
 from types import SimpleNamespace
 
 from fastapi import FastAPI
+from prometheus_fastapi_instrumentator.middleware import (
+    PrometheusInstrumentatorMiddleware as VllmsHttpSeries,
+)
 from vllm.config import VllmConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -44,7 +47,7 @@ async def build_openai_app(
     app = build_app(args, _TASKS, config.model_config)
     app.root_path = ""  # `http/mounting.py` applies it, ahead of the route check.
     # `http/reporting/` keeps the HTTP series, as it also sees what is refused before this app.
-    app.user_middleware = [m for m in app.user_middleware if "Prometheus" not in repr(m.cls)]
+    app.user_middleware = [m for m in app.user_middleware if m.cls is not VllmsHttpSeries]
     app.state.server = SimpleNamespace(should_exit=False)
     await init_app_state(front_end, app.state, args, _TASKS)
     failures.install(app)

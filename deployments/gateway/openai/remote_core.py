@@ -16,6 +16,9 @@ from deployments.gateway.openai.request_context import CONTEXT_KEY, Choice, Requ
 
 logger = logging.getLogger("ray.serve")
 
+_WEIGHTS = "default"
+"""vLLM's name for the weights that a core started with. No route of ours replaces them."""
+
 
 class RemoteCore:
     """The part of `EngineCoreClient` that `AsyncLLM` needs in order to generate."""
@@ -52,7 +55,7 @@ class RemoteCore:
         engine, timestamp, outputs = deltas[0].engine, deltas[0].timestamp, []
         while deltas and deltas[0].timestamp == timestamp and deltas[0].engine == engine:
             outputs.append(deltas.popleft().output)
-        return EngineCoreOutputs(engine_index=engine, outputs=outputs, timestamp=timestamp)
+        return EngineCoreOutputs(engine, outputs, timestamp=timestamp, weight_version=_WEIGHTS)
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Serve stops the engines."""

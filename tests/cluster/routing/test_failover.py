@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,9 @@ from cluster.engine.trials import Trials
 from cluster.messages import Crash
 from cluster.routing.failover import MAX_ATTEMPTS
 from cluster.routing.pool import EnginePool
+from cluster.routing.quarantine import Death, Quarantine
 from cluster.stream import GenerationFailed
+from deployments.adaptive.splice import remainder
 from deployments.gateway.dispatch import Dispatcher
 from scheduler_plugin.hints import Lane
 from tests.cluster.routing.test_pool import collect
@@ -198,6 +201,46 @@ async def test_several_requests_that_kill_later_take_down_only_one_more_group(cl
             await task
         assert failure.value.kind == "fatal"
     assert len(replicas.members) == 2
+
+
+async def test_a_request_that_kills_later_cannot_hide_behind_the_trials_of_others():
+    killer, groups = Quarantine(), {"b", "c"}
+    killer.record(Death("a", frozenset(groups), True), "killer", has_run=True)
+    groups -= set(killer.allowed(groups))
+    during_a_trial = Death("b", frozenset(groups), True, frozenset({"innocent"}))
+    killer.record(during_a_trial, "killer", has_run=True)
+    assert not killer.allowed(groups)
+    with pytest.raises(GenerationFailed, match="Do not retry"):
+        killer.record(during_a_trial, "killer", has_run=True)
+
+
+async def test_a_killer_that_cannot_continue_is_stopped_when_its_client_retries(cluster, replicas):
+    await cluster.add(*"abcd")
+    pool = await cluster.pool()
+    cluster.run()
+    for name, advice in (("first", "Retry the request"), ("retry", "Do not retry")):
+        killer = request(name, prompt=[POISON - 2], params={"seed": 1})
+        with pytest.raises(GenerationFailed, match=advice):
+            await collect(pool.generate(killer), [])
+    assert len(replicas.members) == 2
+
+
+async def test_a_stream_that_loses_its_loop_replica_stays_with_its_cache(cluster, replicas):
+    await cluster.add(*"abcd")
+    loops, pool, tokens = Replicas(), await cluster.pool(), []
+    await loops.add("loop", SimpleNamespace(generate=lambda r: pool.generate(remainder(r))))
+    deltas = Dispatcher(None, await loops.fleet()).generate(request(adaptive="on", max_tokens=6))
+    task = asyncio.create_task(collect(deltas, tokens))
+    await eventually(cluster.holding)
+    (engine,) = (each for each in cluster.engines.values() if each.active)
+    engine.step()
+    await eventually(lambda: tokens)
+    loops.reset_links("loop")
+    await eventually(lambda: sum(len(each.received) for each in cluster.engines.values()) == 2)
+    cluster.run()
+    await task
+    loops.close()
+    assert len(engine.received) == 2
 
 
 async def test_the_last_group_is_not_given_a_request_that_may_have_crashed_a_core(

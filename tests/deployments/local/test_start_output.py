@@ -1,6 +1,9 @@
 """What a start prints. tests/end_to_end has it on live servers."""
 
+import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -43,10 +46,36 @@ def test_a_warning_is_shown_once_for_all_ranks_and_an_ordinary_one_never():
     assert list(map(log.read, lines)) == ["Warning: Rank 0: raise the budget.", None, None]
 
 
+def test_rays_own_warnings_are_shown():
+    line = "2026-01-01 10:00:00,1\tWARNING services.py:2 -- WARNING: /dev/shm is too small."
+    assert StartLog().read(line) == "Warning: /dev/shm is too small."
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_writable", "last_line"),
+    [
+        ("assert False", True, "thinkserve cannot start. AssertionError"),
+        ("raise SystemExit('in no known form')", True, "in no known form"),
+        ("print('OSError: passing'); raise KeyboardInterrupt", True, "shows it here."),
+        ("raise OSError('why')", False, "OSError: why"),
+    ],
+)
+def test_a_start_that_ends_early_says_why_unless_it_was_interrupted(
+    tmp_path, ending, is_writable, last_line
+):
+    program = f"from deployments.local.start import Start; Start(); {ending}"
+    state = tmp_path if is_writable else os.devnull
+    environment = os.environ | {"THINKSERVE_VERBOSE": "", "XDG_STATE_HOME": str(state)}
+    ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert ended.returncode
+    assert ended.stderr.decode().strip().endswith(last_line)
+
+
 @pytest.mark.parametrize(
     ("last_lines", "cause"),
     [
         ("cluster.replica.WrongSetting: Too long.\nLower it.", "Too long.\nLower it."),
+        ("AssertionError", "AssertionError"),
         ("torch.OutOfMemoryError: CUDA out of memory.", "OutOfMemoryError: CUDA out of memory."),
     ],
 )

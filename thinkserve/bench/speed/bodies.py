@@ -2,6 +2,7 @@
 
 Some bodies are just inside each limit, and some are past it. They load the server heavily, so
 use one that nobody depends on. With several Gateways, give the address of one.
+The exit code is 1 if a body held other streams up for 0.5 s, or took 1 s to be refused.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from thinkserve.reporting import Result
 _TIMEOUT = httpx.Timeout(600, connect=30)
 _STREAM_TOKENS = 4000
 _UNKNOWN_CONTEXT = 4096
+_LONGEST_GAP_S, _SLOWEST_REFUSAL_S = 0.5, 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +56,16 @@ def run(args: argparse.Namespace) -> int:
     except httpx.TransportError as error:
         raise openai_api.unreachable(args.url, error) from None
     reporting.publish("bodies", result, args, _show, _plot)
-    return 0
+    return 1 if too_slow(result) else 0
+
+
+def too_slow(result: Result) -> list[str]:
+    return [
+        row["body"]
+        for row in result["rows"]
+        if row["gap_s"] >= _LONGEST_GAP_S
+        or (row["status"] != httpx.codes.OK and row["answer_s"] >= _SLOWEST_REFUSAL_S)
+    ]
 
 
 class _Bystanders:
@@ -153,6 +164,7 @@ def _show(result: Result, console: Console) -> None:
         rows.add_row(row["body"], f"{row['bytes'] / 1e6:.1f}", str(row["status"]), *seconds)
     console.print(rows)
     console.print(f"Context: {result['context']} tokens. Load average here: {result['load']:.1f}.")
+    console.print(f"Too slow: {', '.join(too_slow(result)) or 'none'}.")
 
 
 def _plot(result: Result, figure: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from deployments.gateway.config import MAX_OPTION_SIZE, GatewaySettings
 from thinkserve.client.openai_api import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE
 
-_RESPONSES = "/v1/responses"
+_RESPONSES, _ANTHROPIC, _INVOCATIONS = "/v1/responses", "/v1/messages", "/invocations"
 _TOKEN = 100  # Even a vocabulary of bytes has it.
 _SPARE = 64
 """Room for the fields around the one that is made large."""
@@ -85,6 +85,8 @@ def _conversations(limits: GatewaySettings) -> Iterator[Body]:
     yield Body("content parts", CHAT, _SHORT_CHAT | {"messages": [_HELLO | {"content": parts}]})
     yield Body("tool calls", CHAT, _SHORT_CHAT | {"messages": [_HELLO, *calls]})
     yield Body("tools", CHAT, _SHORT_CHAT | unused_tools)
+    yield Body("invocation", _INVOCATIONS, _SHORT_CHAT | {"messages": [_HELLO, *calls]})
+    yield Body("Anthropic messages", _ANTHROPIC, _STREAM | {"messages": [_HELLO] * messages})
     short = {"stream": True, "max_output_tokens": 1, "truncation": "auto"}
     yield Body("input items", _RESPONSES, short | {"input": [_HELLO] * messages})
     tools = [{"type": "function"} | function for function in functions]

@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 _INLINE_BYTES = 4096
 """Up to this size, even the worst body takes a few milliseconds."""
 _LARGE_BYTES = 2**18
+MAX_BACKLOG_BYTES = 2**28
+"""Past this, a large body would wait many seconds for its turn, and hold its memory meanwhile."""
 
 # After each socket call, the loop waits this long for a busy thread to hand back the GIL. At
 # Python's 5 ms, one chunk for each of 200 streams would take a second.
@@ -26,14 +28,24 @@ _ordinary, _large = (
     ThreadPoolExecutor(1, name, sys.setswitchinterval, (_SWITCH_INTERVAL_S,))
     for name in ("ordinary-bodies", "large-bodies")
 )
+_backlog_bytes = 0
+
+
+def has_room_for(size: int) -> bool:
+    return size <= _LARGE_BYTES or _backlog_bytes < MAX_BACKLOG_BYTES
 
 
 async def run(size: int, work: Callable[[*Args], Result], *args: *Args) -> Result:
     """Call `work`, whose cost grows with a body of `size` bytes."""
+    global _backlog_bytes
     if size <= _INLINE_BYTES:
         return work(*args)
     thread = _large if size > _LARGE_BYTES else _ordinary
-    return await asyncio.get_running_loop().run_in_executor(thread, work, *args)
+    _backlog_bytes += size
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, work, *args)
+    finally:
+        _backlog_bytes -= size
 
 
 def let_others_run(value: Result) -> Result:

@@ -12,6 +12,7 @@ from vllm import plugins
 from vllm.entrypoints.launchers.app import build_app
 
 from cluster import vllm_options
+from deployments.gateway.http.body import off_loop
 from deployments.gateway.http.mounting import under_root_path
 from deployments.gateway.http.routes import ROUTES, Key, Kind, route_for
 from tests.deployments.gateway.rig import ADMIN_KEY, LetterEngine, gateway
@@ -162,6 +163,47 @@ async def test_the_users_middleware_sees_health_and_metrics_as_in_vllm_but_not_a
         assert (await rig.http.post("/v1/completions", json=HI)).headers["x-stamp"]
         admin = await rig.http.get("/admin/none", headers={"Authorization": f"Bearer {ADMIN_KEY}"})
         assert "x-stamp" not in admin.headers
+
+
+class PrometheusLogin:
+    """Turns a cookie into the API key. Its name must not get it mistaken for vLLM's own."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        if (b"cookie", b"signed-in") in scope.get("headers", ()):
+            scope["headers"].append((b"authorization", b"Bearer key"))
+        await self.app(scope, receive, send)
+
+
+async def test_middleware_comes_before_the_key_check_and_sees_our_refusals():
+    options = {"middleware": f"{__name__}.PrometheusLogin", "enable_request_id_headers": True}
+    options["allowed_origins"] = '["*"]'
+    async with gateway({"gateway": {"max_body_bytes": 1024}}, api_key="key", **options) as rig:
+        signed_in = {"Cookie": "signed-in", "Origin": "http://app.test"}
+        replies = [
+            await rig.http.post("/v1/completions", json=body, headers=headers)
+            for body, headers in ((HI, {}), (HI, signed_in), ({"a": "a" * 1024}, signed_in))
+        ]
+    assert [reply.status_code for reply in replies] == [401, 200, 413]
+    assert all(reply.headers["x-request-id"] for reply in replies)
+    assert replies[2].headers["access-control-allow-origin"] == "*"
+
+
+async def test_large_bodies_are_refused_while_too_many_wait_and_small_ones_are_not(monkeypatch):
+    monkeypatch.setattr(off_loop, "_backlog_bytes", off_loop.MAX_BACKLOG_BYTES)
+    async with gateway() as rig:
+        large = await rig.http.post("/v1/completions", json=HI | {"a": "a" * 2**19})
+        small = await rig.http.post("/v1/completions", json=HI | {"a": "a" * 2**13})
+    assert (large.status_code, large.headers["Retry-After"], small.status_code) == (503, "1", 200)
+
+
+async def test_a_load_balancer_that_asks_for_orca_metrics_is_served_and_gets_none():
+    async with gateway() as rig:
+        asking = {"endpoint-load-metrics-format": "TEXT"}
+        reply = await rig.http.post("/v1/completions", json=HI, headers=asking)
+    assert (reply.status_code, reply.headers["endpoint-load-metrics"]) == (200, "TEXT")
 
 
 @pytest.mark.parametrize(("is_tracked", "load"), [(True, 1), (False, 0)])

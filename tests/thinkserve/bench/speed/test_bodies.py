@@ -2,13 +2,15 @@ import json
 
 from tests.support.shared_server import MAX_BODY_BYTES, MAX_REQUESTS
 from tests.thinkserve.scripted_openai import refusal, run_json
+from thinkserve.bench.speed import bodies
 
 LIMITS = {"max_body_bytes": MAX_BODY_BYTES, "max_requests": MAX_REQUESTS}
 
 
 def test_it_reports_the_status_and_the_gap_of_a_body_on_each_side_of_a_limit(
-    server, tmp_path, capsys
+    server, tmp_path, capsys, monkeypatch
 ):
+    monkeypatch.setattr(bodies, "too_slow", lambda _: [])  # A test does not depend on speed.
     flags = ["--only", "vllm_xargs", "--repeats", 1, "--watch", 0, "--streams", 2]
     limits = json.dumps(LIMITS | {"max_n": 2})
     result = run_json(capsys, "bench", "bodies", *flags, "--limits", limits, "--output", tmp_path)
@@ -19,6 +21,12 @@ def test_it_reports_the_status_and_the_gap_of_a_body_on_each_side_of_a_limit(
     ]
     assert all(row["gap_s"] > 0 for row in result["rows"])
     assert (tmp_path / "bodies.png").exists()
+
+
+def test_a_long_gap_and_a_slow_refusal_fail_and_a_slow_answer_does_not():
+    rows = [("gap", 200, 0, 0.5), ("refusal", 400, 1, 0), ("answer", 200, 9, 0.4)]
+    rows = [dict(zip(("body", "status", "answer_s", "gap_s"), row, strict=True)) for row in rows]
+    assert bodies.too_slow({"rows": rows}) == ["gap", "refusal"]
 
 
 def test_a_wrong_limit_is_named(capsys):
