@@ -10,6 +10,12 @@ MAX_NESTING = 64
 MAX_OPTION_SIZE = 2**16
 """The most characters and values, together, in a field that holds no part of the prompt."""
 
+MAX_COPIED_OPTION_SIZE = 2**23
+"""The same for all such fields, counted once for each choice, since each choice gets a copy."""
+
+MAX_TRUNCATION_RATIO = 4096
+"""Characters of text for each of `truncate_prompt_tokens`, unless `truncation_side` is given."""
+
 
 class GatewaySettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
@@ -41,13 +47,13 @@ class GatewaySettings(BaseModel):
     max_body_objects: int = Field(default=50_000, ge=128)
     """The most JSON objects and arrays in a request body. A message takes one to five."""
 
-    max_messages: int = Field(default=16_384, ge=1)
+    max_messages: int = Field(default=8192, ge=1)
     """The most messages, or input items, in one request."""
 
-    max_tools: int = Field(default=2048, ge=1)
+    max_tools: int = Field(default=1024, ge=1)
     """The most tools in one request."""
 
-    max_text_chars: int = Field(default=8 * 2**20, ge=1024)
+    max_text_chars: int = Field(default=4 * 2**20, ge=1024)
     """The most characters of text in a request. Images, audio and embeddings do not count."""
 
     max_schema_size: int = Field(default=2**18, ge=1024)

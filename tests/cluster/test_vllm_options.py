@@ -8,7 +8,7 @@ COMMAND_LINES = [
     "--served-model-name a b --api-key=-k --max-model-len 4k --seed -1",
     '--hf-overrides {"a":1} --reasoning-config.reasoning_start_str <t> -O1',
     '--allowed-origins ["http://a"] --hf-token --disable-log-stats -cc.mode=0',
-    "--disable-prefix-caching --no-disable-cascade-attn --enable-sliding-window",
+    "--disable-prefix-caching --no-disable-fastapi-docs --enable-sliding-window",
     "--middleware a.b --middleware c.d",
 ]
 

@@ -10,6 +10,8 @@ from tests.deployments.gateway import odd_requests
 
 SEED, COUNT = map(int, os.environ.get("ODD_REQUESTS", "0,60").split(","))
 """COUNT is for each route that takes a body."""
+NOT_FOR_THIS_MODEL = ("/v1/decisions", "/v1/systemone")
+"""vLLM answers 501 there to any valid body, as `test_conformance.py` shows."""
 
 
 @pytest.fixture
@@ -33,6 +35,9 @@ def test_requests_drawn_from_every_routes_schema_get_no_5xx(http):
             count = COUNT if method == "post" and "{" not in path else 2
             requests = [odd_requests.request(rng, method, path, schema) for _ in range(count)]
             replies = list(pool.map(lambda request: http.request(**request), requests))
+            if path in NOT_FOR_THIS_MODEL:
+                assert {reply.status_code for reply in replies} == {400, 501}
+                continue
             failed = [reply for reply in replies if odd_requests.server_errors(reply)]
             assert [(path, reply.request.content, reply.text) for reply in failed] == []
             # Otherwise the requests are too broken to reach an engine, and show nothing.

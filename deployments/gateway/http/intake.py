@@ -79,7 +79,7 @@ class _Handler:
 
     def _read(self, body: bytes, claim: admission.Claim) -> Any:
         try:
-            parsed = fields.parse(body, self._fields, self._limits)
+            parsed, claim.option_size = fields.parse(body, self._fields, self._limits)
             if isinstance(parsed, dict):
                 claim.extra_fields = {k: v for k, v in parsed.items() if k not in self._fields}
                 if self._is_invocations:

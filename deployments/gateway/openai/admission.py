@@ -15,7 +15,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from deployments.gateway.config import GatewaySettings
+from deployments.gateway.config import MAX_COPIED_OPTION_SIZE, GatewaySettings
 from deployments.gateway.openai.request_context import RequestContext
 
 logger = logging.getLogger("ray.serve")
@@ -51,6 +51,8 @@ class Claim:
     limits: GatewaySettings
     extra_fields: dict[str, Any] = field(default_factory=dict)
     """The fields of the body that its schema does not know. Some of vLLM's schemas drop them."""
+    option_size: int = 0
+    """The characters and values of the fields that hold no part of the prompt."""
     context: RequestContext | None = None
     reserved: int = 0
     choices: int = 0
@@ -88,6 +90,12 @@ class Claim:
                     f"(gateway.{setting}).",
                     parameter=name,
                 )
+        if max(n, self.choices) * self.option_size > MAX_COPIED_OPTION_SIZE:
+            raise VLLMValidationError(
+                f"With a copy for each choice, the request's options have over "
+                f"{MAX_COPIED_OPTION_SIZE} characters and values.",
+                parameter="n",
+            )
 
     def reserve(self, places: Places, count: int) -> None:
         """Hold exactly `count` places."""

@@ -2,7 +2,8 @@
 
 Some bodies are just inside each limit, and some are past it. They load the server heavily, so
 use one that nobody depends on. With several Gateways, give the address of one.
-The exit code is 1 if a body held other streams up for 0.5 s, or took 1 s to be refused.
+The exit code is 1 if a body held other streams up for 0.5 s, or if one past a limit took 1 s to
+be refused.
 """
 
 import argparse
@@ -64,7 +65,7 @@ def too_slow(result: Result) -> list[str]:
         row["body"]
         for row in result["rows"]
         if row["gap_s"] >= _LONGEST_GAP_S
-        or (row["status"] != httpx.codes.OK and row["answer_s"] >= _SLOWEST_REFUSAL_S)
+        or (row["past_a_limit"] and row["answer_s"] >= _SLOWEST_REFUSAL_S)
     ]
 
 
@@ -128,10 +129,12 @@ async def _measure(args: argparse.Namespace, limits: GatewaySettings) -> Result:
         others = _Bystanders(http, ordinary | openai_api.greedy_fields(tokens), args.streams)
         try:
             baseline = Body("a small body", openai_api.COMPLETIONS, ordinary | {"max_tokens": 1})
-            rows = [await _row(http, others, baseline, model, args)]
-            for bodies in (worst_bodies.within(limits, context), worst_bodies.beyond(limits)):
-                chosen = (body for body in bodies if args.only in body.name)
-                rows += [await _row(http, others, body, model, args) for body in chosen]
+            rows = [await _row(http, others, baseline, model, args) | {"past_a_limit": False}]
+            sides = {False: worst_bodies.within(limits, context), True: worst_bodies.beyond(limits)}
+            for is_past, bodies in sides.items():
+                for body in (each for each in bodies if args.only in each.name):
+                    row = await _row(http, others, body, model, args)
+                    rows.append(row | {"past_a_limit": is_past})
         finally:
             await others.close()
     return {"context": context, "streams": args.streams, "load": os.getloadavg()[0], "rows": rows}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from deployments.gateway.config import MAX_OPTION_SIZE, GatewaySettings
+from deployments.gateway.config import MAX_COPIED_OPTION_SIZE, MAX_OPTION_SIZE, GatewaySettings
 from thinkserve.client.openai_api import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE
 
 _RESPONSES, _ANTHROPIC, _INVOCATIONS = "/v1/responses", "/v1/messages", "/invocations"
@@ -12,9 +12,10 @@ _TOKEN = 100  # Even a vocabulary of bytes has it.
 _SPARE = 64
 """Room for the fields around the one that is made large."""
 _HELLO = {"role": "user", "content": "a"}
-# The Gateway renders the whole conversation, and the engines get little of it.
-_SHORT_CHAT = {"stream": True, "max_tokens": 1, "truncate_prompt_tokens": 16}
+_BAD = {"role": "user", "content": 5}
 _STREAM = {"stream": True, "max_tokens": 1}
+# The Gateway renders the whole conversation, and the engines get little of it.
+_SHORT_CHAT = _STREAM | {"truncate_prompt_tokens": 1024}
 
 
 class Body(NamedTuple):
@@ -37,7 +38,8 @@ def within(limits: GatewaySettings, context: int) -> Iterator[Body]:
     choices = min(limits.max_n, max(limits.max_requests // 2, 1))
     n = min(limits.max_prompt_tokens // longest, choices)
     yield Body("n x token ids", COMPLETIONS, _STREAM | {"prompt": [_TOKEN] * longest, "n": n})
-    many = _STREAM | {"prompt": "a", "n": choices}
+    yield Body("choices", COMPLETIONS, _STREAM | {"prompt": "a", "n": choices})
+    many = _STREAM | {"prompt": "a", "n": min(choices, MAX_COPIED_OPTION_SIZE // MAX_OPTION_SIZE)}
     yield Body("n x vllm_xargs", COMPLETIONS, many | _xargs(MAX_OPTION_SIZE - _SPARE))
     prompts = [[_TOKEN] * min(longest, 1000)] * min(choices, 1024)
     yield Body("prompts", COMPLETIONS, _STREAM | {"prompt": prompts})
@@ -51,9 +53,7 @@ def within(limits: GatewaySettings, context: int) -> Iterator[Body]:
 
 def beyond(limits: GatewaySettings) -> Iterator[Body]:
     messages, size = _most_messages(limits), limits.max_body_bytes - 4 * _SPARE
-    bad = {"role": "user", "content": 5}
-    yield Body("bad messages", CHAT, {"messages": [bad] * messages})
-    yield Body("bad last item", _RESPONSES, {"input": [_HELLO] * (messages - 1) + [bad]})
+    yield Body("bad messages", CHAT, {"messages": [_BAD] * messages})
     yield Body("too many messages", CHAT, {"messages": [_HELLO] * 2 * messages})
     yield Body("too many tools", _RESPONSES, {"input": "a", "tools": [{}] * 2 * limits.max_tools})
     yield Body("too many token ids", COMPLETIONS, {"prompt": [_TOKEN] * (size // 4)})
@@ -89,6 +89,7 @@ def _conversations(limits: GatewaySettings) -> Iterator[Body]:
     yield Body("Anthropic messages", _ANTHROPIC, _STREAM | {"messages": [_HELLO] * messages})
     short = {"stream": True, "max_output_tokens": 1, "truncation": "auto"}
     yield Body("input items", _RESPONSES, short | {"input": [_HELLO] * messages})
+    yield Body("bad last item", _RESPONSES, {"input": [*[_HELLO] * (messages - 1), _BAD]})
     tools = [{"type": "function"} | function for function in functions]
     echoed = {"input": "a", "tools": tools, "tool_choice": "none"}
     yield Body("echoed tools", _RESPONSES, short | echoed)

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from deployments.gateway.config import MAX_OPTION_SIZE, GatewaySettings
+from deployments.gateway.config import MAX_OPTION_SIZE, MAX_TRUNCATION_RATIO, GatewaySettings
 from deployments.gateway.http.body.off_loop import let_others_run
 from deployments.gateway.http.body.shape import Shape, TooLarge
 
@@ -58,12 +58,12 @@ class _Totals:
                 raise VLLMValidationError(message, parameter=name)
 
 
-def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) -> Any:
-    """Fields outside `model_fields` may have any size, since vLLM ignores them."""
+def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) -> tuple[Any, int]:
+    """The body, and the size of its options. vLLM ignores fields outside `model_fields`."""
     fields = json.loads(body, object_hook=let_others_run, parse_int=lambda digits: int(digits))
     if not isinstance(fields, dict):
-        return fields
-    totals = _Totals(Shape(limits))
+        return fields, 0
+    totals, option_size = _Totals(Shape(limits)), 0
     for name, value in fields.items():
         _check_unicode(name, "A field's name")
         if name in _MESSAGE_FIELDS and type(value) is list:
@@ -74,7 +74,18 @@ def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) ->
         totals.check(name[:100], limits)
         if name in model_fields and name not in _PROMPT_FIELDS:
             _check_size(name, size, limits)
-    return fields
+            option_size += size
+    _check_truncation(fields, totals.chars)
+    return fields, option_size
+
+
+def _check_truncation(fields: dict[str, Any], chars: int) -> None:
+    """Left to truncate by itself, a tokenizer keeps every piece, and frees them under the GIL."""
+    tokens = fields.get("truncate_prompt_tokens")
+    is_extreme = isinstance(tokens, int | float) and 0 <= tokens < chars // MAX_TRUNCATION_RATIO
+    if is_extreme and not fields.get("truncation_side"):
+        message = "To cut so long a text to so few tokens, give truncation_side too."
+        raise VLLMValidationError(message, parameter="truncate_prompt_tokens")
 
 
 def _measure(name: str, value: Any, totals: _Totals) -> int:

@@ -11,7 +11,7 @@ import pytest_asyncio
 from deployments.gateway.config import MAX_OPTION_SIZE
 from deployments.gateway.http.body.validator import RequestValidator
 from deployments.gateway.http.errors import MAX_MESSAGE_CHARS
-from deployments.gateway.openai import front_end
+from deployments.gateway.openai import admission, front_end
 from tests.deployments.gateway.rig import gateway
 
 PLACES = 8
@@ -124,6 +124,7 @@ async def test_an_odd_value_gets_a_400_that_names_it(rig, log, path, stream, nam
         (RESPONSES, {"tools": [{"type": "namespace", "tools": [{}] * 10}]}, "gateway.max_tools"),
         (CHAT, {"n": 7}, "gateway.max_n"),
         (CHAT, tool_call(json.dumps([[]] * 1001)), "gateway.max_body_objects"),
+        (COMPLETIONS, {"prompt": "a" * 9000, "truncate_prompt_tokens": 1}, "truncation_side"),
         (RESPONSES, {"input": "a" * 200_001}, "gateway.max_text_chars"),
         (CHAT, {"structured_outputs": {"regex": "a" * 2001}}, "gateway.max_schema_size"),
         (CHAT, {"vllm_xargs": {"a": "a" * MAX_OPTION_SIZE}}, "vllm_xargs"),
@@ -134,6 +135,14 @@ async def test_an_odd_value_gets_a_400_that_names_it(rig, log, path, stream, nam
 )
 async def test_a_stream_past_a_limit_gets_a_400_that_names_it(rig, path, fields, cause):
     assert cause in await refusal(rig, path, fields | {"stream": True})
+
+
+@on_the_rigs_loop
+async def test_options_count_once_for_each_choice(rig, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_COPIED_OPTION_SIZE", 2500)
+    body = {"prompt": ["a", "b"], "max_tokens": 1, "vllm_xargs": {"a": "a" * 1000}}
+    assert (await rig.http.post(COMPLETIONS, json=body)).status_code == 200
+    assert "a copy for each choice" in await refusal(rig, COMPLETIONS, body | {"n": 2})
 
 
 @on_the_rigs_loop

@@ -24,8 +24,9 @@ def test_it_reports_the_status_and_the_gap_of_a_body_on_each_side_of_a_limit(
 
 
 def test_a_long_gap_and_a_slow_refusal_fail_and_a_slow_answer_does_not():
-    rows = [("gap", 200, 0, 0.5), ("refusal", 400, 1, 0), ("answer", 200, 9, 0.4)]
-    rows = [dict(zip(("body", "status", "answer_s", "gap_s"), row, strict=True)) for row in rows]
+    columns = "body", "past_a_limit", "answer_s", "gap_s"
+    rows = [("gap", False, 0, 0.5), ("refusal", True, 1, 0), ("answer", False, 9, 0.4)]
+    rows = [dict(zip(columns, row, strict=True)) for row in rows]
     assert bodies.too_slow({"rows": rows}) == ["gap", "refusal"]
 
 
