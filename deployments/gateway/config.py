@@ -66,7 +66,8 @@ class GatewaySettings(BaseModel):
     """The most prompt tokens in one request, with each prompt counted once for each choice."""
 
     max_prompt_logprobs: int = Field(default=2**17, ge=1)
-    """The most logprobs that one request may ask for on its prompts, over all its choices."""
+    """The most logprobs that one request may ask for on its prompts, over all its choices. One
+    prompt may have a quarter of them."""
 
     @property
     def may_be_several(self) -> bool:

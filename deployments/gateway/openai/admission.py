@@ -74,7 +74,15 @@ class Claim:
         self.choices += params.n
         self._prompt_tokens += tokens
         if (top := params.prompt_logprobs) is not None:
-            self._prompt_logprobs += tokens * (1 + (vocabulary if top == -1 else top))
+            logprobs = tokens * (1 + (vocabulary if top == -1 else top))
+            self._prompt_logprobs += logprobs
+            # vLLM decodes one prompt's logprobs in a single turn of the event loop.
+            if logprobs > (limit := self.limits.max_prompt_logprobs // 4):
+                raise VLLMValidationError(
+                    f"One prompt has over {limit} logprobs, a quarter of "
+                    "gateway.max_prompt_logprobs.",
+                    parameter="prompt_logprobs",
+                )
         self.check_size(params.n)
 
     def check_size(self, n: int) -> None:

@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.config import resolve
-from deployments.gateway.openai import failures
+from deployments.gateway.openai import failures, logprob_replies
 from deployments.gateway.openai.every_rank import EveryRank
 from deployments.gateway.openai.extensions import Extensions
 from deployments.gateway.openai.front_end import FrontEnd
@@ -51,6 +51,7 @@ async def build_openai_app(
     app.state.server = SimpleNamespace(should_exit=False)
     await init_app_state(front_end, app.state, args, _TASKS)
     failures.install(app)
+    logprob_replies.build_in_a_thread(app.state.openai_serving_completion)
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
     has_markers = config.reasoning_config is not None and config.reasoning_config.enabled

@@ -32,7 +32,8 @@ def within(limits: GatewaySettings, context: int) -> Iterator[Body]:
 
     text = "a b " * (min(limits.max_text_chars, limits.max_body_bytes) // 4 - _SPARE)
     yield Body("text", CHAT, _SHORT_CHAT | {"messages": [_HELLO | {"content": text}]})
-    escapes = "\n" * (limits.max_body_bytes // 2 - 4 * _SPARE)
+    escapes = "\n" * min(limits.max_text_chars, limits.max_body_bytes // 4)
+    escapes += "a" * (limits.max_body_bytes - 2 * len(escapes) - 8 * _SPARE)
     yield Body("escapes", CHAT, _SHORT_CHAT | {"messages": [_HELLO | {"data": escapes}]})
     yield Body("token ids", COMPLETIONS, _STREAM | {"prompt": [_TOKEN] * longest})
     choices = min(limits.max_n, max(limits.max_requests // 2, 1))
@@ -46,6 +47,8 @@ def within(limits: GatewaySettings, context: int) -> Iterator[Body]:
     rows = [[_TOKEN] * min(longest, 1000)] * min(limits.max_prompt_logprobs // 2000, choices)
     echo = {"max_tokens": 1, "echo": True, "logprobs": 1}
     yield Body("prompt logprobs", COMPLETIONS, echo | {"prompt": rows})
+    row = [_TOKEN] * min(longest, limits.max_prompt_logprobs // 8)
+    yield Body("streamed logprobs", COMPLETIONS, _STREAM | echo | {"prompt": row})
     yield Body("JSON schema", CHAT, _structured(limits.max_schema_size // 24))
     yield Body("tokenize", TOKENIZE, {"prompt": "a " * (longest // 2), "return_token_strs": True})
     yield Body("detokenize", DETOKENIZE, {"tokens": [_TOKEN] * longest})

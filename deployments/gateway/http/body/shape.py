@@ -26,6 +26,9 @@ class Shape:
         """Raises `TooLarge` as soon as a total is over its limit."""
         if not json.detect_encoding(text).startswith("utf-8"):
             raise TooLarge("The body must be JSON in UTF-8.")  # Others cannot be measured.
+        # A string is parsed without a pause, and slowest where it has escapes.
+        if text.count(b"\\") > (limit := self._limits.max_text_chars):
+            raise TooLarge(f"The body has over {limit} escapes (gateway.max_text_chars).")
         depth = 0
         for marks in _punctuation(text):
             opened = marks.count(b"[") + marks.count(b"{")

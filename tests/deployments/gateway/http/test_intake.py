@@ -129,7 +129,9 @@ async def test_an_odd_value_gets_a_400_that_names_it(rig, log, path, stream, nam
         (CHAT, {"structured_outputs": {"regex": "a" * 2001}}, "gateway.max_schema_size"),
         (CHAT, {"vllm_xargs": {"a": "a" * MAX_OPTION_SIZE}}, "vllm_xargs"),
         (COMPLETIONS, {"prompt": [[7] * 51] * 2, "n": 2}, "gateway.max_prompt_tokens"),
-        (COMPLETIONS, {"prompt": [7] * 51, "echo": True, "logprobs": 1}, "max_prompt_logprobs"),
+        (COMPLETIONS, {"prompt": [7] * 13, "echo": True, "logprobs": 1}, "One prompt has over 25"),
+        (COMPLETIONS, {"prompt": [[7] * 12] * 5, "echo": True, "logprobs": 1}, "max_prompt_logpr"),
+        (CHAT, {"messages": [{"role": "user", "data": "\n" * 200_001}]}, "escapes"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
