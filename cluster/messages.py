@@ -44,6 +44,9 @@ class LoopOptions:
     window: int
     must_close_thinking: bool
     ignores_closing_brace: bool
+    answer_reserve: int = 0
+    may_settle: bool = True
+    """If not, there are no probes, and only a cutoff closes the thinking."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,11 @@ class Probe:
     closed_thinking: bool = False
     failed: bool = False
     """Whether it timed out, or its engine gave an error or was lost."""
+    tokens: tuple[str, ...] = ()
+    """The text of each token of `logprobs`. Some traces do not have it."""
+
+
+ExitReason = Literal["settled", "max_tokens", "deadline", "loop"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +85,13 @@ class LoopReport:
     """Seconds that each probe took. For metrics only."""
     last_probe: Probe | None = None
     """With the earlier reports, this lets another replica take the loop over."""
+    reason: ExitReason | None = None
+    """Why the thinking was closed, after an early exit."""
 
     def as_json(self) -> dict[str, Any]:
         return {
             "exit": self.exit,
+            **({"reason": self.reason} if self.reason else {}),
             "probes": self.probes,
             "probe_tokens": self.probe_tokens,
             "discarded_tokens": self.discarded_tokens,
@@ -105,6 +116,7 @@ class AdaptiveOutcome:
     probe_tokens: int
     discarded_tokens: int
     probe_seconds: tuple[float, ...]
+    reason: ExitReason | None = None
 
 
 FailoverCause = Literal["engine_died", "link_reset", "loop_lost"]

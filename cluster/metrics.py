@@ -9,7 +9,7 @@ from typing import TypeVar, get_args
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from cluster.messages import AdaptiveOutcome, FailoverCause
+from cluster.messages import AdaptiveOutcome, ExitReason, FailoverCause
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import SchedulerStatus
 
@@ -23,6 +23,7 @@ class AdaptiveMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._requests = self._counter("requests", "Finished choices, by how they ended.", "exit")
+        self._exits = self._counter("early_exits", "Early exits, by their reason.", "reason")
         self._probes = self._counter("probes", "Probes sent.")
         self._probe_tokens = self._counter("probe_tokens", "Tokens that probes generated.")
         self._discarded = self._counter("discarded_tokens", "Tokens dropped at an early exit.")
@@ -34,9 +35,13 @@ class AdaptiveMetrics:
         )
         for how in ("early", "natural", "length"):
             self._requests.labels(how)
+        for reason in get_args(ExitReason):
+            self._exits.labels(reason)
 
     def record(self, outcome: AdaptiveOutcome) -> None:
         self._requests.labels(outcome.exit).inc()
+        if outcome.reason:
+            self._exits.labels(outcome.reason).inc()
         self._probes.inc(outcome.probes)
         self._probe_tokens.inc(outcome.probe_tokens)
         self._discarded.inc(outcome.discarded_tokens)

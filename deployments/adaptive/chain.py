@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from deployments.adaptive.vocabulary import Vocabulary
 
-# An exit inserts this if the model has no thinking markers. The model then completes the sentence.
-_ANSWER_CUE = "\n\nTherefore, the final answer is"
+ANSWER_CUE = "\n\nTherefore, the final answer is"
+"""An exit inserts this where a marker does not end the thinking. The model completes it."""
 _TOOL_CALL = "<tool_call>"
 _CODE_FENCE = "```"
 _TAIL_CHARACTERS = 32
@@ -22,28 +22,37 @@ class Chain:
         self._vocabulary = vocabulary
         self._tail = ""
         self._tail_size = _TAIL_CHARACTERS
-        self._endings = [_TOOL_CALL, _CODE_FENCE]
+        self._endings = [_TOOL_CALL]
         self.token_ids: list[int] = []
         self.start: int | None = 0
         """Where the thinking starts. None while the model has yet to open it."""
+        self.end: int | None = None
+        """The position of the token that ended the thinking, or showed that there is none."""
         self.is_over = False
-        """Whether no exit is possible now: the thinking ended, never began, or turned to code."""
+        """Whether a probe is of no use now, as when the thinking has ended or turned to code."""
+        self.has_markers = vocabulary.markers is not None
         if markers := vocabulary.markers:
             self._endings.append(markers.end)
             self._tail_size += max(len(markers.start), len(markers.end))
             turn = vocabulary.last_turn(prompt)
             opened, closed = turn.rfind(markers.start), turn.rfind(markers.end)
             self.start = 0 if opened > closed else None
-            self.is_over = closed > opened
+            if closed > opened:
+                self.end, self.is_over = 0, True
 
     def extend(self, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
             self.token_ids.append(token_id)
-            if not self.is_over:
+            if self.end is None:
                 self._read(token_id)
 
     def is_thinking_at(self, position: int) -> bool:
         return not self.is_over and self.start is not None and position > self.start
+
+    def is_between_markers(self, position: int) -> bool:
+        """Whether the token at `position` is thinking, whatever the tokens after it are."""
+        has_begun = self.has_markers and self.start is not None and position > self.start
+        return has_begun and (self.end is None or position < self.end)
 
     def splits_character(self, position: int) -> bool:
         text = self._vocabulary.decode(self._tokens_before(position))
@@ -58,7 +67,7 @@ class Chain:
     def closing(self, position: int) -> list[int]:
         """The tokens that end the thinking at `position`."""
         markers = self._vocabulary.markers
-        text = "\n" + markers.forced_end if markers else _ANSWER_CUE
+        text = "\n" + markers.forced_end if markers else ANSWER_CUE
         if self.text_before(position).endswith("\n"):
             text = text.lstrip("\n")
         return self._vocabulary.encode_closing(text)
@@ -69,11 +78,15 @@ class Chain:
 
     def _read(self, token_id: int) -> None:
         tail = self._tail = self._tail[-self._tail_size :] + self._vocabulary.piece(token_id)
+        self.is_over |= _CODE_FENCE in tail
         if token_id in self._vocabulary.boundaries or any(map(tail.__contains__, self._endings)):
-            self.is_over = True
+            self._end_here()
         elif self.start is None and (markers := self._vocabulary.markers):
             # Only a marker that comes first opens the thinking. A later one is part of the answer.
             if tail.lstrip().startswith(markers.start):
                 self.start = len(self.token_ids)
             elif not markers.start.startswith(tail.lstrip()):
-                self.is_over = True
+                self._end_here()
+
+    def _end_here(self) -> None:
+        self.end, self.is_over = len(self.token_ids) - 1, True

@@ -1,6 +1,7 @@
 """The server's settings, a request's fields, and how they resolve to the loop's options."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -13,6 +14,11 @@ TokenInterval = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Prompt = Annotated[str, Field(min_length=1, max_length=1024)]
 Threshold = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 Window = Annotated[int, Field(ge=1, le=64)]
+AnswerReserve = Annotated[int, Field(ge=0, le=1_000_000_000)]
+
+_EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high": "light"}
+"""By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
+_NEVER_SETTLES = ("xhigh", "max")
 
 
 class AdaptiveSettings(BaseModel):
@@ -22,8 +28,8 @@ class AdaptiveSettings(BaseModel):
 
     enabled: bool = False
     """Run the loop on every request to a model with thinking markers, unless it opts out."""
-    method: str = "logprob"
-    """The stop rule: logprob, agreement, prompting, or your own as package.module:Class."""
+    method: str = "answer"
+    """The stop rule: answer, logprob, agreement, prompting, or your own as package.module:Class."""
     effort: Effort = "medium"
     """How hard to cut the thinking: heavy stops soonest. It sets the threshold and the window."""
     token_interval: TokenInterval = 64
@@ -32,9 +38,12 @@ class AdaptiveSettings(BaseModel):
     """The text that a probe appends to the thinking, up to 1,024 characters. Unset: the
     method's own."""
     threshold: Threshold | None = None
-    """For logprob and agreement, the confidence above which to stop. Unset: by effort."""
+    """The confidence above which to stop, for all methods but prompting. Unset: by effort."""
     window: Window | None = None
     """For prompting, how many equal answers in a row stop the thinking. Unset: by effort."""
+    answer_reserve: AnswerReserve = 800
+    """Tokens kept for the answer under max_tokens or a deadline, up to half of max_tokens. 0 turns
+    those two exits off."""
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
 
@@ -68,7 +77,7 @@ class InvalidOption(ValueError):
 def resolve(
     settings: AdaptiveSettings, body: Mapping[str, Any], model: str, has_markers: bool
 ) -> LoopOptions | None:
-    """The options for a request whose extra fields are `body`. None if the loop does not run."""
+    """The options for a request with the fields `body`. None if the loop does not run."""
     field, dynasor = body.get("adaptive_compute"), body.get("dynasor")
     if not isinstance(field, bool | dict | None):
         raise InvalidOption("adaptive_compute", "must be true, false or an object")
@@ -78,10 +87,14 @@ def resolve(
     if isinstance(field, dict):
         asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
 
-    runs_unasked = settings.enabled and has_markers
-    if field is False or (field is None and dynasor is None and not runs_unasked):
+    is_explicit = field is not None or dynasor is not None
+    if field is False or not (is_explicit or (settings.enabled and has_markers)):
         return None
-    return options_for(_overridden(settings, asked), model, has_markers)
+    reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
+    if effort := _EFFORT_FOR.get(reasoning_effort):
+        asked["effort"] = effort
+    options = options_for(_overridden(settings, asked), model, has_markers)
+    return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 
 def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True) -> LoopOptions:
@@ -98,6 +111,7 @@ def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True
         window=settings.window or WINDOWS[settings.effort],
         must_close_thinking=preset.must_close_thinking and has_markers,
         ignores_closing_brace=preset.ignores_closing_brace,
+        answer_reserve=settings.answer_reserve,
     )
 
 
@@ -117,7 +131,7 @@ class _RequestField(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     # A closed list: a client must never be able to make the server import something.
-    method: Literal["logprob", "agreement", "prompting"] | None = Field(
+    method: Literal["answer", "logprob", "agreement", "prompting"] | None = Field(
         None, validation_alias=AliasChoices("method", "mode")
     )
     effort: Effort | None = None
@@ -125,6 +139,7 @@ class _RequestField(BaseModel):
     prompt: Prompt | None = Field(None, validation_alias=AliasChoices("prompt", "probe_text"))
     threshold: Threshold | None = None
     window: Window | None = Field(None, validation_alias=AliasChoices("window", "certainty_window"))
+    answer_reserve: AnswerReserve | None = None
     # Dynasor appends this to an answer that it writes itself. Here the model writes the answer.
     probe_text_end: Prompt | None = Field(None, exclude=True)
 

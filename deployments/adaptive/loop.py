@@ -1,4 +1,4 @@
-"""The reasoning loop: think, probe, and stop once the answer is settled."""
+"""The reasoning loop: think, probe, and stop once the answer is settled or must be given."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from cluster.messages import ExitReason
 from cluster.stream import Delta, GenerationRequest, TokenSource
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
+from deployments.adaptive.cutoffs.watch import Cutoffs
+from deployments.adaptive.early_exit import answer_after_exit
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
-from deployments.adaptive.splice import can_restart_after_thinking, continuation, join, remainder
+from deployments.adaptive.splice import can_restart_after_thinking, remainder
 from deployments.adaptive.startup import obstacles
 from deployments.adaptive.vocabulary import Vocabulary
 
@@ -31,35 +34,35 @@ _MARGIN_TOKENS = 8
 async def think(
     backend: Backend, request: GenerationRequest, chain: Chain
 ) -> AsyncGenerator[Delta, None]:
-    """Stream `request`, closing its thinking at the first probe that settles the answer."""
-    prober = Prober(backend, request, chain)
+    """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
+    assert request.adaptive is not None  # Other requests bypass the loop.
+    prober, limit = Prober(backend, request, chain), backend.token_limit(request)
+    cutoffs = Cutoffs(chain, limit, request.adaptive.answer_reserve, request.deadline)
+    thinking = backend.source.generate(remainder(request))
 
-    async with MainStream(backend.source.generate(remainder(request)), chain) as main:
+    async with MainStream(thinking, chain, cutoffs.follow) as main:
         while await main.has_more():
-            if delta := main.release(prober.is_probe_point):
+            if delta := main.release(lambda at: cutoffs.reason_at(at) or prober.is_probe_point(at)):
                 yield prober.attach_report(delta)
-                continue
-
-            # A probe point. The main request keeps running, but its tokens are held back meanwhile.
-            probe = await main.probe(prober.ask)
-            if probe is None or not prober.is_settled_by(probe):
-                continue
-            if await main.keeps_thinking_for(probe.cost + _MARGIN_TOKENS):
+            elif reason := cutoffs.reason_at(main.position) or await _probe(main, prober):
                 break
         else:
             return  # No early exit: the client got the main request's output unchanged.
 
-        # Drop the held tokens, close the thinking, and let the model write its own answer.
-        closing = chain.closing(main.position)
-        rest = continuation(request, chain.token_ids[: main.position] + closing, main.engine)
-        async with aclosing(backend.source.generate(rest)) as answer:
-            first = await anext(answer)
-            await main.close()  # Only now, so that the continuation gets the main request's slot.
-            prober.note_exit(discarded_tokens=main.held_tokens)
-            for delta in join(closing, first):
-                yield prober.attach_report(delta)
+        async with aclosing(answer_after_exit(backend, request, chain, main)) as answer:
+            closing = await anext(answer)
+            prober.note_exit(main.held_tokens, reason)
+            yield prober.attach_report(closing)
             async for delta in answer:
                 yield delta
+
+
+async def _probe(main: MainStream, prober: Prober) -> ExitReason | None:
+    """The main request keeps running, but its tokens are held back meanwhile."""
+    probe = await main.probe(prober.ask)
+    if probe is None or not prober.is_settled_by(probe):
+        return None
+    return "settled" if await main.keeps_thinking_for(probe.cost + _MARGIN_TOKENS) else None
 
 
 class AdaptiveLoop:

@@ -23,7 +23,13 @@ _STALL_S = 1
 class MainStream:
     """Buffers the engine's stream, and releases it to the client up to the next probe point."""
 
-    def __init__(self, stream: AsyncGenerator[Delta, None], chain: Chain) -> None:
+    def __init__(
+        self,
+        stream: AsyncGenerator[Delta, None],
+        chain: Chain,
+        on_step: Callable[[float, int], None] = lambda step_at, tokens: None,
+    ) -> None:
+        self._on_step = on_step
         self._stream = stream
         self._chain = chain
         self._held: deque[Delta] = deque()
@@ -58,7 +64,7 @@ class MainStream:
             self._reader.result()
         return bool(self._held)
 
-    def release(self, is_probe_point: Callable[[int], bool]) -> Delta | None:
+    def release(self, is_probe_point: Callable[[int], object]) -> Delta | None:
         """The next delta, cut short at a probe point. None if `position` is a probe point."""
         delta = self._held[0]
         size = len(delta.output.new_token_ids)
@@ -114,6 +120,7 @@ class MainStream:
                 before, heard_at = heard_at, time.monotonic()
                 self._longest_pause_s = max(self._longest_pause_s, heard_at - before)
                 self._chain.extend(delta.output.new_token_ids)
+                self._on_step(delta.timestamp, len(delta.output.new_token_ids))
                 self._chain.is_over |= delta.output.finished
                 self._held.append(delta)
                 self._changed.set()

@@ -6,12 +6,12 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from statistics import fmean
 from typing import ClassVar
 
 from cluster.messages import LoopOptions, Probe
-from deployments.adaptive.answers import BOX, asks_for_box, same_answer
+from deployments.adaptive.answers import BOX, asks_for_box, read_answer, same_answer
 
 
 class Method(ABC):
@@ -77,6 +77,38 @@ class Agreement(Logprob):
         return 1 - (1 - confidence) / streak(probes[-self.LONGEST_STREAK :]) ** 2
 
 
+class Answer(Logprob):
+    """Stop when the answer's own tokens are likely enough, whatever punctuation is round them.
+
+    An answer that has come three times in a row counts at face value. For one that has come n
+    times, 1 - confidence is multiplied by (3/n)².
+    """
+
+    FACE_VALUE_STREAK = 3
+
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        own = _logprobs_of_answer(probes[-1], self.options.prompt)
+        # Where the model must close its thinking, the tokens after the answer make that choice.
+        is_whole_reply = self.options.must_close_thinking or not own
+        sure = super().confidence(probes) if is_whole_reply else math.exp(sum(own))
+        if sure == 0:
+            return 0.0
+        repeats = streak(probes[-Agreement.LONGEST_STREAK :])
+        return max(0.0, 1 - (1 - sure) * (self.FACE_VALUE_STREAK / repeats) ** 2)
+
+
+def _logprobs_of_answer(probe: Probe, prompt: str) -> list[float]:
+    """A token that runs past the answer's end, as `)}` does, counts only if it is the only one."""
+    text = "".join(probe.tokens)
+    if not (answer := probe.answer and read_answer(prompt, text)):
+        return []
+    start = text.find(answer)
+    ends = zip(accumulate(map(len, probe.tokens)), probe.logprobs, strict=False)
+    from_start = [(end, logprob) for end, logprob in ends if end > start]
+    inside = [logprob for end, logprob in from_start if end <= start + len(answer)]
+    return inside or [logprob for _, logprob in from_start[:1]]
+
+
 class Prompting(Method):
     """Dynasor's rule: stop when the last `window` probes agree and none of them hedges."""
 
@@ -112,6 +144,7 @@ def streak(probes: Sequence[Probe]) -> int:
 
 
 METHODS: dict[str, type[Method]] = {
+    "answer": Answer,
     "logprob": Logprob,
     "agreement": Agreement,
     "prompting": Prompting,

@@ -24,7 +24,7 @@ class Preset:
     must_close_thinking: bool = False
     """Whether a probe counts only if the model goes on to close its thinking."""
     ignores_closing_brace: bool = False
-    """Whether the token that closes the box is left out of a probe's confidence."""
+    """For `logprob` and `agreement`, whether the token that closes the box is left out."""
 
     def threshold(self, method: str, effort: Effort) -> float:
         return (self.agreement_thresholds if method == "agreement" else self.thresholds)[effort]
@@ -48,7 +48,3 @@ PRESETS = (
 
 def preset_for(model: str) -> Preset:
     return next(each for each in PRESETS if re.search(each.name_pattern, model, re.IGNORECASE))
-
-
-def has_own_preset(model: str) -> bool:
-    return preset_for(model) is not PRESETS[-1]

@@ -6,22 +6,23 @@ import asyncio
 import logging
 import time
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
-from cluster.messages import LoopReport
+from cluster.messages import ExitReason, LoopReport
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
 from deployments.adaptive.answers import read_answer
 from deployments.adaptive.chain import Chain
+from deployments.adaptive.diagnosis import Diagnosis
 from deployments.adaptive.methods import Probe, load_method
 from deployments.adaptive.schedule import Schedule
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,12 @@ class Backend:
     vocabulary: Vocabulary
     max_model_len: int
     probe_timeout_s: float
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+
+    def token_limit(self, request: GenerationRequest) -> int:
+        """The most tokens that `request` can generate."""
+        context_left = self.max_model_len - len(request.core.prompt_token_ids)
+        return min(request.core.sampling_params.max_tokens, context_left)
 
 
 class Prober:
@@ -46,7 +53,7 @@ class Prober:
         self._schedule = Schedule(self._method)
         self._suffix = backend.vocabulary.encode(self._method.options.prompt)
         self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
-        self._max_tokens = min(request.core.sampling_params.max_tokens, self._context_left)
+        self._max_tokens = backend.token_limit(request)
         self._last_sent_report: LoopReport | None = None
         self.report = LoopReport()
         for report in request.progress.reports if request.progress else ():
@@ -57,7 +64,8 @@ class Prober:
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""
         chain, schedule = self._chain, self._schedule
-        if position < schedule.due_at or not chain.is_thinking_at(position):
+        may_settle = self._method.options.may_settle
+        if position < schedule.due_at or not (may_settle and chain.is_thinking_at(position)):
             return False
         before, waited = chain.text_before(position), position - schedule.last_at
         return (
@@ -96,14 +104,23 @@ class Prober:
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
         return self._method.is_settled(probes)
 
-    def note_exit(self, discarded_tokens: int) -> None:
-        self.report = replace(self.report, exit="early", discarded_tokens=discarded_tokens)
+    def note_exit(self, discarded_tokens: int, reason: ExitReason = "settled") -> None:
+        self.report = replace(
+            self.report, exit="early", discarded_tokens=discarded_tokens, reason=reason
+        )
+        self._diagnose()
 
     def attach_report(self, delta: Delta) -> Delta:
         """Put the report on `delta` if it has changed since it was last sent."""
+        if delta.output.finished and self.report.exit != "early":
+            self._diagnose()
         if self.report is not self._last_sent_report:
             delta.report = self._last_sent_report = self.report
         return delta
+
+    def _diagnose(self) -> None:
+        if warning := self._backend.diagnosis.record(self._method.options, self.report):
+            logger.warning(warning)
 
     def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:
         """Keep the prompt, LoRA and cache salt, so the prefix cache hits, but sample greedily."""
@@ -147,4 +164,5 @@ class Prober:
             text.partition(vocabulary.markers.end) if vocabulary.markers else (text, "", "")
         )
         answer = read_answer(self._method.options.prompt, said)
-        return Probe(position, len(reply), text, answer, logprobs, closed_thinking=bool(end))
+        tokens = tuple(map(vocabulary.piece, token_ids))
+        return Probe(position, len(reply), text, answer, logprobs, bool(end), tokens=tokens)

@@ -21,13 +21,18 @@ _MISTRAL_CONTENT = "\ncontent: (/(.|\\n)+/)+\n"
 
 
 def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
-    """The first `size` tokens of an unfinished delta, and the rest."""
+    """The first `size` tokens of a delta, and the rest."""
     output = delta.output
     tokens, logprobs = output.new_token_ids, output.new_logprobs
     head = msgspec.structs.replace(
-        output, new_token_ids=tokens[:size], new_logprobs=_rows(logprobs, slice(size))
+        output,
+        new_token_ids=tokens[:size],
+        new_logprobs=_rows(logprobs, slice(size)),
+        finish_reason=None,
+        stop_reason=None,
     )
     rest = EngineCoreOutput(output.request_id, tokens[size:], _rows(logprobs, slice(size, None)))
+    rest.finish_reason, rest.stop_reason = output.finish_reason, output.stop_reason
     return replace(delta, output=head), replace(delta, output=rest)
 
 

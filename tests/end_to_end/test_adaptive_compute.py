@@ -11,7 +11,7 @@ from tests.support.streams import Stream, complete, stream, traffic
 
 CHAT = {"messages": [{"role": "user", "content": "Add 2 and 3."}], "temperature": 0}
 EXITS = CHAT | {"max_tokens": 80, "adaptive_compute": EXIT_AT_FIRST_PROBE}
-NEVER_EXITS = EXIT_AT_FIRST_PROBE | {"window": 64}
+NEVER_EXITS = EXIT_AT_FIRST_PROBE | {"window": 64, "answer_reserve": 0}
 CUT = EXIT_AT_FIRST_PROBE["token_interval"]
 
 
@@ -63,6 +63,23 @@ def test_with_no_exit_the_output_is_that_of_the_loop_off(server):
     assert report["probes"] > 0
 
 
+def test_every_route_gives_an_answer_under_a_token_limit_and_says_why(server):
+    loop = {"adaptive_compute": {"answer_reserve": 20}}
+    before = server.metric("thinkserve_adaptive_early_exits_total", reason="max_tokens")
+    choices = chat(server, CHAT | loop | {"max_tokens": 50, "n": 2, "temperature": 1, "seed": 1})
+    last_chunk = stream(server, "/v1/chat/completions", CHAT | loop | {"max_tokens": 50})[-1]
+    message = server.http.post(
+        "/v1/messages", json=CHAT | loop | {"max_tokens": 50, "model": "tiny"}
+    )
+    body = {"input": "Add.", "max_output_tokens": 50, "temperature": 0} | loop
+    response = server.http.post("/v1/responses", json=body)
+
+    carriers = [*choices["choices"], *last_chunk["choices"], message.json(), response.json()]
+    assert [each["adaptive_compute"]["reason"] for each in carriers] == ["max_tokens"] * 5
+    assert all(choice["message"]["content"] for choice in choices["choices"])
+    assert server.metric("thinkserve_adaptive_early_exits_total", reason="max_tokens") == before + 5
+
+
 def test_with_thinking_switched_off_the_loop_does_not_run(server):
     body = EXITS | {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 40}
     assert "adaptive_compute" not in chat(server, body)["choices"][0]
@@ -84,12 +101,13 @@ def test_each_prompt_and_sample_has_its_own_report(server):
     assert streamed == dict(enumerate(exits))
 
 
-def test_a_schema_a_tool_and_a_stop_string_apply_to_the_answer(server):
+@pytest.mark.parametrize("loop", [EXIT_AT_FIRST_PROBE, True], ids=["settled", "max_tokens"])
+def test_a_schema_a_tool_and_a_stop_string_apply_to_the_answer(server, loop):
     schema = {"type": "object", "properties": {"sum": {"enum": [5]}}, "required": ["sum"]}
     schema["additionalProperties"] = False
     tool = {"type": "function", "function": {"name": "report", "parameters": schema}}
     tool["function"]["strict"] = True
-    long = EXITS | {"max_tokens": 300}
+    long = CHAT | {"max_tokens": 300, "adaptive_compute": loop}
 
     formatted = {"type": "json_schema", "json_schema": {"name": "sum", "schema": schema}}
     shaped = chat(server, long | {"response_format": formatted})["choices"][0]
@@ -132,7 +150,7 @@ def test_probes_and_exits_do_not_inflate_the_request_figures(server):
 
 def test_a_request_exits_and_answers_ahead_of_a_backlog(server):
     on_rank_0 = {"headers": {"X-data-parallel-rank": "0"}}
-    late_exit = EXIT_AT_FIRST_PROBE | {"token_interval": 200}
+    late_exit = EXIT_AT_FIRST_PROBE | {"token_interval": 200, "answer_reserve": 0}
     server.admin.set_scheduler({"max_num_seqs": 1})
     try:
         thinker = Stream(server, "<think>", 300, adaptive_compute=late_exit, **on_rank_0)
@@ -148,9 +166,9 @@ def test_a_request_exits_and_answers_ahead_of_a_backlog(server):
         server.admin.reset_scheduler()
 
 
-def test_the_default_methods_confidence_is_that_of_the_same_tokens_asked_for_directly(server):
+def test_logprobs_confidence_is_that_of_the_same_tokens_asked_for_directly(server):
     prompt, suffix = "<think>", " Sum?"
-    options = {"prompt": suffix, "token_interval": 1, "threshold": 0}
+    options = {"method": "logprob", "prompt": suffix, "token_interval": 1, "threshold": 0}
     # Paragraph ends are its probe points, so this chain is made of them.
     (paragraph_end,) = tokens_of(server, "\n\n")
     body = {"allowed_token_ids": [paragraph_end], "adaptive_compute": options}

@@ -130,6 +130,15 @@ class TestTwoDenseGroups:
         assert [block.type for block in reply.content] == ["thinking", "text"]
         assert reply.usage.output_tokens < script.SETTLES_AT + 40
 
+    def test_reasoning_effort_and_a_deadline_change_where_the_thinking_ends(self, dense):
+        unhurried = ask(dense, reasoning_effort="xhigh")["adaptive_compute"]
+        assert (unhurried["exit"], unhurried["probes"]) == ("natural", 0)
+        body = {"input": "What is six times seven?", "reasoning": {"effort": "xhigh"}}
+        assert dense.http.post("/v1/responses", json=body).json()["adaptive_compute"] == unhurried
+        late = ask(dense, reasoning_effort="xhigh", deadline_ms=1)
+        assert late["adaptive_compute"]["reason"] == "deadline"
+        assert late["message"]["content"]
+
     def test_the_forward_probe_reaches_the_workers(self, dense):
         assert dense.http.get("/health_generate").status_code == 200
 

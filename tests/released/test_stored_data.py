@@ -55,7 +55,8 @@ def test_a_trace_keeps_every_field_and_replays_to_the_same_figures(files, capsys
     assert part_of(opened, stored) == stored
 
     figures = json.loads((files / "replay.json").read_text())
-    assert part_of(run_json(capsys, "bench", "replay", "traces.jsonl"), figures) == figures
+    replayed = run_json(capsys, "bench", "replay", "traces.jsonl", "--method", figures["method"])
+    assert part_of(replayed, figures) == figures
 
 
 def test_a_serve_config_with_every_setting_keeps_them_all(files):

@@ -27,6 +27,11 @@ _ENDINGS = {
     "natural": "Finished on its own",
     "length": "Ran out of tokens",
 }
+_CUTOFFS = {
+    "max_tokens": "Stopped thinking to leave tokens for the answer",
+    "deadline": "Stopped thinking to meet the deadline",
+    "loop": "Stopped thinking as it was repeating itself",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--adaptive-compute", meaning, json_object, {}, unset="none")
     add("--system", "A system message.")
     add("--max-tokens", "The most tokens in a reply.", count, unset="up to the context length")
+    add("--deadline-ms", "When the reply is due.", count, unset="never", metavar="MS")
     add("--temperature", "The sampling temperature.", non_negative, unset="the server's")
     add("--seed", "The sampling seed, which makes replies repeatable.", int)
     add("--json", "Print each reply as JSON once it is finished.", bool)
@@ -91,6 +97,7 @@ class Conversation:
             "messages": [*system, *self.turns, question],
             "adaptive_compute": False if args.effort == "off" else loop,
             **{name: getattr(args, name) for name in ("max_tokens", "temperature", "seed")},
+            "deadline_ms": getattr(args, "deadline_ms", None),
         }
 
     def _printer(self) -> Listener:
@@ -118,6 +125,8 @@ def summary(reply: Reply, seconds: float) -> str:
     ]
     if report := reply.report:
         probes = report["probes"]
+        if cutoff := _CUTOFFS.get(report.get("reason", "")):
+            ending = f"{cutoff},"
         ending += f" after {probes} probe{'' if probes == 1 else 's'}"
         ending += f", at confidence {report['confidence']:.4f}" if probes else ""
         parts += [f"{reply.probe_tokens:,} probe", f"{reply.discarded_tokens:,} discarded"]

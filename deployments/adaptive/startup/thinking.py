@@ -4,17 +4,12 @@ import argparse
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from deployments.adaptive.presets import has_own_preset
 from deployments.adaptive.startup import obstacles
-from deployments.adaptive.startup.families import DEEPSEEK_V3, GPT_OSS, R1
+from deployments.adaptive.startup.families import DEEPSEEK_V3, GPT_OSS
 from deployments.adaptive.startup.marker_check import check_markers, given_template
 from deployments.adaptive.startup.models import chat_template_of, family_of
 
 _START, _END, _PARSER = "reasoning_start_str", "reasoning_end_str", "reasoning_parser"
-_NOT_CALIBRATED = (
-    "No preset matches this model's name, so adaptive compute uses DeepSeek-R1's thresholds, and "
-    "may exit too soon or never. To calibrate them, see docs/adaptive-compute.md."
-)
 
 
 @dataclass(frozen=True)
@@ -42,8 +37,6 @@ def plan_thinking(args: argparse.Namespace, loop_is_on: bool) -> Thinking:
     notes = [thinking.note]
     if args.enable_prefix_caching is False:
         notes.append(obstacles.NO_PREFIX_CACHE)
-    if thinking.parser != R1.parser and not has_own_preset(args.model):
-        notes.append(_NOT_CALIBRATED)
     return replace(thinking, note=" ".join(filter(None, notes)))
 
 

@@ -48,7 +48,8 @@ class Extensions:
     def _wrap(self, handler: Handler, annotate: Callable[[Any, RequestContext], Any]) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
-            context = self._context_for(request.model_extra or claim.extra_fields)
+            fields = request.model_extra or claim.extra_fields
+            context = self._context_for({**fields, "reasoning_effort": _effort_of(request)})
             context.keeps_chunks = _needs_single_tokens(request)
             is_needed = context.options or context.deadline or context.keeps_chunks
             # A beam search asks for one token at a time.
@@ -123,6 +124,7 @@ class Extensions:
             report.probe_tokens,
             report.discarded_tokens,
             report.probe_latencies,
+            report.reason,
         )
         self._usage.add(context.choices[index].engine, outcome)
         return report.as_json()
@@ -136,6 +138,13 @@ async def _annotated(
     async with aclosing(stream):
         async for piece in stream:
             yield annotate(piece, context)
+
+
+def _effort_of(request: Any) -> str | None:
+    """vLLM has made a chat request of an Anthropic one by now."""
+    if isinstance(request, ResponsesRequest):
+        return request.reasoning and request.reasoning.effort
+    return getattr(request, "reasoning_effort", None)
 
 
 def _needs_single_tokens(request: Any) -> bool:

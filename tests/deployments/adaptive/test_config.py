@@ -38,6 +38,32 @@ def test_effort_chooses_the_threshold_and_the_window(effort, threshold, window):
     assert (resolved.threshold, resolved.window, resolved.token_interval) == (threshold, window, 64)
 
 
+@pytest.mark.parametrize(
+    ("reasoning_effort", "field", "threshold", "may_settle"),
+    [
+        ("minimal", None, 0.99, True),
+        ("low", None, 0.99, True),
+        ("medium", None, 0.5, True),
+        (None, None, 0.5, True),
+        ("high", None, 0.999, True),
+        ("xhigh", None, 0.5, False),
+        ("max", None, 0.5, False),
+        ("xhigh", True, 0.5, True),
+        ("low", {"effort": "light"}, 0.999, True),
+    ],
+)
+def test_reasoning_effort_applies_unless_the_request_has_our_field(
+    reasoning_effort, field, threshold, may_settle
+):
+    body = {"reasoning_effort": reasoning_effort, "adaptive_compute": field}
+    resolved = resolve(AdaptiveSettings(enabled=True, threshold=0.5), body, "any", True)
+    assert (resolved.threshold, resolved.may_settle) == (threshold, may_settle)
+
+
+def test_reasoning_effort_does_not_turn_the_loop_on():
+    assert resolve(AdaptiveSettings(), {"reasoning_effort": "low"}, "any", True) is None
+
+
 def test_only_qwen3_with_markers_must_close_its_thinking():
     assert options(True, "Qwen/Qwen3-8B").must_close_thinking
     assert not options(True, "Qwen/Qwen3-4B-Instruct-2507", has_markers=False).must_close_thinking
@@ -71,6 +97,7 @@ def test_dynasors_fields_are_accepted():
         ("mode", "magic"),
         ("effort", "max"),
         ("token_interval", 0),
+        ("answer_reserve", -1),
         ("token_interval", "64"),
         ("token_interval", 1.5),
         ("threshold", 1.01),

@@ -32,11 +32,16 @@ SUFFIX = "\n**Final Answer**\n\\boxed"
 FILLER = "We add the two numbers once more, and see what comes of it. " * 10  # 141 tokens
 GUESS = FILLER + "Perhaps it is 41.\n\n"
 SOLUTION = "Wait, no. " + FILLER + "So it is 42.\n\n"
-DOUBTS = "Wait, let me check. " + FILLER * 2
+DOUBTS = "Wait, let me check. " + FILLER + "And again. " + FILLER
 THINKING = "<think>\n" + GUESS + SOLUTION + DOUBTS
 FULL_RUN = THINKING + "</think>\nIt is 42, after much thought." + EOS
 CUT_RUN = "<think>\n" + GUESS + SOLUTION + "</think>" + ANSWER
 SCHEMA = StructuredOutputsParams(json={"type": "integer"})
+
+
+def numbered(text, count):
+    """Thinking that goes on and on, and is not a loop."""
+    return "".join(map(text.format, range(count)))
 
 
 def once_solved(context):
@@ -71,7 +76,8 @@ class TestExit:
         assert (report.exit, report.probes) == ("early", 2)
         assert report.probe_tokens == len(encode(UNSURE[0])) + len(encode(SURE[0]))
         assert 50 <= report.discarded_tokens <= 60  # The main request ran on meanwhile.
-        assert report.confidence == pytest.approx(0.9999)
+        assert report.confidence == pytest.approx(1 - 9 * 0.0001)  # It is a first answer.
+        assert report.reason == "settled"
         assert len(report.probe_latencies) == 2
         assert pickle.loads(pickle.dumps(report)) == report
 
@@ -123,6 +129,12 @@ class TestExit:
 
         request = make_request(model="Qwen/Qwen3-8B")
         assert (await run(ScriptedSource(FULL_RUN, reply), request)).text == CUT_RUN
+
+    async def test_with_no_settled_exit_allowed_there_are_no_probes(self):
+        request = make_request()
+        request = replace(request, adaptive=replace(request.adaptive, may_settle=False))
+        received = await run(ScriptedSource(FULL_RUN), request)
+        assert (received.text, received.report.probes) == (FULL_RUN, 0)
 
     async def test_a_method_of_ones_own_is_loaded_by_import_path(self):
         request = make_request()
@@ -249,7 +261,7 @@ class TestProbes:
         assert not params.skip_reading_prefix_cache
 
     async def test_probes_stand_before_wait_and_at_least_an_interval_apart(self):
-        output = "<think>\n" + "It may be so. Wait, is it? " * 60 + "</think>" + ANSWER
+        output = "<think>\n" + numbered("It may be {}. Wait, is it? ", 60) + "</think>" + ANSWER
         source = ScriptedSource(output, never)
         await run(source, make_request({"token_interval": 40}))
         positions = probe_positions(source)
@@ -258,7 +270,7 @@ class TestProbes:
         assert all(later - earlier >= 40 for earlier, later in pairwise([0, *positions]))
 
     async def test_without_a_wait_probes_stand_at_paragraph_ends(self):
-        output = "<think>\n" + "Here is one more short paragraph.\n\n" * 60 + "</think>" + ANSWER
+        output = "<think>\n" + numbered("Here is short paragraph {}.\n\n", 60) + "</think>" + ANSWER
         source = ScriptedSource(output, never)
         await run(source)
         positions = probe_positions(source)
@@ -267,7 +279,7 @@ class TestProbes:
 
     @pytest.mark.parametrize("reply", [UNSURE, ("{" + FILLER, 0.5)], ids=["short", "endless"])
     async def test_probes_stay_under_five_percent_of_the_tokens_at_every_moment(self, reply):
-        output = "<think>\n" + "It may be so. Wait, is it?\n\n" * 200 + "</think>" + ANSWER
+        output = "<think>\n" + numbered("It may be {}. Wait, is it?\n\n", 200) + "</think>" + ANSWER
         received = await run(ScriptedSource(output, lambda context: reply))
         assert received.report.probes >= 3
         for delivered, delta in enumerate(received.deltas, start=1):
@@ -346,7 +358,7 @@ class TestLimits:
     async def test_running_out_of_max_tokens_finishes_with_length(self, room):
         max_tokens = len(encode("<think>\n" + GUESS)) + room
         source = ScriptedSource(FULL_RUN, answer=FILLER)
-        received = await run(source, make_request(max_tokens=max_tokens))
+        received = await run(source, make_request({"answer_reserve": 0}, max_tokens=max_tokens))
         assert len(received.token_ids) == max_tokens
         assert received.finish_reason is FinishReason.LENGTH
         assert (received.report.exit == "early") == (room > 11)

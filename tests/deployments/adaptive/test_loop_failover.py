@@ -25,16 +25,17 @@ from tests.deployments.adaptive.scripted import (
 )
 from tests.deployments.adaptive.test_loop import (
     CUT_RUN,
-    FILLER,
     FULL_RUN,
     GUESS,
+    SOLUTION,
     THINKING,
+    numbered,
     once_solved,
 )
 
 FIRST_PROBE = len(encode("<think>\n" + GUESS))
 EXIT = len(encode(CUT_RUN.removesuffix("</think>" + ANSWER)))
-ENDLESS = THINKING + FILLER * 8
+ENDLESS = THINKING + numbered("Then we add {} more, and see. ", 120)
 
 STAGES = {
     "before a probe": lambda lane, at: lane is Lane.NORMAL and at == 20,
@@ -140,6 +141,17 @@ async def test_the_reply_is_the_undisturbed_one(stage, fault):
     assert deployment.struck
     assert received.text == CUT_RUN
     assert received.report.exit == "early"
+
+
+@pytest.mark.parametrize("fault", [the_engine_dies, the_loop_replica_dies])
+@pytest.mark.parametrize("stage", ["before a probe", "during the exit", "after the exit"])
+async def test_nor_does_a_fault_move_an_exit_at_the_token_limit(stage, fault):
+    cut = len(encode("<think>\n" + GUESS + SOLUTION))
+    request = make_request({"threshold": 1, "answer_reserve": 100}, max_tokens=cut + 100)
+    async with Deployment(stage, fault) as deployment, asyncio.timeout(30):
+        received = await receive(deployment.dispatcher.generate(request))
+    assert deployment.struck
+    assert (received.text, received.report.reason) == (CUT_RUN, "max_tokens")
 
 
 async def test_a_loop_that_resumes_remembers_its_earlier_probes():

@@ -29,6 +29,33 @@ def test_doubt_about_the_closing_brace_does_not_hold_smollm3_back(name):
     assert not smol.is_settled([probe("5", 1, 1)]), "nothing is left to judge it by"
 
 
+def spelled(*pieces):
+    """A probe of these (token, probability) pairs, after a bare `\\boxed`."""
+    tokens, probabilities = zip(*pieces, strict=True)
+    answer = read_answer("\\boxed", "".join(tokens))
+    return replace(probe(answer, *probabilities), tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "sure"),
+    [
+        ([("{", 0.5), ("5", 0.9), ("40", 0.8), ("}\n\n", 0.5)], 0.72),
+        ([("{-", 0.9), ("5", 0.9), ("}", 0.5)], 0.81),
+        ([("{ ", 0.5), ("(B", 0.9), (")}\n", 0.5), ("Done", 0.5)], 0.9),
+        ([("{", 0.5), ("5}\n", 0.9)], 0.9),
+        ([("{", 1), ("5", 1)], 0),
+    ],
+)
+def test_the_default_method_reads_only_the_answers_own_tokens_on_any_model(pieces, sure):
+    assert method("answer").confidence([spelled(*pieces)] * 3) == pytest.approx(sure)
+
+
+def test_the_default_method_trusts_an_answer_more_each_time_that_it_comes():
+    same = spelled(("{", 1), ("7", 0.99), ("}", 1))
+    doubts = [1 - method("answer").confidence([same] * times) for times in (1, 3, 6)]
+    assert doubts == pytest.approx([0.09, 0.01, 0.0025])
+
+
 def test_a_free_text_probe_has_no_brace_to_leave_out():
     smol = method("logprob", "HuggingFaceTB/SmolLM3-3B", prompt="Ready?")
     assert smol.confidence([probe("7", 1, 0.25)]) == pytest.approx(0.5)

@@ -19,6 +19,14 @@ def test_chat_shows_the_thinking_the_exit_and_the_tokens(capsys):
     )
 
 
+def test_chat_sends_its_deadline_and_says_which_cutoff_ended_the_thinking(capsys):
+    report = early_exit() | {"reason": "deadline"}
+    with scripted_openai(lambda _: reply("4", report=report)) as (url, bodies):
+        assert main(["chat", "2 + 2?", "--url", url, "--deadline-ms", "900"]) == 0
+    assert bodies[0]["deadline_ms"] == 900
+    assert "Stopped thinking to meet the deadline, after 2 probes" in capsys.readouterr().out
+
+
 def test_a_conversation_keeps_answers_but_not_thinking_or_failed_turns(monkeypatch, capsys):
     keyboard = io.StringIO("one\nfail\n\ntwo\n/clear\nthree\n")
     keyboard.isatty = lambda: True

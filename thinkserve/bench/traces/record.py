@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--method",
         f"The stop rule whose probes to send: {', '.join(METHODS)} or package.module:Class. "
-        "Traces of logprob can be replayed with agreement too.",
+        "Traces of logprob can be replayed with answer and agreement too.",
         default="logprob",
     )
     add("--token-interval", "The fewest tokens between probes.", count, 64)

@@ -27,27 +27,31 @@ from thinkserve.bench.traces.scoring import (
 )
 from thinkserve.bench.traces.settings import settings_from_flags
 from thinkserve.errors import UserError
-from thinkserve.flag_types import flag_adder
+from thinkserve.flag_types import count, flag_adder
 from thinkserve.reporting import add_output_arguments
 
 _THRESHOLDS = (
     *(0.99999, 0.9999, 0.9998, 0.9997, 0.9995, 0.9993, 0.999, 0.9985, 0.998, 0.997, 0.996),
     *(0.995, 0.993, 0.99, 0.985, 0.98, 0.97, 0.96, 0.95, 0.93, 0.9),
 )
+_BUDGET_SHARES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5)
 _WINDOWS = (8, 7, 6, 5, 4, 3, 2, 1)
-_SETTINGS = ("method", "effort", "threshold", "window", "token_interval")
+_SETTINGS = ("method", "effort", "threshold", "window", "token_interval", "answer_reserve")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser)
     add("file", "A trace file, as `bench record` writes. It may be gzipped.", Path)
     meaning = f"The stop rule: {', '.join(METHODS)} or package.module:Class."
-    add("--method", meaning, unset="logprob, or prompting if the probes have no logprobs")
+    add("--method", meaning, unset="answer, or prompting if the probes have no logprobs")
     add("--effort", "How hard to cut the thinking.", unset="medium", choices=get_args(Effort))
     add("--threshold", "Stop when the confidence is above this.", float, unset="set by --effort")
     meaning = "For prompting: stop after this many equal answers in a row."
     add("--window", meaning, int, unset="set by --effort")
     add("--token-interval", "The fewest tokens between probes.", int, unset="64")
+    meaning = "Replay under this token limit, against runs that are cut off at it."
+    add("--max-tokens", meaning, count, unset="no limit")
+    add("--answer-reserve", "With --max-tokens: the tokens kept for the answer.", int, unset="800")
     add("--every-probe", "Use every recorded probe, even those that a server would skip.", bool)
     meaning = "Recommend the setting that saves most while losing at most this much accuracy."
     add("--max-loss", meaning, float, metavar="POINTS")
@@ -64,7 +68,14 @@ def run(args: argparse.Namespace) -> int:
         ("window", _WINDOWS) if issubclass(method, Prompting) else ("threshold", _THRESHOLDS)
     )
 
-    chosen = score(traces, method(options), args.every_probe)
+    max_tokens = getattr(args, "max_tokens", None)
+    if max_tokens and options.answer_reserve and not any(trace.cuts for trace in traces):
+        raise UserError(f"--max-tokens needs cuts, and {args.file} has none")
+
+    def score_with(**changes: Any) -> Score:
+        return score(traces, method(replace(options, **changes)), args.every_probe, max_tokens)
+
+    chosen = score_with()
     result = {
         "source": "replayed",
         "model": traces[0].model,
@@ -81,19 +92,25 @@ def run(args: argparse.Namespace) -> int:
         **_figures(chosen),
         "exit_rate": chosen.exit_rate,
         "overhead_without_exit": chosen.overhead,
-        "fixed_budget": _fixed_budget(traces, chosen.tokens.sum()),
+        "fixed_budget": None if max_tokens else _fixed_budget(traces, chosen.tokens.sum()),
     }
+    if max_tokens:
+        result["max_tokens"] = max_tokens
+        result["answers_over_limit"] = sum(
+            outcome.exited and outcome.position + trace.answer_tokens > max_tokens
+            for trace, outcome in zip(traces, chosen.outcomes, strict=True)
+        )
 
     if args.max_loss is not None or args.output:
         sweep = {
-            value: score(traces, method(replace(options, **{setting: value})), args.every_probe)
+            value: score_with(**{setting: value})
             for value in _progress(values, f"Sweeping the {setting}")
         }
         result["sweep"] = [{setting: value, **_figures(each)} for value, each in sweep.items()]
         if args.max_loss is not None:
             result["recommended"] = _recommend(sweep, setting, args.max_loss)
     if args.output:
-        shares = _progress((0.95, 0.9, 0.8, 0.7, 0.6, 0.5), "Grading fixed budgets")
+        shares = _progress(() if max_tokens else _BUDGET_SHARES, "Grading fixed budgets")
         budgets = (_fixed_budget(traces, share * chosen.full_tokens.sum()) for share in shares)
         result["fixed_budget_sweep"] = [each for each in budgets if each]
         replay_output.save(result, args.output)
@@ -111,8 +128,8 @@ def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> LoopOptions:
         raise UserError(f"{args.file} mixes runs of {' and '.join(models)}: replay one at a time")
 
     has_logprobs = all(probe.logprobs is not None for trace in traces for probe in trace.probes)
-    given = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-    defaults = {"method": "logprob" if has_logprobs else "prompting", "prompt": traces[0].prompt}
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name, None)) is not None}
+    defaults = {"method": "answer" if has_logprobs else "prompting", "prompt": traces[0].prompt}
     settings = settings_from_flags(defaults | given)
 
     method = load_method(settings.method)

@@ -8,9 +8,11 @@ from thinkserve.reporting import Result, make_folder, write_files
 
 
 def as_text(result: Result) -> str:
+    limit = result.get("max_tokens")
+    baseline = f"Cut off at {limit:,} tokens, they" if limit else "The full runs"
     lines = [
         f"Replayed {result['runs']:,} runs of {result['model']} on {result['problems']:,} problems."
-        f" The full runs are {result['baseline_accuracy']:.1%} right.",
+        f" {baseline} are {result['baseline_accuracy']:.1%} right.",
         "",
         f"{'':<34}{'tokens saved (95%)':<26}accuracy, points (95%)",
         _row(f"{result['method']}, {_setting(result)}", result),
@@ -26,9 +28,15 @@ def as_text(result: Result) -> str:
         f"\n{result['exit_rate']:.0%} of runs exit early. "
         f"In the others, probes are {result['overhead_without_exit']:.1%} of all tokens."
     )
-    if result.get("truncated"):
+    if limit:
+        lines.append(
+            f"With the thinking closed in time, {result['accuracy']:.1%} are right.\n"
+            f"{result['answers_over_limit']:,} runs count as wrong because an answer as long as "
+            "the recorded one would not fit."
+        )
+    elif result.get("truncated"):
         lines.append(f"{result['truncated']:,} of the full runs ran out of tokens.")
-    if result.get("truncated_and_exited"):
+    if result.get("truncated_and_exited") and not limit:
         lines.append(
             f"{result['truncated_and_exited']:,} of those exit early here. Their answers were not "
             "recorded in full, so their cost is understated, and live they might run out too."

@@ -66,7 +66,7 @@ class Weighted(Logprob):
 
 
 def sweep(traces: Sequence[Trace], weight: Weight) -> Sweep:
-    options = options_for(AdaptiveSettings(), traces[0].model)
+    options = options_for(AdaptiveSettings(method="logprob"), traces[0].model)
     return [score(traces, Weighted(replace(options, threshold=1 - d), weight)) for d in DOUBTS]
 
 

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deployments.adaptive.answers import is_value, read_answer
+from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
 from deployments.adaptive.methods import Logprob, Method, Probe, Prompting
 from deployments.adaptive.schedule import Schedule
 from thinkserve.bench.common.grading import is_correct
@@ -29,6 +30,8 @@ class Outcome:
     correct: bool
     probe_tokens: int = 0
     exited: bool = False
+    position: int = field(default=0, compare=False)
+    """Where the thinking was closed, if it exited."""
 
 
 def full_run(trace: Trace, probe_tokens: int = 0) -> Outcome:
@@ -52,8 +55,33 @@ def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
         schedule.record(probe)
         if method.is_settled(schedule.probes):
             tokens = position + spent + trace.answer_tokens
-            return Outcome(tokens, is_correct(probe.answer, trace.gold), spent, exited=True)
+            return Outcome(tokens, is_correct(probe.answer, trace.gold), spent, True, position)
     return full_run(trace, spent)
+
+
+def cut_off(trace: Trace, max_tokens: int) -> Trace:
+    """The run as a server with no loop would end it."""
+    if trace.tokens <= max_tokens:
+        return trace
+    answer_tokens = max(0, max_tokens - trace.thinking_tokens)
+    lost = {"final_answer": "", "correct": False, "truncated": True}
+    return trace.model_copy(update={"tokens": max_tokens, "answer_tokens": answer_tokens} | lost)
+
+
+def replay_under_limit(trace: Trace, method: Method, every_probe: bool, max_tokens: int) -> Outcome:
+    """As `replay`, but the thinking is also closed when only the answer's reserve is left."""
+    budget = max_tokens - tokens_for_answer(max_tokens, method.options.answer_reserve)
+    in_time = [probe for probe in trace.probes if probe.position < budget]
+    outcome = replay(trace.model_copy(update={"probes": in_time}), method, every_probe)
+    spent = outcome.probe_tokens
+    if not outcome.exited and budget < max_tokens:
+        outcome = fixed_budget(trace, budget)
+    if not outcome.exited:
+        return full_run(cut_off(trace, max_tokens), spent)
+    length = outcome.position + trace.answer_tokens
+    correct = outcome.correct and length <= max_tokens  # The answer may still be cut off.
+    tokens = min(length, max_tokens) + spent
+    return replace(outcome, tokens=tokens, correct=correct, probe_tokens=spent)
 
 
 def fixed_budget(trace: Trace, budget: int) -> Outcome:
@@ -62,7 +90,7 @@ def fixed_budget(trace: Trace, budget: int) -> Outcome:
         return full_run(trace)
     cuts_before = bisect_right(trace.cuts, budget, key=lambda cut: cut[0])
     answer = trace.cuts[cuts_before - 1][1] if cuts_before else ""
-    return Outcome(budget + trace.answer_tokens, is_correct(answer, trace.gold), exited=True)
+    return Outcome(budget + trace.answer_tokens, is_correct(answer, trace.gold), 0, True, budget)
 
 
 def budget_for(traces: Sequence[Trace], tokens: float) -> int | None:
@@ -123,8 +151,17 @@ class Score:
         return [fold == each for each in np.unique(fold)]
 
 
-def score(traces: Sequence[Trace], method: Method, every_probe: bool = False) -> Score:
-    return Score(traces, [replay(trace, method, every_probe) for trace in traces])
+def score(
+    traces: Sequence[Trace],
+    method: Method,
+    every_probe: bool = False,
+    max_tokens: int | None = None,
+) -> Score:
+    """With `max_tokens`, the comparison is with runs that are cut off there."""
+    if max_tokens is None:
+        return Score(traces, [replay(trace, method, every_probe) for trace in traces])
+    outcomes = [replay_under_limit(trace, method, every_probe, max_tokens) for trace in traces]
+    return Score([cut_off(trace, max_tokens) for trace in traces], outcomes)
 
 
 def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> Score:
@@ -148,7 +185,7 @@ def _as_probe(recorded: RecordedProbe, allowance: int, prompt: str | None) -> Pr
     else:
         usual = Prompting if recorded.logprobs is None else Logprob
         answer = read_answer(prompt or usual.default_prompt, text)
-    logprobs = tuple(recorded.logprobs or ())
-    if not is_whole:
-        return Probe(recorded.position, cost, text, answer, logprobs[:cost])
-    return Probe(recorded.position, cost, text, answer, logprobs, recorded.closed_thinking)
+    kept = slice(None if is_whole else cost)
+    logprobs, pieces = tuple(recorded.logprobs or ())[kept], tuple(tokens or ())[kept]
+    closed = is_whole and recorded.closed_thinking
+    return Probe(recorded.position, cost, text, answer, logprobs, closed, tokens=pieces)

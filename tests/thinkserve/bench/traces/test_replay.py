@@ -7,7 +7,9 @@ from functools import cache
 import pytest
 
 from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.cutoffs.repetition import Repetition
 from deployments.adaptive.methods import Prompting, load_method
+from tests.deployments.adaptive.scripted import encode
 from tests.support.data import shared_data
 from tests.thinkserve.scripted_openai import run_json
 from thinkserve.bench.traces import replay
@@ -46,9 +48,10 @@ def bench(tmp_path, capsys):
     def run(*flags, runs=RUNS):
         path = tmp_path / "runs.jsonl"
         path.write_text("".join(json.dumps(each) + "\n" for each in runs))
+        plain = ["--method", "logprob"] if runs is not TEXT_ONLY else []
         parser = argparse.ArgumentParser()
         replay.add_arguments(parser)
-        assert replay.run(parser.parse_args([str(path), *flags])) == 0
+        assert replay.run(parser.parse_args([str(path), *plain, *flags])) == 0
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in flags else printed
 
@@ -72,6 +75,15 @@ def test_the_fixed_budget_gets_at_least_as_many_tokens(bench):
     budget = bench("--json")["fixed_budget"]
     assert (budget["thinking_token_budget"], budget["accuracy"]) == (700, 0)
     assert budget["tokens_saved"] == pytest.approx(0.2)
+
+
+def test_under_max_tokens_a_run_takes_the_answer_of_its_cut_at_the_reserve(bench):
+    def under(reserve):
+        return bench("--max-tokens", "900", "--answer-reserve", reserve, "--json", runs=RUNS[1:])
+
+    assert [under(reserve)["accuracy"] for reserve in ("0", "50", "100", "300")] == [0, 0, 1, 0]
+    assert (under("50")["baseline_accuracy"], under("50")["answers_over_limit"]) == (0, 1)
+    assert "Cut off at 900 tokens, they are 0.0% right" in bench("--max-tokens", "900")
 
 
 def test_the_full_run_is_graded_as_kindly_as_the_probes(bench):
@@ -120,6 +132,7 @@ def test_probes_without_logprobs_are_replayed_with_prompting(bench):
         (["--method", "logprob"], TEXT_ONLY, "without logprobs"),
         (["--method", "absent:Rule"], RUNS, "--method: .*cannot be imported"),
         (["--threshold", "99.5"], RUNS, "--threshold: "),
+        (["--max-tokens", "9"], [made_up("a", cuts=[])], "needs cuts"),
         (["--window", "2"], RUNS, "--window does not apply"),
         (["--max-loss", "-1"], RUNS, "--max-loss must be"),
     ],
@@ -134,9 +147,31 @@ def recorded(name):
     return read_traces(shared_data(f"traces/{name}.jsonl.gz"))
 
 
-def replayed(name, every_probe=False, **settings):
-    options = options_for(AdaptiveSettings(**settings), recorded(name)[0].model)
-    return score(recorded(name), load_method(options.method)(options), every_probe)
+def replayed(name, every_probe=False, max_tokens=None, method="logprob", **settings):
+    options = options_for(AdaptiveSettings(method=method, **settings), recorded(name)[0].model)
+    return score(recorded(name), load_method(options.method)(options), every_probe, max_tokens)
+
+
+@pytest.mark.parametrize(("name", "at_least"), [("r1-qwen-7b", 0.28), ("qwen3-8b", 0.31)])
+def test_the_default_method_loses_nothing_against_the_plain_rule(name, at_least):
+    default = replayed(name, method=AdaptiveSettings().method)
+    assert default.saved() >= at_least
+    assert default.points() >= replayed(name).points()
+
+
+@pytest.mark.parametrize(
+    ("name", "cut_off", "closed"), [("r1-qwen-7b", 0.65, 0.78), ("qwen3-8b", 0.47, 0.67)]
+)
+def test_closing_the_thinking_in_time_reproduces_the_reference_figures(name, cut_off, closed):
+    never_settles = replayed(name, max_tokens=4096, threshold=1)
+    assert never_settles.full_correct.mean() == pytest.approx(cut_off, abs=0.01)
+    assert never_settles.correct.mean() == pytest.approx(closed, abs=0.02)
+
+
+def test_under_one_in_200_right_runs_is_taken_for_a_loop():
+    right = [run for run in recorded("r1-qwen-7b-prompting") if run.correct]
+    loops = [run for run in right if Repetition().find(encode(run.text))]
+    assert len(loops) < len(right) / 200
 
 
 @pytest.mark.parametrize(

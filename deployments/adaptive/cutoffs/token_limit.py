@@ -1,0 +1,6 @@
+"""Close the thinking while there are still tokens left for the answer."""
+
+
+def tokens_for_answer(limit: int, answer_reserve: int) -> int:
+    """`limit` is the most that a request may generate. The thinking gets at least half."""
+    return min(answer_reserve, limit // 2)

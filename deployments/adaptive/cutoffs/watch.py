@@ -1,0 +1,50 @@
+"""Apply the cutoff rules to one chain as it grows."""
+
+import time
+
+from cluster.messages import ExitReason
+from deployments.adaptive.chain import Chain
+from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
+from deployments.adaptive.cutoffs.repetition import Repetition
+from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
+
+
+class Cutoffs:
+    """The earliest position at which a rule closes the thinking, and which rule that is."""
+
+    def __init__(
+        self, chain: Chain, limit: int, answer_reserve: int, deadline: float | None
+    ) -> None:
+        self._chain, self._limit = chain, limit
+        self._reserve = tokens_for_answer(limit, answer_reserve)
+        self._deadline = deadline if self._reserve else None
+        self._pace, self._repetition = Pace(), Repetition()
+        self._due_at = limit - self._reserve
+        self._reason: ExitReason = "max_tokens"
+
+    def follow(self, step_at: float, new_tokens: int) -> None:
+        """Call this after each step has been added to the chain."""
+        chain = self._chain
+        if chain.end is not None or self._reason != "max_tokens":
+            return
+        if (position := self._repetition.find(chain.token_ids)) is not None:
+            self._close_by(position, "loop")
+        elif self._deadline is not None:
+            self._pace.record(step_at, new_tokens)
+            if is_time_to_answer(self._deadline - time.time(), self._reserve, self._pace):
+                self._close_by(len(chain.token_ids), "deadline")
+                chain.is_over |= chain.has_markers  # There is no time to wait for a probe.
+
+    def reason_at(self, position: int) -> ExitReason | None:
+        chain = self._chain
+        is_due = (
+            position >= self._due_at
+            and chain.is_between_markers(position)
+            and not chain.splits_character(position)
+            and position + len(chain.closing(position)) < self._limit
+        )
+        return self._reason if is_due else None
+
+    def _close_by(self, position: int, reason: ExitReason) -> None:
+        if position < self._due_at:
+            self._due_at, self._reason = position, reason

@@ -1,0 +1,36 @@
+import pytest
+
+from deployments.adaptive import diagnosis
+from tests.deployments.adaptive.scripted import (
+    SURE,
+    UNSURE,
+    ScriptedSource,
+    loop_over,
+    make_request,
+    receive,
+)
+from tests.deployments.adaptive.test_loop import FULL_RUN
+
+
+@pytest.mark.parametrize(
+    ("replies", "model", "cause"),
+    [
+        ([UNSURE] * 3, "m", "never sure enough"),
+        ([("{def f()}", 0.9)] * 2, "m", "no short answer"),
+        ([SURE] * 2, "Qwen/Qwen3-8B", "goes on thinking"),
+        ([None] * 2, "m", "fail or time out"),
+        ([UNSURE, SURE, UNSURE], "m", None),
+    ],
+)
+async def test_probes_that_never_settle_are_reported_once_with_the_likely_cause(
+    replies, model, cause, monkeypatch, caplog
+):
+    monkeypatch.setattr(diagnosis, "PATIENCE", 2)
+    monkeypatch.setattr("deployments.adaptive.prober.logger.propagate", True)
+    source = ScriptedSource(FULL_RUN)
+    loop = loop_over(source)
+    for reply in replies:
+        source.reply = lambda _, reply=reply: reply
+        await receive(loop.generate(make_request(model=model)))
+    warnings = [message for message in caplog.messages if "none settled" in message]
+    assert [cause in warning for warning in warnings] == [True] * bool(cause)
