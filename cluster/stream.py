@@ -41,6 +41,8 @@ class GenerationRequest:
     """Why the request is sent again, for the engine to count."""
     on_trial: bool = False
     """Whether it may have crashed a core: see `cluster/routing/quarantine.py`."""
+    own_prompt_length: int | None = None
+    """The length of the client's prompt, if output has been added to it."""
 
     @property
     def id(self) -> str:
@@ -68,7 +70,8 @@ class GenerationRequest:
             sampling_params=params,
             block_hashes=None,
         )
-        return replace(self, core=core, progress=None, failover=None)
+        length = self.own_prompt_length or len(prompt or ())
+        return replace(self, core=core, progress=None, failover=None, own_prompt_length=length)
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ were waiting for their turn, and once if they were running.
 
 import hashlib
 from collections.abc import Collection
+from copy import copy
 from dataclasses import dataclass
 
 from cachetools import TTLCache
@@ -81,7 +82,11 @@ class Retries:
 
 
 def _fingerprint(request: GenerationRequest) -> int:
-    return hash((*(request.core.prompt_token_ids or ()), repr(request.core.sampling_params)))
+    """A retry thinks differently, so its answer is known by the client's prompt and options."""
+    prompt = (request.core.prompt_token_ids or ())[: request.own_prompt_length]
+    params = copy(request.core.sampling_params)
+    params.max_tokens = params.min_tokens = 0
+    return hash((*prompt, request.lane, repr(params)))
 
 
 def refuge(dead: str, groups: Collection[str]) -> str:

@@ -1,5 +1,6 @@
 """A request's chain of thought: where in its output the thinking starts and ends."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from deployments.adaptive.vocabulary import Vocabulary
@@ -7,6 +8,7 @@ from deployments.adaptive.vocabulary import Vocabulary
 ANSWER_CUE = "\n\nTherefore, the final answer is"
 """An exit inserts this where a marker does not end the thinking. The model completes it."""
 _TOOL_CALL = "<tool_call>"
+_CALL_TOKEN = re.compile("tool.?call", re.IGNORECASE)
 _CODE_FENCE = "```"
 _TAIL_CHARACTERS = 32
 
@@ -64,6 +66,9 @@ class Chain:
     def text_at(self, position: int) -> str:
         return self._vocabulary.piece(self.token_ids[position])
 
+    def is_word(self, token_id: int) -> bool:
+        return any(map(str.isalpha, self._vocabulary.piece(token_id)))
+
     def closing(self, position: int) -> list[int]:
         """The tokens that end the thinking at `position`."""
         markers = self._vocabulary.markers
@@ -77,9 +82,13 @@ class Chain:
         return self.token_ids[max(0, position - 4) : position]
 
     def _read(self, token_id: int) -> None:
-        tail = self._tail = self._tail[-self._tail_size :] + self._vocabulary.piece(token_id)
-        self.is_over |= _CODE_FENCE in tail
-        if token_id in self._vocabulary.boundaries or any(map(tail.__contains__, self._endings)):
+        piece = self._vocabulary.piece(token_id)
+        tail = self._tail = self._tail[-self._tail_size :] + piece
+        is_control = token_id in self._vocabulary.boundaries
+        self.is_over |= is_control or _CODE_FENCE in tail
+        # Other control tokens, such as `<code>`, may just be mentioned in the thinking.
+        leaves = is_control and (token_id == self._vocabulary.eos_id or _CALL_TOKEN.search(piece))
+        if leaves or any(map(tail.__contains__, self._endings)):
             self._end_here()
         elif self.start is None and (markers := self._vocabulary.markers):
             # Only a marker that comes first opens the thinking. A later one is part of the answer.

@@ -90,10 +90,17 @@ def resolve(
     is_explicit = field is not None or dynasor is not None
     if field is False or not (is_explicit or (settings.enabled and has_markers)):
         return None
+    options = options_for(_overridden(settings, asked), model, has_markers)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
     if effort := _EFFORT_FOR.get(reasoning_effort):
-        asked["effort"] = effort
-    options = options_for(_overridden(settings, asked), model, has_markers)
+        usual = options_for(_overridden(settings, {"effort": effort}), model, has_markers)
+        # Asking for more thought must never get less than the server's own values give.
+        pick = max if effort == "light" else min
+        threshold, window = (
+            pick(usual.threshold, options.threshold),
+            pick(usual.window, options.window),
+        )
+        return replace(options, threshold=threshold, window=window)
     return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 

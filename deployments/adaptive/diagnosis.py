@@ -8,6 +8,7 @@ PATIENCE = 50
 """Requests. Where the loop works, over half of them settle."""
 
 _FAILED = "The probes fail or time out: see adaptive_compute.probe_timeout_s."
+_TOO_LATE = "The thinking ends before the probes return. Raise cluster.probe_slots."
 _NO_ANSWER = "The probes find no short answer. That is expected for open-ended requests."
 _THINKS_ON = "After a probe's answer, the model goes on thinking, so its preset does not count it."
 _UNSURE = "The model is never sure enough. Calibrate the threshold with `thinkserve bench replay`."
@@ -21,7 +22,7 @@ class Diagnosis:
         """Take a finished request. Returns a warning, once for each run of fruitless requests."""
         if report.reason == "settled":
             self._causes.clear()
-        elif report.last_probe is not None:
+        elif report.probes:
             self._causes[_cause(options, report)] += 1
             if self._causes.total() == PATIENCE:
                 ((cause, _),) = self._causes.most_common(1)
@@ -30,7 +31,8 @@ class Diagnosis:
 
 
 def _cause(options: LoopOptions, report: LoopReport) -> str:
-    assert report.last_probe is not None
+    if report.last_probe is None:
+        return _TOO_LATE
     if report.last_probe.failed:
         return _FAILED
     if not report.last_probe.answer:

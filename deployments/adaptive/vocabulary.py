@@ -34,7 +34,7 @@ class Vocabulary:
         self.boundaries = frozenset(
             id_ for text, id_ in self.control_ids.items() if text not in marker_text
         )
-        """Control tokens other than the markers, such as a turn's start. Each ends the thinking."""
+        """Control tokens other than the markers, such as a turn's start. No probe follows one."""
         self.end_id = self.control_ids.get(markers.end) if markers else None
         self.eos_id: int | None = tokenizer.eos_token_id
 

@@ -40,7 +40,7 @@ def starts_in(page, markdown):
 
 def _start(page, program, words):
     text = " ".join([program, *words])
-    if any(word.endswith(".yaml") for word in words):
+    if any(word.endswith((".yaml", "FILE")) for word in words):
         return  # The config itself is found.
     if program == "thinkserve serve":
         yield Start(page, text, ranks.thinkserve_serve, (words,))

@@ -32,5 +32,7 @@ class Pace:
         return seconds_per_step * steps / sum(self._tokens)
 
 
-def is_time_to_answer(seconds_left: float, answer_tokens: int, pace: Pace) -> bool:
-    return seconds_left <= _MARGIN * (answer_tokens + _HANDOVER_TOKENS) * pace.seconds_per_token
+def is_time_to_answer(seconds_left: float, seconds_spent: float, tokens: int, pace: Pace) -> bool:
+    """The thinking gets at least half of the time, so slow first steps cannot end it."""
+    needed = _MARGIN * (tokens + _HANDOVER_TOKENS) * pace.seconds_per_token
+    return seconds_left <= min(needed, seconds_spent)

@@ -5,11 +5,11 @@ suggests a period, which is followed for as long as each token equals the one a 
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 COPIES = 4
-SHORTEST_LOOP = 256
-"""In tokens. A row of zeros or a table's rule has a short period too, but soon ends."""
+SHORTEST_LOOP, SHORTEST_LOOP_OF_NO_WORDS = 256, 4096
+"""In tokens. A matrix of zeros has a short period too, but it ends."""
 
 _SLOT_BITS = 12
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -17,9 +17,11 @@ _64_BITS = 2**64 - 1
 
 
 class Repetition:
-    def __init__(self) -> None:
+    def __init__(self, is_word: Callable[[int], bool] = lambda token_id: True) -> None:
+        self._is_word = is_word
         self._last_seen = array("I", bytes(4 << _SLOT_BITS))
         self._read = self._hash = self._period = self._matched = 0
+        self._has_words = False
 
     def find(self, token_ids: Sequence[int]) -> int | None:
         """How many tokens it takes to show a loop, if there is one. Only new tokens are read."""
@@ -31,10 +33,13 @@ class Repetition:
             slot = (self._hash * _MULTIPLIER & _64_BITS) >> (64 - _SLOT_BITS)
             if self._period and token == token_ids[position - self._period]:
                 self._matched += 1
-                if self._period + self._matched >= max(COPIES * self._period, SHORTEST_LOOP):
+                self._has_words = self._has_words or self._is_word(token)
+                shortest = SHORTEST_LOOP if self._has_words else SHORTEST_LOOP_OF_NO_WORDS
+                if self._period + self._matched >= max(COPIES * self._period, shortest):
                     return self._read
             else:
                 earlier = self._last_seen[slot]
                 self._period, self._matched = earlier and position - earlier, 0
+                self._has_words = False
             self._last_seen[slot] = position
         return None

@@ -18,22 +18,26 @@ class Cutoffs:
         self._chain, self._limit = chain, limit
         self._reserve = tokens_for_answer(limit, answer_reserve)
         self._deadline = deadline if self._reserve else None
-        self._pace, self._repetition = Pace(), Repetition()
+        self._pace, self._repetition = Pace(), Repetition(chain.is_word)
+        self._began_at = 0.0
         self._due_at = limit - self._reserve
         self._reason: ExitReason = "max_tokens"
 
     def follow(self, step_at: float, new_tokens: int) -> None:
         """Call this after each step has been added to the chain."""
         chain = self._chain
-        if chain.end is not None or self._reason != "max_tokens":
+        if chain.end is not None or not chain.has_markers:
             return
         if (position := self._repetition.find(chain.token_ids)) is not None:
             self._close_by(position, "loop")
-        elif self._deadline is not None:
+        if self._deadline is not None:
+            now = time.time()
+            self._began_at = self._began_at or now
             self._pace.record(step_at, new_tokens)
-            if is_time_to_answer(self._deadline - time.time(), self._reserve, self._pace):
+            left, spent = self._deadline - now, now - self._began_at
+            if is_time_to_answer(left, spent, self._reserve, self._pace):
                 self._close_by(len(chain.token_ids), "deadline")
-                chain.is_over |= chain.has_markers  # There is no time to wait for a probe.
+                chain.is_over = True  # There is no time to wait for a probe.
 
     def reason_at(self, position: int) -> ExitReason | None:
         chain = self._chain

@@ -55,7 +55,9 @@ async def build_openai_app(
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
     has_markers = config.reasoning_config is not None and config.reasoning_config.enabled
-    options = partial(resolve, settings.adaptive_compute, model=args.model, has_markers=has_markers)
+    # The architecture finds the preset of a fine-tune, whose name may not.
+    model = f"{args.model} {config.model_config.hf_text_config.model_type}"
+    options = partial(resolve, settings.adaptive_compute, model=model, has_markers=has_markers)
     Extensions(options, usage).install(app.state)
     return app
 

@@ -10,7 +10,7 @@ from cluster.engine.trials import Trials
 from cluster.messages import Crash
 from cluster.routing.failover import MAX_ATTEMPTS
 from cluster.routing.pool import EnginePool
-from cluster.routing.quarantine import Death, Quarantine
+from cluster.routing.quarantine import Death, Quarantine, Retries
 from cluster.stream import GenerationFailed
 from deployments.adaptive.splice import remainder
 from deployments.gateway.dispatch import Dispatcher
@@ -223,6 +223,16 @@ async def test_a_killer_that_cannot_continue_is_stopped_when_its_client_retries(
         with pytest.raises(GenerationFailed, match=advice):
             await collect(pool.generate(killer), [])
     assert len(replicas.members) == 2
+
+
+def test_a_retry_inherits_a_crash_in_its_answer_though_its_thinking_differs():
+    def answer_after(thinking):
+        return replace(request(max_tokens=9).continued("answer", thinking), lane=Lane.CONTINUATION)
+
+    retries, record = Retries(), Quarantine()
+    retries.expect(answer_after([1, 2]), record)
+    assert retries.quarantine_for(request(max_tokens=9)) is not record
+    assert retries.quarantine_for(answer_after([3])) is record
 
 
 async def test_a_stream_that_loses_its_loop_replica_stays_with_its_cache(cluster, replicas):

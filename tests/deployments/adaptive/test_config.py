@@ -43,12 +43,12 @@ def test_effort_chooses_the_threshold_and_the_window(effort, threshold, window):
     [
         ("minimal", None, 0.99, True),
         ("low", None, 0.99, True),
-        ("medium", None, 0.5, True),
-        (None, None, 0.5, True),
+        ("medium", None, 0.997, True),
+        (None, None, 0.997, True),
         ("high", None, 0.999, True),
-        ("xhigh", None, 0.5, False),
-        ("max", None, 0.5, False),
-        ("xhigh", True, 0.5, True),
+        ("xhigh", None, 0.997, False),
+        ("max", None, 0.997, False),
+        ("xhigh", True, 0.997, True),
         ("low", {"effort": "light"}, 0.999, True),
     ],
 )
@@ -56,8 +56,16 @@ def test_reasoning_effort_applies_unless_the_request_has_our_field(
     reasoning_effort, field, threshold, may_settle
 ):
     body = {"reasoning_effort": reasoning_effort, "adaptive_compute": field}
-    resolved = resolve(AdaptiveSettings(enabled=True, threshold=0.5), body, "any", True)
+    resolved = resolve(AdaptiveSettings(enabled=True, threshold=0.997), body, "any", True)
     assert (resolved.threshold, resolved.may_settle) == (threshold, may_settle)
+
+
+@pytest.mark.parametrize(("reasoning_effort", "threshold"), [("high", 0.9999), ("low", 0.9)])
+def test_reasoning_effort_never_works_against_itself(reasoning_effort, threshold):
+    settings = AdaptiveSettings(enabled=True, threshold=threshold)
+    assert (
+        resolve(settings, {"reasoning_effort": reasoning_effort}, "m", True).threshold == threshold
+    )
 
 
 def test_reasoning_effort_does_not_turn_the_loop_on():

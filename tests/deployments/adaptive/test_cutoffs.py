@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.engine import FinishReason
 
+from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs import watch
 from deployments.adaptive.cutoffs.deadline import Pace
 from deployments.adaptive.cutoffs.repetition import Repetition
@@ -21,6 +22,7 @@ from tests.deployments.adaptive.scripted import (
     encode,
     make_request,
     run,
+    vocabulary,
 )
 from tests.deployments.adaptive.test_loop import CUT_RUN, FULL_RUN, never, once_solved
 
@@ -55,8 +57,9 @@ class TestTokenLimit:
         received = await run(ScriptedSource(THINKING, never), request, max_model_len=context)
         assert received.text == cut_at(250)
 
-    async def test_thinking_that_has_turned_to_code_is_closed_too(self):
-        code = THINKING.replace("<think>\n", "<think>\n```python\n")
+    @pytest.mark.parametrize("opening", ["```python\n", "Wrap it in <code> tags. "])
+    async def test_thinking_that_is_no_longer_probed_is_closed_too(self, opening):
+        code = THINKING.replace("<think>\n", "<think>\n" + opening)
         received = await run(ScriptedSource(code), make_request(max_tokens=100))
         assert received.text == cut_at(50, code)
 
@@ -118,6 +121,10 @@ class TestDeadline:
     ):
         assert (await run_until(deadline, Clocked(FULL_RUN, never), reserve)).text == FULL_RUN
 
+    async def test_the_thinking_gets_half_of_a_time_that_is_too_short_for_both(self, run_until):
+        received = await run_until(100 * STEP_S, Clocked(THINKING, never), reserve=800)
+        assert received.token_ids.index(*encode("</think>")) == pytest.approx(50, abs=2)
+
     async def test_a_request_that_is_late_already_answers_at_once(self, run_until):
         received = await run_until(-1, Clocked(THINKING, never))
         assert received.token_ids.index(*encode("</think>")) < 5
@@ -146,13 +153,17 @@ class TestLoop:
         [
             "".join(f"| {n} | 0 | 0 | 0 | 0 | no | no | no | no | no |\n" for n in range(300)),
             "".join(f"Try n = {n}: the remainder is not zero, so it fails.\n" for n in range(300)),
-            "The number is 1" + "0" * 300,
+            "The number is 1" + "0" * 3000,
+            "[0, 0, 0, 0, 0, 0, 0, 0, 0, 0],\n" * 30,
             (THINKING[:900] + "Let me check that again. ") * 3,
         ],
-        ids=["table", "enumeration", "long number", "two re-checks"],
+        ids=["table", "enumeration", "long number", "matrix", "two re-checks"],
     )
     def test_these_are_not_loops(self, text):
-        assert Repetition().find(encode(text)) is None
+        assert Repetition(Chain(vocabulary(), []).is_word).find(encode(text)) is None
+
+    def test_digits_without_end_are_one_after_all(self):
+        assert Repetition(lambda _: False).find([7] * 5000)
 
     @pytest.mark.parametrize("tokens_per_delta", [1, 7])
     async def test_thinking_that_loops_is_closed(self, tokens_per_delta):

@@ -1,5 +1,6 @@
 import pytest
 
+from cluster.messages import LoopReport
 from deployments.adaptive import diagnosis
 from tests.deployments.adaptive.scripted import (
     SURE,
@@ -34,3 +35,9 @@ async def test_probes_that_never_settle_are_reported_once_with_the_likely_cause(
         await receive(loop.generate(make_request(model=model)))
     warnings = [message for message in caplog.messages if "none settled" in message]
     assert [cause in warning for warning in warnings] == [True] * bool(cause)
+
+
+def test_probes_that_never_return_in_time_count_too():
+    watching, options = diagnosis.Diagnosis(), make_request().adaptive
+    warnings = [watching.record(options, LoopReport(probes=1)) for _ in range(diagnosis.PATIENCE)]
+    assert "before the probes return" in warnings[-1]

@@ -81,7 +81,9 @@ def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) ->
 
 def _check_truncation(fields: dict[str, Any], chars: int) -> None:
     """Left to truncate by itself, a tokenizer keeps every piece, and frees them under the GIL."""
-    tokens = fields.get("truncate_prompt_tokens")
+    tokens, prompts = fields.get("truncate_prompt_tokens"), fields.get("prompt")
+    if tokens is not None and type(prompts) is list and "messages" not in fields:
+        chars = max((len(each) for each in prompts if type(each) is str), default=0)
     is_extreme = isinstance(tokens, int | float) and 0 <= tokens < chars // MAX_TRUNCATION_RATIO
     if is_extreme and not fields.get("truncation_side"):
         message = "To cut so long a text to so few tokens, give truncation_side too."

@@ -151,6 +151,7 @@ async def test_options_count_once_for_each_choice(rig, monkeypatch):
 async def test_requests_at_the_limits_are_served(rig):
     for path, fields in [
         (COMPLETIONS, {"prompt": [[7] * 25] * 2, "n": 4, "seed": 2**63 - 4}),
+        (COMPLETIONS, {"prompt": ["a" * 4000] * 4, "truncate_prompt_tokens": 1}),
         (CHAT, {"repetition_penalty": 1e20, "top_k": 2**63 - 1, "stop": "\U0001f600"}),
         (RESPONSES, {"stream": True, "a_field_that_vllm_ignores": "a" * 100_000}),
     ]:
