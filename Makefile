@@ -24,7 +24,7 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

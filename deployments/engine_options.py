@@ -40,9 +40,10 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
         if (size := getattr(args, name)) is not None and size < 1:
             problems.leave_out(name, f"engine.{name}={size}: must be at least 1.")
             del options[name]
-    if args.served_model_name and not all(map(str.strip, args.served_model_name)):
+    names = [name for name in args.served_model_name or () if name and name.strip()]
+    if args.served_model_name and names != args.served_model_name:
         del options["served_model_name"]  # As from `--served-model-name "$UNSET"`.
-        if names := [name for name in args.served_model_name if name.strip()]:
+        if names:
             options["served_model_name"] = names
     # Switches become booleans, because the string "false" would count as true.
     switches = {name: value for name, value in vars(args).items() if isinstance(value, bool)}

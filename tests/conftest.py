@@ -31,6 +31,11 @@ def server(_shared_server, monkeypatch):
     return _shared_server
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own hook.
 def pytest_collection_modifyitems(items):
     # Last, so that the shared deployment does not hold memory and cores while others boot.
     items.sort(key=lambda item: "_shared_server" in item.fixturenames)
+    for item in items:
+        # Tests that share a deployment, or their folder's engines, go to the same process.
+        group = "server" if "_shared_server" in item.fixturenames else item.path.parent
+        item.add_marker(pytest.mark.xdist_group(str(group)))

@@ -9,7 +9,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def run_example(name, argument, server, monkeypatch):
     words = ["--base-url", f"{server.url}/v1", "--max-tokens", "64"]
-    words += ["--adaptive-compute", json.dumps(EXIT_AT_FIRST_PROBE)]
+    words += ["--adaptive-compute", json.dumps(EXIT_AT_FIRST_PROBE | {"answer_reserve": 0})]
     monkeypatch.setattr("sys.argv", [name, str(argument), *words])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 

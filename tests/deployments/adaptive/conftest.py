@@ -1,5 +1,6 @@
 import logging
 from functools import cache
+from logging.handlers import BufferingHandler
 
 import pytest
 
@@ -13,12 +14,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def serve_log(caplog, monkeypatch):
+def serve_log(monkeypatch):
     """Serve's logger stops passing records up once Ray is imported."""
-    logger = logging.getLogger("ray.serve")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    logger, kept = logging.getLogger("ray.serve"), BufferingHandler(capacity=10_000)
+    monkeypatch.setattr(logger, "handlers", [kept])
     monkeypatch.setattr(logger, "propagate", False)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield lambda level: [
-            text for name, at, text in caplog.record_tuples if (name, at) == (logger.name, level)
-        ]
+    level_before = logger.level
+    logger.setLevel(logging.INFO)
+    yield lambda level: [record.getMessage() for record in kept.buffer if record.levelno == level]
+    logger.setLevel(level_before)

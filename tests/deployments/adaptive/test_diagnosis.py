@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from cluster.messages import LoopReport
@@ -24,16 +26,15 @@ from tests.deployments.adaptive.test_loop import FULL_RUN
     ],
 )
 async def test_probes_that_never_settle_are_reported_once_with_the_likely_cause(
-    replies, model, cause, monkeypatch, caplog
+    replies, model, cause, monkeypatch, serve_log
 ):
     monkeypatch.setattr(diagnosis, "PATIENCE", 2)
-    monkeypatch.setattr("deployments.adaptive.prober.logger.propagate", True)
     source = ScriptedSource(FULL_RUN)
     loop = loop_over(source)
     for reply in replies:
         source.reply = lambda _, reply=reply: reply
         await receive(loop.generate(make_request(model=model)))
-    warnings = [message for message in caplog.messages if "none settled" in message]
+    warnings = [message for message in serve_log(logging.WARNING) if "none settled" in message]
     assert [cause in warning for warning in warnings] == [True] * bool(cause)
 
 

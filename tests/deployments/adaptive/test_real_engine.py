@@ -82,7 +82,10 @@ class CoreSource:
         )
         core.cache_salt, core.reasoning_ended = name, False
         settings = AdaptiveSettings(
-            method=f"{__name__}:{method.__name__}", token_interval=INTERVAL, prompt=SUFFIX
+            method=f"{__name__}:{method.__name__}",
+            token_interval=INTERVAL,
+            prompt=SUFFIX,
+            answer_reserve=0,
         )
         loop = AdaptiveLoop.from_vllm_config(self, self.config, settings)
         request = GenerationRequest(core, adaptive=options_for(settings, "tiny"))

@@ -27,7 +27,14 @@ KEYS += ["deadline_ms", "scheduler_hints", "thinkserve", "session_id", "enable_t
 HELLO = [{"role": "user", "content": "a"}]
 PLAIN = {"model": "tiny", "messages": HELLO, "prompt": "a", "input": "a", "tokens": [7]}
 PLAIN |= {"max_tokens": 3, "max_output_tokens": 3, "token_ids": [7]}
+GENERATED = {
+    "request_id": "a",
+    "choices": [{"index": 0, "token_ids": [7], "finish_reason": "stop"}],
+}
 PLAIN |= {
+    "generate_response": GENERATED,
+    "generate_responses": [GENERATED],
+    "chat_request": {"messages": HELLO},
     "sampling_params": {"max_tokens": 3},
     "query": "a",
     "items": ["b"],

@@ -129,9 +129,8 @@ def test_start_up_warns_that_probes_need_the_prefix_cache(model, serve_log):
     assert serve_log(logging.WARNING) == [served.thinking.note]
 
 
-def test_start_up_says_when_the_thresholds_are_another_familys(model):
-    assert "DeepSeek-R1's thresholds" in plan(model("glm-4.7")).note
-    assert plan(SMOLLM3).note == ""
+def test_a_model_with_no_preset_needs_no_warning(model):
+    assert plan(model("glm-4.7")).note == plan(SMOLLM3).note == ""
 
 
 @pytest.mark.parametrize("root", ["/only/on/the/nodes", "s3://bucket"])

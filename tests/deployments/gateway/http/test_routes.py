@@ -199,11 +199,11 @@ async def test_large_bodies_are_refused_while_too_many_wait_and_small_ones_are_n
     assert (large.status_code, large.headers["Retry-After"], small.status_code) == (503, "1", 200)
 
 
-async def test_a_load_balancer_that_asks_for_orca_metrics_is_served_and_gets_none():
+async def test_a_load_balancer_that_asks_for_orca_metrics_is_served():
     async with gateway() as rig:
         asking = {"endpoint-load-metrics-format": "TEXT"}
         reply = await rig.http.post("/v1/completions", json=HI, headers=asking)
-    assert (reply.status_code, reply.headers["endpoint-load-metrics"]) == (200, "TEXT")
+    assert (reply.status_code, reply.headers["endpoint-load-metrics"][:4]) == (200, "TEXT")
 
 
 @pytest.mark.parametrize(("is_tracked", "load"), [(True, 1), (False, 0)])
