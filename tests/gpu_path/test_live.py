@@ -11,7 +11,6 @@ from tests.rehearsal import script
 from tests.rehearsal.models import QWEN3_MOE, R1_7B
 from tests.rehearsal.server import rehearsing, serving, workers_of
 from tests.rehearsal.settings import Rehearsal
-from tests.support.actors import groups_serving
 from tests.support.server import free_port, wait_until
 from tests.support.streams import traffic
 
@@ -105,7 +104,8 @@ class TestTwoDenseGroups:
         def served():
             return [dense.metric("vllm:request_success_total", group=g) for g in groups]
 
-        groups, gains = sorted(groups_serving(dense)), []
+        groups = [labels["group"] for labels, _ in dense.admin.metric("thinkserve_engine_up")]
+        gains = []
         for rank in (0, 1):
             before = served()
             assert [post(rank).status_code for _ in range(3)] == [200] * 3
