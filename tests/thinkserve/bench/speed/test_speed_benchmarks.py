@@ -6,6 +6,7 @@ import pytest
 
 from cluster.vllm_options import from_command_line, parse
 from deployments.defaults import default_options
+from tests.support import forks
 from tests.support.server import wait_until
 from tests.thinkserve.scripted_openai import run_json
 from thinkserve.bench.speed import overhead_output
@@ -61,7 +62,10 @@ def test_replicas_are_timed_at_each_count_and_labelled_simulated(tmp_path, capsy
 
 
 @pytest.mark.slow
-def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(tmp_path, capsys):
+def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv(forks.VARIABLE, "")  # A fork would be outside the session that it measures.
     options = "--servers=thinkserve", "--repeats=1", "--memory-requests=20", f"--output={tmp_path}"
     result = run_json(capsys, "bench", "overhead", *options)
     ours = result["servers"]["thinkserve"]
