@@ -33,6 +33,10 @@ class AdminReply:
     body: dict[str, Any]
 
 
+AnswerKind = Literal["short", "tool_call", "json", "open"]
+"""What a request asks for. `open` is text, code, or several things, which no probe can read."""
+
+
 @dataclass(frozen=True, slots=True)
 class LoopOptions:
     """How the loop runs for one request."""
@@ -47,6 +51,9 @@ class LoopOptions:
     answer_reserve: int = 0
     may_settle: bool = True
     """If not, there are no probes, and only a cutoff closes the thinking."""
+    kind: AnswerKind = "short"
+    reads_past_code: bool = False
+    """Whether code in the thinking is only quoted, so that probes go on after it."""
 
 
 @dataclass(frozen=True, slots=True)

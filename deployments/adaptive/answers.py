@@ -7,6 +7,8 @@ fails to see that two spellings mean the same, the only cost is a later exit.
 import re
 from fractions import Fraction
 
+from deployments.adaptive.reading.literals import read_literal, without_markup
+
 BOX = "\\boxed"
 
 _BRACE = re.compile(r"\\.|[{}]")
@@ -37,6 +39,7 @@ _PLACEHOLDER = re.compile(
     re.IGNORECASE,
 )
 _MAX_WORDS = 2
+_CHOICE = re.compile(r"\(([A-Z])\)(?:\s.*)?|([A-Z])(?:[).:]\s.*|\))")
 
 
 def read_answer(prompt: str, reply: str) -> str:
@@ -71,11 +74,15 @@ def first_box(text: str) -> str:
 
 
 def is_value(answer: str) -> bool:
-    """Whether `answer` is a number, a formula, a choice or a name.
+    """Whether `answer` is a number, a formula, a choice, a name or a program's value.
 
     Asked to box its answer to "write a parser" or "plan my trip", a model still boxes something,
     sometimes with confidence: code, a phrase, or the word "answer". None of those may stop it.
     """
+    if (literal := read_literal(answer)) is not None:
+        return not (isinstance(literal, str) and _PLACEHOLDER.search(literal))
+    if _CHOICE.fullmatch(without_markup(answer)):
+        return True
     bare = _COMMAND.sub(" ", answer)
     return (
         any(character.isalnum() for character in answer.replace("\\text", ""))
@@ -87,7 +94,14 @@ def is_value(answer: str) -> bool:
 
 def same_answer(first: str, second: str) -> bool:
     """Whether two answers differ at most in spelling, as `0.5`, `1/2` and `\\dfrac12` do."""
-    return first == second or _canonical(first) == _canonical(second)
+    if first == second:
+        return True
+    literals = read_literal(first), read_literal(second)
+    if None not in literals:
+        return literals[0] == literals[1]
+    if isinstance(literals[0], str) or isinstance(literals[1], str):  # A box may lose the quotes.
+        return literals[0] == without_markup(second) or literals[1] == without_markup(first)
+    return _canonical(first) == _canonical(second)
 
 
 def _open_box(prompt: str) -> str:
@@ -97,6 +111,8 @@ def _open_box(prompt: str) -> str:
 
 
 def _canonical(answer: str) -> str | Fraction:
+    if choice := _CHOICE.fullmatch(without_markup(answer)):
+        return choice[1] or choice[2]
     text = _FONT.sub(r"\1", _LAYOUT.sub("", answer)).rstrip(".")
     text = text.replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac").replace("{,}", ",")
     number = _FRACTION.sub(r"\1\2/\3\4", text) if _FRACTION.fullmatch(text.lstrip("-")) else text

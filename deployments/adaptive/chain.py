@@ -20,7 +20,10 @@ class Chain:
     markers, all of the output counts as thinking.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Sequence[int], reads_past_code: bool = False
+    ) -> None:
+        self._reads_past_code = reads_past_code
         self._vocabulary = vocabulary
         self._tail = ""
         self._tail_size = _TAIL_CHARACTERS
@@ -85,7 +88,7 @@ class Chain:
         piece = self._vocabulary.piece(token_id)
         tail = self._tail = self._tail[-self._tail_size :] + piece
         is_control = token_id in self._vocabulary.boundaries
-        self.is_over |= is_control or _CODE_FENCE in tail
+        self.is_over |= is_control or (_CODE_FENCE in tail and not self._reads_past_code)
         # Other control tokens, such as `<code>`, may just be mentioned in the thinking.
         leaves = is_control and (token_id == self._vocabulary.eos_id or _CALL_TOKEN.search(piece))
         if leaves or any(map(tail.__contains__, self._endings)):

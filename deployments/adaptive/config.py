@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from cluster.messages import LoopOptions
+from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
 from deployments.adaptive.presets import WINDOWS, Effort, preset_for
+from deployments.adaptive.reading.task import Task
 
 TokenInterval = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Prompt = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -19,6 +20,7 @@ AnswerReserve = Annotated[int, Field(ge=0, le=1_000_000_000)]
 _EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high": "light"}
 """By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
 _NEVER_SETTLES = ("xhigh", "max")
+_ANY_TASK = Task()
 
 
 class AdaptiveSettings(BaseModel):
@@ -44,6 +46,10 @@ class AdaptiveSettings(BaseModel):
     answer_reserve: AnswerReserve = 800
     """Tokens kept for the answer under max_tokens or a deadline, up to half of max_tokens. 0 turns
     those two exits off."""
+    settle_tool_calls: bool = True
+    """Whether a request with tools may exit once its call is settled."""
+    settle_json: bool = True
+    """Whether a request for JSON may exit once its object is settled."""
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
 
@@ -75,7 +81,11 @@ class InvalidOption(ValueError):
 
 
 def resolve(
-    settings: AdaptiveSettings, body: Mapping[str, Any], model: str, has_markers: bool
+    settings: AdaptiveSettings,
+    body: Mapping[str, Any],
+    model: str,
+    has_markers: bool,
+    task: Task = _ANY_TASK,
 ) -> LoopOptions | None:
     """The options for a request with the fields `body`. None if the loop does not run."""
     field, dynasor = body.get("adaptive_compute"), body.get("dynasor")
@@ -90,7 +100,7 @@ def resolve(
     is_explicit = field is not None or dynasor is not None
     if field is False or not (is_explicit or (settings.enabled and has_markers)):
         return None
-    options = options_for(_overridden(settings, asked), model, has_markers)
+    options = options_for(_overridden(settings, asked), model, has_markers, task)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
     if effort := _EFFORT_FOR.get(reasoning_effort):
         usual = options_for(_overridden(settings, {"effort": effort}), model, has_markers)
@@ -104,12 +114,16 @@ def resolve(
     return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 
-def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True) -> LoopOptions:
+def options_for(
+    settings: AdaptiveSettings, model: str, has_markers: bool = True, task: Task = _ANY_TASK
+) -> LoopOptions:
     """Fill in what `settings` leave unset from the model's preset."""
     preset = preset_for(model)
     threshold = settings.threshold
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
+    kind = _kind_to_probe_for(task.kind, settings, has_markers)
+    switches = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}
     return LoopOptions(
         method=settings.method,
         token_interval=settings.token_interval,
@@ -119,7 +133,20 @@ def options_for(settings: AdaptiveSettings, model: str, has_markers: bool = True
         must_close_thinking=preset.must_close_thinking and has_markers,
         ignores_closing_brace=preset.ignores_closing_brace,
         answer_reserve=settings.answer_reserve,
+        may_settle=switches.get(kind, kind == "short"),
+        kind=kind,
+        reads_past_code=task.asks_for_value or kind in switches,
     )
+
+
+def _kind_to_probe_for(
+    kind: AnswerKind, settings: AdaptiveSettings, has_markers: bool
+) -> AnswerKind:
+    """A prompt of the user's own is asked as it is. Only `answer` can read a call or an object."""
+    if settings.prompt:
+        return "short"
+    can_read_whole = settings.method == "answer" and has_markers
+    return kind if kind == "open" or can_read_whole else "short"
 
 
 def _overridden(settings: AdaptiveSettings, asked: Mapping[str, Any]) -> AdaptiveSettings:
@@ -147,6 +174,8 @@ class _RequestField(BaseModel):
     threshold: Threshold | None = None
     window: Window | None = Field(None, validation_alias=AliasChoices("window", "certainty_window"))
     answer_reserve: AnswerReserve | None = None
+    settle_tool_calls: bool | None = None
+    settle_json: bool | None = None
     # Dynasor appends this to an answer that it writes itself. Here the model writes the answer.
     probe_text_end: Prompt | None = Field(None, exclude=True)
 

@@ -112,7 +112,8 @@ class AdaptiveLoop:
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if request.adaptive is not None:
             if not (reason := self._why_no_early_exit(request)):
-                chain = Chain(self._backend.vocabulary, request.core.prompt_token_ids)
+                prompt = request.core.prompt_token_ids
+                chain = Chain(self._backend.vocabulary, prompt, request.adaptive.reads_past_code)
                 if not chain.is_over:
                     chain.extend(request.progress.token_ids if request.progress else ())
                     return think(self._backend, request, chain)

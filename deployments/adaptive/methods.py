@@ -2,16 +2,18 @@
 
 import inspect
 import math
+import operator
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, takewhile
 from statistics import fmean
 from typing import ClassVar
 
 from cluster.messages import LoopOptions, Probe
 from deployments.adaptive.answers import BOX, asks_for_box, read_answer, same_answer
+from deployments.adaptive.reading.structured import may_open_a_call, read_calls, read_json
 
 
 class Method(ABC):
@@ -20,6 +22,9 @@ class Method(ABC):
     default_prompt: ClassVar[str] = "\n**Final Answer**\n\\boxed"
     is_rationed: ClassVar[bool] = True
     """Whether probe tokens are limited to a small share of the output. See `Schedule`."""
+    longest_probe: ClassVar[int] = 20
+    advance: ClassVar[int] = 0
+    """The probe tokens that a request may spend ahead of its ration."""
 
     def __init__(self, options: LoopOptions) -> None:
         self.options = options
@@ -93,8 +98,7 @@ class Answer(Logprob):
         sure = super().confidence(probes) if is_whole_reply else math.exp(sum(own))
         if sure == 0:
             return 0.0
-        repeats = streak(probes[-Agreement.LONGEST_STREAK :])
-        return max(0.0, 1 - (1 - sure) * (self.FACE_VALUE_STREAK / repeats) ** 2)
+        return _after_repeats(sure, streak(probes[-Agreement.LONGEST_STREAK :]))
 
 
 def _logprobs_of_answer(probe: Probe, prompt: str) -> list[float]:
@@ -135,10 +139,44 @@ class Prompting(Method):
         return self.confidence(probes) == 1
 
 
-def streak(probes: Sequence[Probe]) -> int:
+class WholeAnswer(Method):
+    """For tool calls and JSON. The probe closes the thinking, and reads all that the model writes.
+
+    The answer is settled when two probes in a row give it, and its tokens are likely enough.
+    Repeats count as in `Answer`.
+    """
+
+    longest_probe = 256
+    advance = 128
+
+    def is_probe_point(self, before: str, upcoming: str, waited: int) -> bool:
+        return upcoming.strip() == "Wait" or before.endswith("\n\n")
+
+    def is_worth_reading_on(self, reply: str) -> bool:
+        return self.options.kind == "json" or may_open_a_call(reply)
+
+    def read(self, reply: str) -> str:
+        """The answer in a reply that the model has ended."""
+        return read_json(reply) if self.options.kind == "json" else read_calls(reply)
+
+    def confidence(self, probes: Sequence[Probe]) -> float:
+        repeats = streak(probes[-Agreement.LONGEST_STREAK :], operator.eq)
+        if repeats < 2:
+            return 0.0
+        # Punctuation counts here: a comma in the place of a brace means another argument.
+        pairs = zip(probes[-1].tokens, probes[-1].logprobs, strict=True)
+        sure = math.exp(sum(logprob for token, logprob in pairs if not token.isspace()))
+        return _after_repeats(sure, repeats)
+
+
+def _after_repeats(sure: float, repeats: int) -> float:
+    return max(0.0, 1 - (1 - sure) * (Answer.FACE_VALUE_STREAK / repeats) ** 2)
+
+
+def streak(probes: Sequence[Probe], is_same: Callable[[str, str], bool] = same_answer) -> int:
     """How many probes in a row, counting back from the last, gave the same answer."""
     for length, probe in enumerate(reversed(probes)):
-        if not probe.answer or not same_answer(probe.answer, probes[-1].answer):
+        if not probe.answer or not is_same(probe.answer, probes[-1].answer):
             return length
     return len(probes)
 
@@ -149,6 +187,11 @@ METHODS: dict[str, type[Method]] = {
     "agreement": Agreement,
     "prompting": Prompting,
 }
+
+
+def method_for(options: LoopOptions) -> Method:
+    is_whole = options.kind in ("tool_call", "json")
+    return (WholeAnswer if is_whole else load_method(options.method))(options)
 
 
 def load_method(name: str) -> type[Method]:

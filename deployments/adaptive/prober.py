@@ -9,15 +9,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 import msgspec
-from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 
 from cluster.messages import ExitReason, LoopReport
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
-from deployments.adaptive.answers import read_answer
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.diagnosis import Diagnosis
-from deployments.adaptive.methods import Probe, load_method
+from deployments.adaptive.methods import Probe, WholeAnswer, method_for
+from deployments.adaptive.questions import ShortQuestion, WholeQuestion
 from deployments.adaptive.schedule import Schedule
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
@@ -49,9 +48,13 @@ class Prober:
         self._request = request
         self._chain = chain
         assert request.adaptive is not None  # Other requests bypass the loop.
-        self._method = load_method(request.adaptive.method)(request.adaptive)
+        self._method = method_for(request.adaptive)
         self._schedule = Schedule(self._method)
-        self._suffix = backend.vocabulary.encode(self._method.options.prompt)
+        self._question = (
+            WholeQuestion(backend.vocabulary, self._method, chain, request.core.sampling_params)
+            if isinstance(self._method, WholeAnswer)
+            else ShortQuestion(backend.vocabulary, self._method)
+        )
         self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
         self._max_tokens = backend.token_limit(request)
         self._last_sent_report: LoopReport | None = None
@@ -71,7 +74,8 @@ class Prober:
         return (
             self._method.is_probe_point(before, chain.text_at(position), waited)
             and not chain.splits_character(position)
-            and position + len(self._suffix) + schedule.allowance(position) <= self._context_left
+            and len(self._question.suffix(position)) + schedule.allowance(position)
+            <= self._context_left - position
             and position + len(chain.closing(position)) < self._max_tokens
         )
 
@@ -124,18 +128,13 @@ class Prober:
 
     def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:
         """Keep the prompt, LoRA and cache salt, so the prefix cache hits, but sample greedily."""
-        vocabulary = self._backend.vocabulary
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=self._schedule.allowance(position),
-            logprobs=0,
-            stop_token_ids=[i for i in (vocabulary.eos_id, vocabulary.end_id) if i is not None],
-            detokenize=False,
-        )
-        tokens = [*self._chain.token_ids[:position], *self._suffix]
+        params = self._question.params(self._schedule.allowance(position))
+        tokens = [*self._chain.token_ids[:position], *self._question.suffix(position)]
         probe_id = f"{self._request.id}-probe-{self.report.probes}"
         probe = self._request.continued(probe_id, tokens)
         core = msgspec.structs.replace(probe.core, sampling_params=params)
+        if self._question.closes_thinking:
+            core.reasoning_ended = True  # The request's grammar applies from here.
         return replace(probe, core=core, lane=Lane.PROBE, engine=engine, adaptive=None)
 
     async def _read_reply(
@@ -150,19 +149,7 @@ class Prober:
                     raise GenerationFailed(f"finished with {output.finish_reason}", "internal")
                 for row, token_id in enumerate(output.new_token_ids):
                     reply.append((token_id, float(output.new_logprobs.logprobs[row, 0])))
-                    probe = self._parse_reply(position, reply)
-                    is_over = token_id in self._backend.vocabulary.boundaries
-                    if is_over or probe.closed_thinking or self._method.has_seen_enough(probe):
+                    probe, is_complete = self._question.read(position, reply)
+                    if is_complete:
                         return probe
         return probe
-
-    def _parse_reply(self, position: int, reply: list[tuple[int, float]]) -> Probe:
-        vocabulary = self._backend.vocabulary
-        token_ids, logprobs = zip(*reply, strict=True)
-        text = vocabulary.decode([each for each in token_ids if each not in vocabulary.boundaries])
-        said, end, _ = (
-            text.partition(vocabulary.markers.end) if vocabulary.markers else (text, "", "")
-        )
-        answer = read_answer(self._method.options.prompt, said)
-        tokens = tuple(map(vocabulary.piece, token_ids))
-        return Probe(position, len(reply), text, answer, logprobs, bool(end), tokens=tokens)

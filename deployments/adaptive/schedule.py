@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from deployments.adaptive.methods import Method, Probe
 
-MAX_PROBE_TOKENS = 20
+MAX_PROBE_TOKENS = Method.longest_probe
 MIN_PROBE_TOKENS = 6
 
 # A request may spend 3 probe tokens for every 64 tokens of output so far, which keeps probes under
@@ -21,12 +21,13 @@ class Schedule:
 
     def __init__(self, method: Method) -> None:
         self._interval = method.options.token_interval
+        self._longest = method.longest_probe
         self._budget_per_token = (
             Fraction(_BUDGET_TOKENS, min(self._interval, _BUDGET_INTERVAL))
             if method.is_rationed
-            else Fraction(MAX_PROBE_TOKENS)
+            else Fraction(self._longest)
         )
-        self._spent = 0
+        self._spent = -method.advance
         self._misses = 0
         self.probes: list[Probe] = []
         self.last_at = 0
@@ -34,7 +35,7 @@ class Schedule:
 
     def allowance(self, position: int) -> int:
         """The most tokens that a probe at `position` may generate."""
-        return min(MAX_PROBE_TOKENS, math.floor(position * self._budget_per_token) - self._spent)
+        return min(self._longest, math.floor(position * self._budget_per_token) - self._spent)
 
     def record(self, probe: Probe) -> None:
         self.probes.append(probe)
@@ -46,7 +47,7 @@ class Schedule:
         back_off = min(2 ** max(0, self._misses - 1), _MAX_BACK_OFF)
         # After a miss, wait until the budget allows a longer probe: the answer may not have fitted.
         wanted = probe.cost if probe.answer else 2 * probe.cost
-        needed = min(MAX_PROBE_TOKENS, max(MIN_PROBE_TOKENS, wanted))
+        needed = min(self._longest, max(MIN_PROBE_TOKENS, wanted))
         self.due_at = max(probe.position + back_off * self._interval, self._affordable_at(needed))
 
     def _affordable_at(self, tokens: int) -> int:

@@ -51,6 +51,8 @@ class Reply:
     prompt_token_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     """Both lists of ids are filled only if the request sets `return_token_ids`."""
+    calls: list[dict[str, str]] = field(default_factory=list)
+    """The `name` and the `arguments` of each tool call."""
 
     @property
     def probe_tokens(self) -> int:
@@ -115,6 +117,11 @@ def add_chunk(reply: Reply, chunk: Mapping[str, Any], listener: Listener | None)
         thinking, content = (choice["delta"].get(part) or "" for part in ("reasoning", "content"))
         reply.thinking += thinking
         reply.content += content
+        for piece in choice["delta"].get("tool_calls") or ():
+            if piece["index"] >= len(reply.calls):
+                reply.calls.append({"name": "", "arguments": ""})
+            for part, text in (piece.get("function") or {}).items():
+                reply.calls[piece["index"]][part] += text or ""
         reply.token_ids += choice.get("token_ids") or []
         reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         reply.report = choice.get("adaptive_compute") or reply.report

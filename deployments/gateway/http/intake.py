@@ -22,6 +22,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMError, VLLMValidationError
 
+from deployments.adaptive.reading.task import task_of
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body import fields, off_loop
 from deployments.gateway.http.body.validator import RequestValidator
@@ -82,6 +83,7 @@ class _Handler:
             parsed, claim.option_size = fields.parse(body, self._fields, self._limits)
             if isinstance(parsed, dict):
                 claim.extra_fields = {k: v for k, v in parsed.items() if k not in self._fields}
+                claim.task = task_of(parsed)
                 if self._is_invocations:
                     _check_invocation(parsed)
             return self._validator.validate(parsed)

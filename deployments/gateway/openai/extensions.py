@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 
 from cluster.messages import AdaptiveOutcome, LoopOptions
 from deployments.adaptive.config import InvalidOption
+from deployments.adaptive.reading.task import Task
 from deployments.gateway.openai import anthropic
 from deployments.gateway.openai.admission import current_claim
 from deployments.gateway.openai.request_context import RequestContext
@@ -25,9 +26,8 @@ _LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 class Extensions:
-    def __init__(
-        self, resolve: Callable[[Mapping[str, Any]], LoopOptions | None], usage: UsageReporter
-    ) -> None:
+    def __init__(self, resolve: Callable[..., LoopOptions | None], usage: UsageReporter) -> None:
+        """`resolve` takes a request's fields, and its `task` by name."""
         self._resolve = resolve
         self._usage = usage
 
@@ -49,7 +49,8 @@ class Extensions:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
             fields = request.model_extra or claim.extra_fields
-            context = self._context_for({**fields, "reasoning_effort": _effort_of(request)})
+            fields = {**fields, "reasoning_effort": _effort_of(request)}
+            context = self._context_for(fields, claim.task)
             context.keeps_chunks = _needs_single_tokens(request)
             is_needed = context.options or context.deadline or context.keeps_chunks
             # A beam search asks for one token at a time.
@@ -63,9 +64,10 @@ class Extensions:
 
         return handle
 
-    def _context_for(self, fields: Mapping[str, Any]) -> RequestContext:
+    def _context_for(self, fields: Mapping[str, Any], task: Task) -> RequestContext:
         try:
-            return RequestContext(self._resolve(fields), _deadline(fields.get("deadline_ms")))
+            options = self._resolve(fields, task=task)
+            return RequestContext(options, _deadline(fields.get("deadline_ms")))
         except InvalidOption as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
 

@@ -1,20 +1,33 @@
-"""Grading answers with math-verify. Call from the main thread: its timeouts use signals."""
+"""Grading answers. Call from the main thread, as math-verify's timeouts use signals."""
 
+import json
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
-from deployments.adaptive.answers import BOX, first_box
+from cluster.messages import AnswerKind
+from deployments.adaptive.answers import BOX, first_box, same_answer
+from deployments.adaptive.reading.final import NO_CALL, answer_of
+from deployments.adaptive.reading.structured import read_json, spell_calls
+from thinkserve.bench.common.call_grading import is_accepted
+from thinkserve.client.openai_api import Reply
+
+Grader = Literal["math", "value", "call"]
+"""By math-verify; as a choice or a program's value; or against a list of accepted tool calls."""
 
 # Longer text is the tail of a run that was cut off, not an answer, and is slow to parse.
 _MAX_ANSWER_CHARACTERS = 200
 
 
 @cache
-def is_correct(answer: str, gold: str) -> bool:
-    """Whether `answer` equals `gold`. Both are bare LaTeX or numbers, with no box around them."""
+def is_correct(answer: str, gold: str, grader: Grader = "math") -> bool:
+    """Whether `answer` equals `gold`. Neither has a box around it."""
     answer, gold = answer.strip(), gold.strip()
     if not answer:
         return False
+    if grader == "call":
+        return is_accepted(answer, gold)
+    if grader == "value":
+        return same_answer(answer, gold)
     if answer == gold:
         return True
     if len(answer) > _MAX_ANSWER_CHARACTERS:
@@ -33,6 +46,18 @@ def final_answer(content: str) -> str:
     if boxed := first_box(box + rest):
         return boxed
     return next((found for found in _parse(content) if isinstance(found, str)), "")
+
+
+def answer_in(reply: Reply, kind: AnswerKind, grader: Grader | None) -> str:
+    """The answer that `reply` gives, or empty. `grader` is None if there is no gold answer."""
+    if kind == "tool_call":
+        if reply.finish_reason == "length":
+            return ""
+        calls = ((c["name"], json.loads(read_json(c["arguments"]) or "{}")) for c in reply.calls)
+        return spell_calls(calls) or (NO_CALL if reply.content.strip() else "")
+    if kind != "json" and grader == "math":
+        return final_answer(reply.content)
+    return answer_of("short" if kind == "open" and grader else kind, reply.content)
 
 
 @cache

@@ -31,6 +31,14 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         yield number, record
 
 
+def read_json(path: Path) -> Any:
+    """The one JSON value that fills the file. None if it is not that."""
+    try:
+        return json.loads(_read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
+    except json.JSONDecodeError:
+        return None
+
+
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()

@@ -10,6 +10,7 @@ from typing import Any
 from thinkserve.bench.common.problems import Problem, load_problems
 from thinkserve.client.openai_api import Model
 from thinkserve.client.openai_client import add_server_arguments
+from thinkserve.errors import UserError
 from thinkserve.flag_types import count, flag_adder, non_negative, positive
 from thinkserve.reporting import add_output_arguments
 
@@ -19,9 +20,13 @@ _SAMPLING = ("max_tokens", "temperature", "top_p")
 
 def add_workload_arguments(parser: argparse.ArgumentParser, benchmark: str) -> None:
     add = flag_adder(parser)
-    add("problems", "A JSON Lines file, or the name or folder of a Hugging Face data set.")
+    add(
+        "problems",
+        "A file of questions or chat requests, or a Hugging Face data set's name or folder.",
+    )
     add("--split", "Which split of the data set to use.", default="test")
     add("--subset", "Which subset to use, if there are several: openai/gsm8k has `main`.")
+    add("--skip", "Leave out the first N problems, such as those that you tuned on.", count)
     add("--limit", "Use only the first N problems.", count)
     add("--max-tokens", "The most tokens in a reply.", count, unset="up to the context length")
     add("--temperature", "The sampling temperature.", non_negative, 0.6)
@@ -54,7 +59,10 @@ class Sample:
 class Workload:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        self.problems = load_problems(args.problems, args.split, args.subset)[: args.limit]
+        problems, skip = load_problems(args.problems, args.split, args.subset), _skip(args)
+        self.problems = problems[skip:][: args.limit]
+        if not self.problems:
+            raise UserError(f"--skip {skip} leaves none of the {len(problems)} problems")
         self.is_graded = self.problems[0].gold is not None
         self.name = "/".join(Path(args.problems).parts[-2:])
 
@@ -66,20 +74,32 @@ class Workload:
     def request(self, sample: Sample) -> dict[str, Any]:
         """The body of the chat request for `sample`."""
         args, text = self._args, sample.problem.text
+        sampling = {"seed": sample.seed, **self._values(_SAMPLING)}
+        if own := sample.problem.request:
+            # A logged request keeps its own sampling, but not a limit above --max-tokens.
+            limits = (args.max_tokens, own.get("max_tokens"), own.get("max_completion_tokens"))
+            limit = min(filter(None, limits), default=None)
+            kept = {key: value for key, value in own.items() if key != "max_completion_tokens"}
+            return sampling | kept | {"max_tokens": limit, "seed": sample.seed}
         if self.is_graded and args.instruction:
             text += f"\n\n{args.instruction}"
         system = [{"role": "system", "content": args.system}] if args.system else []
         messages = [*system, {"role": "user", "content": text}]
-        return {"messages": messages, "seed": sample.seed, **self._values(_SAMPLING)}
+        return {"messages": messages, **sampling}
 
     def options(self, model: Model, *own: str) -> dict[str, Any]:
         """The options that must match for a run to be resumed. `own` adds a benchmark's flags."""
-        content = repr([(problem.text, problem.gold) for problem in self.problems])
+        content = repr([(each.request or each.text, each.gold) for each in self.problems])
         return {
             "model": model.name,
+            "skip": _skip(self._args),
             **self._values(("limit", *_SAMPLING, "seed", "system", "instruction", *own)),
             "problems": f"sha256:{hashlib.sha256(content.encode()).hexdigest()[:16]}",
         }
 
     def _values(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self._args, name) for name in names}
+
+
+def _skip(args: argparse.Namespace) -> int | None:
+    return getattr(args, "skip", None)  # A program may have built `args` without the flag.

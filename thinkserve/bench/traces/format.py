@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from cluster.messages import AnswerKind
+from thinkserve.bench.common.grading import Grader
 from thinkserve.bench.common.jsonl import read_jsonl
 from thinkserve.errors import UserError
 
@@ -58,9 +60,11 @@ class Trace(_Record):
     seed: int | None = None
     dataset: str = ""
     model: str
-    gold: str
+    kind: AnswerKind = "short"
+    grader: Grader = "math"
+    gold: str | None = None
     final_answer: str
-    correct: bool
+    correct: bool = False
     tokens: PositiveInt
     answer_tokens: NonNegativeInt
     """How many of `tokens` follow the thinking."""

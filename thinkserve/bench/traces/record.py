@@ -6,14 +6,15 @@ budget would close it. Writes traces.jsonl. Run the same command again to resume
 
 import argparse
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from deployments.adaptive.config import AdaptiveSettings, options_for
-from deployments.adaptive.methods import METHODS, load_method
-from thinkserve.bench.common.grading import final_answer, is_correct
+from deployments.adaptive.methods import METHODS, method_for
+from deployments.adaptive.reading.task import task_of
 from thinkserve.bench.common.journal import Journal
 from thinkserve.bench.common.publishing import Result, publish
 from thinkserve.bench.common.running import for_each, progress_bar
@@ -26,11 +27,12 @@ from thinkserve.bench.common.workload import (
 from thinkserve.bench.traces.format import Trace
 from thinkserve.bench.traces.recorder import Recorder
 from thinkserve.bench.traces.settings import settings_from_flags
-from thinkserve.client.openai_client import connect
+from thinkserve.client.openai_client import Client, connect
 from thinkserve.errors import UserError
 from thinkserve.flag_types import count, flag_adder
 
 _SETTINGS = ("method", "token_interval", "prompt")
+_GRAMMAR_FIELDS = ("response_format", "structured_outputs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,8 +57,6 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--end-marker cannot be empty")
     settings = settings_from_flags({name: getattr(args, name) for name in _SETTINGS})
     workload = Workload(args)
-    if not workload.is_graded:
-        raise UserError(f"{args.problems} has no answers, which a trace needs")
     publish(args, asyncio.run(_record(args, workload, settings)), _as_text, _draw)
     return 0
 
@@ -67,10 +67,7 @@ async def _record(
     samples = workload.samples(args.samples * len(workload.problems))
     path = args.output / "traces.jsonl"
     async with connect(args) as client:
-        method = load_method(settings.method)(options_for(settings, client.model.source))
-        recorder = Recorder(
-            client, method, args.end_marker, 0 if args.no_cuts else args.cut_interval
-        )
+        recorder = partial(_recorder_for, client, args, settings)
         own = ("samples", *_SETTINGS, "cut_interval", "no_cuts", "end_marker")
         with Journal(args.output, "record", workload.options(client.model, *own)) as journal:
             try:
@@ -87,22 +84,40 @@ async def _record(
     }
 
 
+def _recorder_for(
+    client: Client, args: argparse.Namespace, settings: AdaptiveSettings, request: dict[str, Any]
+) -> Recorder:
+    if settings.method in ("logprob", "agreement"):
+        # For a short answer these send the same probes as `answer`, which also reads the others.
+        settings = settings.model_copy(update={"method": "answer"})
+    method = method_for(options_for(settings, client.model.source, task=task_of(request)))
+    grammar = {name: request[name] for name in _GRAMMAR_FIELDS if request.get(name)}
+    cut_interval = 0 if args.no_cuts else args.cut_interval
+    return Recorder(client, method, args.end_marker, cut_interval, grammar)
+
+
 async def _record_missing(
-    journal: Journal, recorder: Recorder, workload: Workload, samples: list[Sample], at_once: int
+    journal: Journal,
+    recorder_for: Callable[[dict[str, Any]], Recorder],
+    workload: Workload,
+    samples: list[Sample],
+    at_once: int,
 ) -> None:
     async def record(sample: Sample) -> None:
         fields = {"adaptive_compute": False, "return_token_ids": True}
-        reply = await recorder.client.chat(workload.request(sample) | fields, bar.listen)
-        answer, gold = final_answer(reply.content), sample.problem.gold or ""
+        problem, request = sample.problem, workload.request(sample)
+        recorder = recorder_for(request)
+        reply = await recorder.client.chat(request | fields, bar.listen)
         trace = Trace(
-            id=f"{workload.name}/{sample.problem.id}",
+            id=f"{workload.name}/{problem.id}",
             seed=sample.seed,
             dataset=workload.name,
             model=recorder.client.model.source,
-            problem=sample.problem.text,
-            gold=gold,
-            final_answer=answer,
-            correct=is_correct(answer, gold),
+            problem=problem.text,
+            grader=problem.grader,
+            gold=problem.gold,
+            final_answer=problem.answer_in(reply),
+            correct=problem.is_solved_by(reply),
             **await recorder.examine(reply),
         )
         journal.add(trace.model_dump(exclude_none=True))

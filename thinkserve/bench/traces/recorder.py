@@ -1,12 +1,12 @@
 """Making one trace: the probes and cuts of a full run, sent from the client side."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 from deployments.adaptive.answers import BOX, first_box, read_answer
-from deployments.adaptive.methods import Method, Probe, Prompting
+from deployments.adaptive.methods import Method, Probe, Prompting, WholeAnswer
 from deployments.adaptive.schedule import Schedule
 from thinkserve.bench.traces.format import RecordedProbe
 from thinkserve.client.openai_api import Reply
@@ -14,6 +14,7 @@ from thinkserve.client.openai_client import Client
 
 _CUT_CUE = "\n\n**Final Answer**\n\\boxed"
 _CUT_TOKENS = 32
+_OPENING_TOKENS = 3
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -24,6 +25,8 @@ class Recorder:
     end_marker: str
     cut_interval: int
     """Tokens between cuts (see `Trace.cuts`), or 0 for no cuts."""
+    grammar: Mapping[str, Any] = field(default_factory=dict)
+    """The request's fields that constrain its answer. They apply to a probe for JSON too."""
 
     async def examine(self, run: Reply) -> dict[str, Any]:
         """The fields of a trace that come from `run`, which must have its token ids."""
@@ -33,15 +36,15 @@ class Recorder:
             "tokens": len(pieces),
             "answer_tokens": len(pieces) - len(thinking),
             "truncated": run.finish_reason == "length",
-            "probes": await self._probes(run, thinking),
-            "cuts": await self._cuts(run, len(thinking)),
+            "kind": (kind := self.method.options.kind),
+            "probes": [] if kind == "open" else await self._probes(run, thinking),
+            "cuts": await self._cuts(run, len(thinking)) if kind == "short" else [],
             "prompt": self.method.options.prompt,
             "text": await self.client.decode(run.token_ids),
         }
 
     async def _probes(self, run: Reply, thinking: Sequence[str]) -> list[RecordedProbe]:
         """Probe at every position where the server's loop would, if it never exited early."""
-        suffix = await self.client.encode(self.method.options.prompt)
         schedule = Schedule(self.method)
         recorded = []
         for position, upcoming in enumerate(thinking):
@@ -50,6 +53,9 @@ class Recorder:
             before = "".join(thinking[max(0, position - 4) : position])
             if not self.method.is_probe_point(before, upcoming, position - schedule.last_at):
                 continue
+            if not self.method.options.reads_past_code and "```" in "".join(thinking[:position]):
+                break
+            suffix = await self.client.encode(self._suffix_after(before))
             prompt = [*run.prompt_token_ids, *run.token_ids[:position], *suffix]
             allowance = schedule.allowance(position)
             if self._fits(prompt, allowance) and not await self._splits_character(run, position):
@@ -58,10 +64,17 @@ class Recorder:
                 recorded.append(self._as_recorded(probe, tokens))
         return recorded
 
+    def _suffix_after(self, before: str) -> str:
+        if isinstance(self.method, WholeAnswer):
+            return self.end_marker if before.endswith("\n") else f"\n{self.end_marker}"
+        return self.method.options.prompt
+
     async def _ask(
         self, prompt: list[int], position: int, allowance: int
     ) -> tuple[Probe, list[str]]:
         """The probe and its tokens, up to where the live loop would have ended it."""
+        if isinstance(self.method, WholeAnswer):
+            return await self._ask_whole(self.method, prompt, position, allowance)
         choice = await self._continue(prompt, allowance, logprobs=0, return_token_ids=True)
         token_ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         without_eos = token_ids[:-1] if choice["finish_reason"] == "stop" else token_ids
@@ -74,6 +87,23 @@ class Recorder:
             if probe.closed_thinking or self.method.has_seen_enough(probe):
                 break
         return probe, await self.client.pieces(token_ids[: probe.cost])
+
+    async def _ask_whole(
+        self, method: WholeAnswer, prompt: list[int], position: int, allowance: int
+    ) -> tuple[Probe, list[str]]:
+        fields = {"logprobs": 0, "return_token_ids": True, **self.grammar}
+        # The opening comes first, so that prose is not generated to the end of the allowance.
+        for limit in (min(_OPENING_TOKENS, allowance), allowance):
+            choice = await self._continue(prompt, limit, **fields)
+            tokens = await self.client.pieces(choice["token_ids"])
+            logprobs = tuple(choice["logprobs"]["token_logprobs"])
+            for cost, opening in enumerate(accumulate(tokens), start=1):
+                if not method.is_worth_reading_on(opening):
+                    return Probe(position, cost, opening, "", logprobs[:cost]), tokens[:cost]
+        has_ended = choice["finish_reason"] == "stop"
+        text = await self.client.decode(choice["token_ids"][: -1 if has_ended else None])
+        answer = method.read(text) if has_ended else ""
+        return Probe(position, len(tokens), text, answer, logprobs, has_ended), tokens
 
     def _as_recorded(self, probe: Probe, tokens: list[str]) -> RecordedProbe:
         if isinstance(self.method, Prompting):

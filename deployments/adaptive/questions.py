@@ -1,0 +1,89 @@
+"""What a probe asks the model, and how its reply is read."""
+
+from collections.abc import Sequence
+
+from vllm.sampling_params import SamplingParams
+
+from cluster.messages import Probe
+from deployments.adaptive.answers import read_answer
+from deployments.adaptive.chain import Chain
+from deployments.adaptive.methods import Method, WholeAnswer
+from deployments.adaptive.vocabulary import Vocabulary
+
+Reply = Sequence[tuple[int, float]]
+"""Token ids, each with its logprob."""
+
+_OPENING_TOKENS = 8
+
+
+class ShortQuestion:
+    """Appends the method's prompt to the thinking, and reads a few tokens."""
+
+    closes_thinking = False
+
+    def __init__(self, vocabulary: Vocabulary, method: Method) -> None:
+        self._vocabulary, self._method = vocabulary, method
+        self._prompt = vocabulary.encode(method.options.prompt)
+
+    def suffix(self, position: int) -> list[int]:
+        return self._prompt
+
+    def params(self, max_tokens: int) -> SamplingParams:
+        return _greedy(max_tokens, [self._vocabulary.eos_id, self._vocabulary.end_id])
+
+    def read(self, position: int, reply: Reply) -> tuple[Probe, bool]:
+        """The probe so far, and whether it is complete."""
+        vocabulary = self._vocabulary
+        token_ids, logprobs = zip(*reply, strict=True)
+        text = vocabulary.decode([each for each in token_ids if each not in vocabulary.boundaries])
+        said, end, _ = (
+            text.partition(vocabulary.markers.end) if vocabulary.markers else (text, "", "")
+        )
+        answer = read_answer(self._method.options.prompt, said)
+        tokens = tuple(map(vocabulary.piece, token_ids))
+        probe = Probe(position, len(reply), text, answer, logprobs, bool(end), tokens=tokens)
+        is_over = token_ids[-1] in vocabulary.boundaries or probe.closed_thinking
+        return probe, is_over or self._method.has_seen_enough(probe)
+
+
+class WholeQuestion:
+    """Closes the thinking as an exit would, and reads the answer under the request's own grammar.
+
+    Nothing else is appended, so the model is as free to make no call as it would be after an exit.
+    """
+
+    closes_thinking = True
+
+    def __init__(
+        self, vocabulary: Vocabulary, method: WholeAnswer, chain: Chain, main: SamplingParams
+    ) -> None:
+        self._vocabulary, self._method = vocabulary, method
+        self._grammar = main.structured_outputs
+        self._endings = [vocabulary.eos_id, *main.stop_token_ids]
+        self.suffix = chain.closing
+
+    def params(self, max_tokens: int) -> SamplingParams:
+        params = _greedy(max_tokens, self._endings)
+        params.structured_outputs = self._grammar
+        return params
+
+    def read(self, position: int, reply: Reply) -> tuple[Probe, bool]:
+        vocabulary = self._vocabulary
+        if reply[-1][0] not in self._endings:
+            opening = "".join(vocabulary.piece(token_id) for token_id, _ in reply[:_OPENING_TOKENS])
+            return Probe(position, len(reply)), not self._method.is_worth_reading_on(opening)
+        token_ids, logprobs = zip(*reply, strict=True)
+        text, tokens = vocabulary.decode(token_ids[:-1]), tuple(map(vocabulary.piece, token_ids))
+        answer = self._method.read(text)
+        return Probe(position, len(reply), text, answer, logprobs, True, tokens=tokens), True
+
+
+def _greedy(max_tokens: int, endings: Sequence[int | None]) -> SamplingParams:
+    stop_token_ids = [each for each in endings if each is not None]
+    return SamplingParams(
+        temperature=0,
+        max_tokens=max_tokens,
+        logprobs=0,
+        stop_token_ids=stop_token_ids,
+        detokenize=False,
+    )

@@ -1,0 +1,34 @@
+"""The answer that a finished reply gives, in the form in which a probe's answer is compared."""
+
+import re
+
+from cluster.messages import AnswerKind
+from deployments.adaptive.answers import BOX, first_box, is_value, same_answer
+from deployments.adaptive.reading.structured import read_calls, read_json
+
+NO_CALL = "[]"
+"""The answer of a reply that could have called a tool, and did not."""
+
+_STATED = re.compile(r"\banswer(?:\*\*)?(?: is:?|:)(?:\*\*)?\s*([^\n]{1,80})\s*$", re.IGNORECASE)
+_LONGEST_BARE_ANSWER = 80
+
+
+def answer_of(kind: AnswerKind, content: str) -> str:
+    """`content` is the text after the thinking. Empty if it gives no answer of this kind."""
+    if kind == "tool_call":
+        return read_calls(content) or (NO_CALL if content.strip() else "")
+    if kind == "json":
+        return read_json(content)
+    if kind == "open":
+        return ""
+    _, box, rest = content.rpartition(BOX)
+    if boxed := first_box(box + rest):
+        return boxed
+    stated = _STATED.search(content[-2 * _LONGEST_BARE_ANSWER :])
+    bare = (stated[1] if stated else content).strip().rstrip(".").strip("*`$ ")
+    return bare if len(bare) <= _LONGEST_BARE_ANSWER and is_value(bare) else ""
+
+
+def is_unchanged(kind: AnswerKind, early: str, final: str) -> bool:
+    """Short answers are compared by value. Calls and JSON have one spelling already."""
+    return same_answer(early, final) if kind == "short" else early == final
