@@ -38,6 +38,33 @@ AnswerKind = Literal["short", "tool_call", "json", "open"]
 
 
 @dataclass(frozen=True, slots=True)
+class AuditPlan:
+    """Marks a request that is probed as usual, but thinks in full."""
+
+    rule: str
+    """A hash of the model and of the settings that decide what a probe finds."""
+    threshold: float | None
+    """The threshold that other requests of its kind exit at. None if they do not."""
+    is_shadow: bool = False
+    """Whether the cutoffs are off too, so that the reply is as with no loop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    """What exits would have done to one audited request. It holds counts, and no text."""
+
+    plan: AuditPlan
+    kind: AnswerKind
+    tokens: int
+    """Those of the full run, without its probes."""
+    spent: tuple[int, ...]
+    """The tokens that it would have taken at each of the audit's thresholds, with probes."""
+    exits: tuple[bool, ...]
+    changed: tuple[bool, ...] | None
+    """Whether its answer would have changed at each. None if it has no answer to compare."""
+
+
+@dataclass(frozen=True, slots=True)
 class LoopOptions:
     """How the loop runs for one request."""
 
@@ -54,6 +81,9 @@ class LoopOptions:
     kind: AnswerKind = "short"
     reads_past_code: bool = False
     """Whether code in the thinking is only quoted, so that probes go on after it."""
+    probe_timeout_s: float | None = None
+    """Unset: the value that the replica started with."""
+    audit: AuditPlan | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +124,8 @@ class LoopReport:
     """With the earlier reports, this lets another replica take the loop over."""
     reason: ExitReason | None = None
     """Why the thinking was closed, after an early exit."""
+    audit: Audit | None = None
+    """In the last report of an audited request."""
 
     def as_json(self) -> dict[str, Any]:
         return {

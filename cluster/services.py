@@ -7,7 +7,7 @@ checks the arguments and the reply. AdaptiveCompute's service is `stream.TokenSo
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Container
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 UsageEntry: TypeAlias = "IterationStats | AdaptiveOutcome | Rejection | Failover"
 
-SCHEDULER = "scheduler"
-"""The name of a live resource, as in `/admin/scheduler`."""
+SCHEDULER, ADAPTIVE = "scheduler", "adaptive-compute"
+"""The names of the live resources, as in `/admin/scheduler`."""
 
 
 class EngineService(Protocol):
@@ -93,6 +93,9 @@ class ControllerService(Protocol):
 
     async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
         """The scheduler settings that a new Engine must apply before it takes traffic."""
+
+    async def admit(self, resource: str, member: Member, status: Any) -> Any:
+        """As `join`, for a new replica of another resource, whose fan-out gives the types."""
 
     async def read(self, resource: str = SCHEDULER) -> AdminReply: ...
 

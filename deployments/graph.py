@@ -1,5 +1,6 @@
 """The four deployments: their resources, their scaling, and who is bound to whom."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import SecretStr
@@ -9,9 +10,11 @@ from ray.serve.config import GangSchedulingConfig
 
 from cluster import autoscaling
 from cluster.config import CONTROLLER, ENGINE, GATEWAY, ClusterSettings, EngineSpec
-from cluster.control.controller import Controller
+from cluster.control.controller import Controller, Resource
 from cluster.engine.deployment import Engine
+from cluster.services import ADAPTIVE
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
+from deployments.adaptive.live.fanout import LoopFanout
 from deployments.gateway.deployment import Gateway
 from deployments.plan import Plan
 
@@ -37,13 +40,14 @@ def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
         "logging_config": {"enable_access_log": False},
     }
 
+    loop_fanout = partial(LoopFanout, settings.adaptive_compute, spec.config_hash)
     controller = serve.deployment(
         Controller,
         name=CONTROLLER,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_ADMIN_CALLS,
         **shared,
-    ).bind(spec)
+    ).bind(spec, Resource(ADAPTIVE, GATEWAY, loop_fanout))
 
     engines = serve.deployment(
         Engine,

@@ -126,7 +126,9 @@ def _typed(value: Any) -> Any:
 
 
 def _is_switch(name: str) -> bool:
-    return any(key == name and field.annotation is bool for key, field in declared_fields())
+    return any(
+        key == name and field.annotation in (bool, bool | None) for key, field in declared_fields()
+    )
 
 
 def _explain(error: Any) -> str:

@@ -14,6 +14,7 @@ _COMMANDS = {
     "chat": ("chat", "Chat with a server, and see where its thinking ends."),
     "check": ("check", "Test a running server from outside."),
     "scheduler": ("scheduler", "Read, change or reset every engine's scheduler."),
+    "adaptive": ("adaptive", "Read the audit of early exits, or change the loop's settings."),
 }
 _BENCHMARKS = {
     "record": ("traces.record", "Record traces of full runs, with probes, from a server."),

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,7 +16,7 @@ from cluster.messages import OPERATOR, AdminReply, Versioned
 from cluster.replica import keep_log_file_open
 from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
-from cluster.transport.fleet import Member
+from cluster.transport.fleet import Fleet, Member
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
 
 logger = logging.getLogger("ray.serve")
@@ -23,12 +24,25 @@ logger = logging.getLogger("ray.serve")
 _CAPACITY_PERIOD_S = 30
 
 
+@dataclass(frozen=True)
+class Resource:
+    """A live resource that a package above this one defines."""
+
+    name: str
+    deployment: str
+    """The deployment whose replicas apply it."""
+    fanout: Callable[[Fleet[Any], float], ResourceFanout[Any, Any, Any]]
+    """Takes those replicas, and how long to wait for one."""
+
+
 class Controller:
-    async def __init__(self, spec: EngineSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: EngineSpec, *others: Resource) -> None:  # type: ignore[misc]
         keep_log_file_open()
         engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
         self._resources: dict[str, ResourceFanout[Any, Any, Any]] = {SCHEDULER: self._scheduler}
+        for each in others:
+            self._resources[each.name] = each.fanout(discovery.follow(each.deployment), timeout_s)
 
         fanouts = self._resources.values()
         await asyncio.gather(*(fanout.recover() for fanout in fanouts))
@@ -37,6 +51,9 @@ class Controller:
 
     async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
         return self._scheduler.join(member, status)
+
+    async def admit(self, resource: str, member: Member, status: Any) -> Any:
+        return await self._resources[resource].admit(member, status)
 
     async def read(self, resource: str = SCHEDULER) -> AdminReply:
         return await self._resources[resource].read()

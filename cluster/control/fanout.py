@@ -59,6 +59,14 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         if self.desired is not None:
             self.desired.adopt_if_newer(self.applied_in(status))
 
+    def after_asking(self) -> None:
+        """Called when every replica has been asked, and has answered or run out of time."""
+        return
+
+    async def admit(self, member: Member, status: Status) -> Any:
+        """Override this to tell a new replica what it must apply before it takes traffic."""
+        raise NotImplementedError
+
     def extra_reply_fields(self) -> dict[str, Any]:
         return {}
 
@@ -115,6 +123,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
     async def _ask_all(self, ask: Callable[[Peer[Service]], Awaitable[Status]]) -> None:
         linked = self._fleet.linked.values()
         await asyncio.gather(*(self._ask(member, ask(peer)) for member, peer in linked))
+        self.after_asking()
 
     async def _ask(self, member: Member, answer: Awaitable[Status]) -> None:
         try:

@@ -46,7 +46,7 @@ class EnginePool:
         self, fleet: Fleet[EngineService], config_hash: str = "", wait_s: float = 0
     ) -> None:
         self.fleet = fleet
-        self._config_hash = config_hash
+        self.config_hash = config_hash
         self._wait_s = wait_s
         self._id = uuid.uuid4().hex
         self._sent = Load()
@@ -184,7 +184,7 @@ class EnginePool:
     async def _wait_for_a_place(self, stream: _Stream, request: GenerationRequest) -> None:
         def is_over() -> bool:
             hashes = {member.config_hash for member in self.fleet.listed.values()}
-            was_redeployed = bool(hashes) and self._config_hash not in hashes
+            was_redeployed = bool(hashes) and self.config_hash not in hashes
             return was_redeployed or self._has_place_for(stream, request)
 
         if request.lane is not Lane.PROBE:
@@ -211,7 +211,7 @@ class EnginePool:
         return linked is not None and linked[0].group in self._links_by_group
 
     def _refresh(self) -> None:
-        linked = (m for m, _ in self.fleet.linked.values() if m.config_hash == self._config_hash)
+        linked = (m for m, _ in self.fleet.linked.values() if m.config_hash == self.config_hash)
         self._links_by_group = {}
         for member in (whole := in_whole_groups(linked)):
             peer = self.fleet.linked[member.id][1]

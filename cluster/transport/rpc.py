@@ -45,8 +45,13 @@ class Endpoint(Generic[Service]):
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._others: list[object] = []
         self._links: set[Link] = set()
         self._notice: LoadByPool | Crash | None = None
+
+    def also_serve(self, service: object) -> None:
+        """Offer a second Protocol at the same address. The two share no method's name."""
+        self._others.append(service)
 
     async def start(self, host: str) -> None:
         self._server, self.address = await listen(host, self._serve)
@@ -87,7 +92,8 @@ class Endpoint(Generic[Service]):
         self, link: Link, kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]
     ) -> None:
         try:
-            reply = getattr(self._service, method)(*args)
+            others = (each for each in self._others if hasattr(each, method))
+            reply = getattr(next(others, self._service), method)(*args)
             if kind == _Kind.CALL:
                 link.send((_Kind.END, call_id, await reply))
                 return

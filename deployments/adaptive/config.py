@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
@@ -20,7 +29,10 @@ AnswerReserve = Annotated[int, Field(ge=0, le=1_000_000_000)]
 _EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high": "light"}
 """By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
 _NEVER_SETTLES = ("xhigh", "max")
+_SWITCHES = ("settle_tool_calls", "settle_json")
 _ANY_TASK = Task()
+
+USUAL_AUDIT_SHARE = 0.05
 
 
 class AdaptiveSettings(BaseModel):
@@ -46,12 +58,24 @@ class AdaptiveSettings(BaseModel):
     answer_reserve: AnswerReserve = 800
     """Tokens kept for the answer under max_tokens or a deadline, up to half of max_tokens. 0 turns
     those two exits off."""
-    settle_tool_calls: bool = True
-    """Whether a request with tools may exit once its call is settled."""
-    settle_json: bool = True
-    """Whether a request for JSON may exit once its object is settled."""
+    settle_tool_calls: bool | None = None
+    """Whether a request with tools may exit once its call is settled. Unset: only under
+    max_changed, or if the request asks for the loop itself."""
+    settle_json: bool | None = None
+    """The same, for a request for JSON."""
+    audit_share: float = Field(default=0, ge=0, le=1)
+    """The share of requests that think in full, while the loop counts what exits would have saved
+    and changed. 1 is shadow mode. With max_changed, the default is 0.05."""
+    max_changed: float | None = Field(default=None, gt=0, lt=1)
+    """The share of answers that settled exits may change. The audit then chooses the threshold."""
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _audit_for_a_limit(cls, values: Any) -> Any:
+        has_limit = isinstance(values, dict) and values.get("max_changed") is not None
+        return {"audit_share": USUAL_AUDIT_SHARE} | values if has_limit else values
 
     @field_validator("method")
     @classmethod
@@ -66,6 +90,18 @@ class AdaptiveSettings(BaseModel):
             load_method(self.method)
         except ValueError as error:
             raise InvalidOption("adaptive_compute.method", str(error)) from error
+
+
+_OPTIONAL_FIELDS: dict[str, Any] = {
+    name: (Annotated[field.annotation, Field(), *field.metadata], None)
+    for name, field in AdaptiveSettings.model_fields.items()
+}
+AdaptiveChange = create_model(
+    "AdaptiveChange",
+    __doc__="The body of a PATCH: any of the settings. A null unsets one that may be unset.",
+    __config__=ConfigDict(extra="forbid", strict=True),
+    **_OPTIONAL_FIELDS,
+)
 
 
 class InvalidOption(ValueError):
@@ -100,6 +136,8 @@ def resolve(
     is_explicit = field is not None or dynasor is not None
     if field is False or not (is_explicit or (settings.enabled and has_markers)):
         return None
+    if is_explicit:
+        asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     options = options_for(_overridden(settings, asked), model, has_markers, task)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
     if effort := _EFFORT_FOR.get(reasoning_effort):
@@ -114,6 +152,22 @@ def resolve(
     return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 
+def sets_own_rule(body: Mapping[str, Any]) -> bool:
+    """Whether a valid request says anything about when its answer is settled."""
+    field = body.get("adaptive_compute")
+    given = field.items() if isinstance(field, dict) else ()
+    has_rule = any(name != "answer_reserve" and value is not None for name, value in given)
+    return has_rule or body.get("dynasor") is not None
+
+
+def steering_of(body: Mapping[str, Any]) -> Literal["less", "more"] | None:
+    """Whether its `reasoning_effort` asks for less or more thought than the server's settings."""
+    effort = str(body.get("reasoning_effort"))
+    if body.get("adaptive_compute") is not None or effort not in (*_EFFORT_FOR, *_NEVER_SETTLES):
+        return None
+    return "less" if _EFFORT_FOR.get(effort) == "heavy" else "more"
+
+
 def options_for(
     settings: AdaptiveSettings, model: str, has_markers: bool = True, task: Task = _ANY_TASK
 ) -> LoopOptions:
@@ -123,7 +177,9 @@ def options_for(
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
     kind = _kind_to_probe_for(task.kind, settings, has_markers)
-    switches = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}
+    switch = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}.get(
+        kind, kind == "short"
+    )
     return LoopOptions(
         method=settings.method,
         token_interval=settings.token_interval,
@@ -133,9 +189,9 @@ def options_for(
         must_close_thinking=preset.must_close_thinking and has_markers,
         ignores_closing_brace=preset.ignores_closing_brace,
         answer_reserve=settings.answer_reserve,
-        may_settle=switches.get(kind, kind == "short"),
+        may_settle=settings.max_changed is not None if switch is None else switch,
         kind=kind,
-        reads_past_code=task.asks_for_value or kind in switches,
+        reads_past_code=task.asks_for_value or kind in ("tool_call", "json"),
     )
 
 

@@ -15,8 +15,10 @@ from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.cutoffs.watch import Cutoffs
 from deployments.adaptive.early_exit import answer_after_exit
+from deployments.adaptive.live.audited_stream import audited
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
+from deployments.adaptive.schedule import tokens_to_confirm
 from deployments.adaptive.splice import can_restart_after_thinking, remainder
 from deployments.adaptive.startup import obstacles
 from deployments.adaptive.vocabulary import Vocabulary
@@ -26,18 +28,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-# A probe is ignored if the thinking ends before the probe returns, which depends on timing. To keep
-# exits repeatable, it is also ignored if the thinking ends within the probe's length plus this.
-_MARGIN_TOKENS = 8
-
 
 async def think(
     backend: Backend, request: GenerationRequest, chain: Chain
 ) -> AsyncGenerator[Delta, None]:
     """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
-    assert request.adaptive is not None  # Other requests bypass the loop.
-    prober, limit = Prober(backend, request, chain), backend.token_limit(request)
-    cutoffs = Cutoffs(chain, limit, request.adaptive.answer_reserve, request.deadline)
+    prober = Prober(backend, request, chain)
+    cutoffs = Cutoffs.of(request, chain, backend.token_limit(request))
     thinking = backend.source.generate(remainder(request))
 
     async with MainStream(thinking, chain, cutoffs.follow) as main:
@@ -62,7 +59,7 @@ async def _probe(main: MainStream, prober: Prober) -> ExitReason | None:
     probe = await main.probe(prober.ask)
     if probe is None or not prober.is_settled_by(probe):
         return None
-    return "settled" if await main.keeps_thinking_for(probe.cost + _MARGIN_TOKENS) else None
+    return "settled" if await main.keeps_thinking_for(tokens_to_confirm(probe)) else None
 
 
 class AdaptiveLoop:
@@ -116,10 +113,15 @@ class AdaptiveLoop:
                 chain = Chain(self._backend.vocabulary, prompt, request.adaptive.reads_past_code)
                 if not chain.is_over:
                     chain.extend(request.progress.token_ids if request.progress else ())
-                    return think(self._backend, request, chain)
+                    return self._think(request, chain)
                 reason = "its prompt switches thinking off"
             self._log_once(reason)
         return self._backend.source.generate(remainder(request))
+
+    def _think(self, request: GenerationRequest, chain: Chain) -> AsyncGenerator[Delta, None]:
+        deltas = think(self._backend, request, chain)
+        is_audited = request.adaptive is not None and request.adaptive.audit is not None
+        return audited(deltas, request, chain, self._backend.vocabulary) if is_audited else deltas
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

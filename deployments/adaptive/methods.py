@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import ClassVar
 
 from cluster.messages import LoopOptions, Probe
-from deployments.adaptive.answers import BOX, asks_for_box, read_answer, same_answer
+from deployments.adaptive.reading.short import BOX, asks_for_box, read_answer, same_answer
 from deployments.adaptive.reading.structured import may_open_a_call, read_calls, read_json
 
 

@@ -56,6 +56,7 @@ class Prober:
             else ShortQuestion(backend.vocabulary, self._method)
         )
         self._context_left = backend.max_model_len - len(request.core.prompt_token_ids)
+        self._timeout_s = request.adaptive.probe_timeout_s or backend.probe_timeout_s
         self._max_tokens = backend.token_limit(request)
         self._last_sent_report: LoopReport | None = None
         self.report = LoopReport()
@@ -85,7 +86,7 @@ class Prober:
         reply: list[tuple[int, float]] = []
         started = time.monotonic()
         try:
-            async with asyncio.timeout(self._backend.probe_timeout_s):
+            async with asyncio.timeout(self._timeout_s):
                 return await self._read_reply(request, position, reply)
         except Exception as error:  # Whatever went wrong, the main request is still good.
             # An engine's loss is logged once, by that engine.
@@ -106,7 +107,7 @@ class Prober:
         probes = self._schedule.probes
         confidence = float(self._method.confidence(probes))
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
-        return self._method.is_settled(probes)
+        return self._method.is_settled(probes) and not self._method.options.audit
 
     def note_exit(self, discarded_tokens: int, reason: ExitReason = "settled") -> None:
         self.report = replace(
@@ -123,7 +124,8 @@ class Prober:
         return delta
 
     def _diagnose(self) -> None:
-        if warning := self._backend.diagnosis.record(self._method.options, self.report):
+        options = self._method.options
+        if not options.audit and (warning := self._backend.diagnosis.record(options, self.report)):
             logger.warning(warning)
 
     def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from vllm.sampling_params import SamplingParams
 
 from cluster.messages import Probe
-from deployments.adaptive.answers import read_answer
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.methods import Method, WholeAnswer
+from deployments.adaptive.reading.short import read_answer
 from deployments.adaptive.vocabulary import Vocabulary
 
 Reply = Sequence[tuple[int, float]]

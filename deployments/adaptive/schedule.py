@@ -14,6 +14,16 @@ _BUDGET_TOKENS = 3
 _BUDGET_INTERVAL = 64
 
 _MAX_BACK_OFF = 16
+_MARGIN_TOKENS = 8
+
+
+def tokens_to_confirm(probe: Probe) -> int:
+    """How far the thinking must go on past a probe for it to count. An exit drops those tokens.
+
+    A probe is ignored if the thinking ends before the probe returns, which depends on timing.
+    This margin keeps exits repeatable.
+    """
+    return probe.cost + _MARGIN_TOKENS
 
 
 class Schedule:

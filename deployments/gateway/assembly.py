@@ -11,6 +11,7 @@ from vllm import envs
 
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
+from deployments.adaptive.live.replica import LiveLoop
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.guard import Guard
 from deployments.gateway.http.keep_alive import DEFAULT_INTERVAL_S, KeepAlive
@@ -31,6 +32,7 @@ class Assembly:
     front_end: FrontEnd
     drain: Drain
     can_chat: bool
+    loop: LiveLoop
 
 
 async def assemble(
@@ -46,6 +48,9 @@ async def assemble(
     peers = peers or Peers()
     usage = UsageReporter(pool)
     openai_app = await build_openai_app(args, settings, source, pool, usage)
+    loop = openai_app.state.live_loop
+    peers.endpoint.also_serve(loop)
+    peers.own.include(loop.series.registry)
     operator_app = build_operator_app(
         pool, usage, controller, settings.cluster.ack_timeout_s, peers
     )
@@ -66,7 +71,7 @@ async def assemble(
     front_end = openai_app.state.engine_client
     # A tokenizer with no such attribute, as Mistral's, formats chats in code.
     can_chat = args.chat_template or getattr(front_end.renderer.tokenizer, "chat_template", True)
-    return Assembly(under_root_path(app, args.root_path), front_end, drain, bool(can_chat))
+    return Assembly(under_root_path(app, args.root_path), front_end, drain, bool(can_chat), loop)
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:

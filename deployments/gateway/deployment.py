@@ -13,6 +13,7 @@ from cluster.config import ENGINE, GATEWAY, EngineSpec
 from cluster.replica import starting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
+from cluster.transport.handle import Handle
 from deployments import admin_key
 from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.assembly import api_keys, assemble
@@ -47,6 +48,7 @@ class Gateway:
             parts = await assemble(args, settings, dispatcher, pool, controller, key, peers)
         self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
         self._member = await peers.offer(discovery.node_ip())
+        await parts.loop.join(Handle(controller), self._member)
         self._capacity = settings.gateway.streams_per_replica
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)

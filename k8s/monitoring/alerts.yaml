@@ -68,7 +68,21 @@ spec:
             summary: "{{ $value }} groups in {{ $labels.namespace }} have gone in the last hour."
             description: Unless you redeployed or scaled down, the Engine logs give each cause.
 
-        # The logprob and agreement methods hold themselves under 5%. Prompting has no such budget.
+        # Each audit is judged at the threshold that was in force for it, so it is new evidence.
+        # Five changed answers more than the limit allows keep a few unlucky audits from firing it.
+        - alert: ThinkserveAnswersChanging
+          expr: |
+            sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[1h]))
+            > 5 +
+            sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result!="uncomparable"}[1h]))
+            * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: In the last hour, early exits in {{ $labels.namespace }} changed more answers than max_changed allows.
+            description: The threshold tightens unaided. Read `thinkserve adaptive get`, and raise audit_share for it to follow sooner.
+
+        # Every method but prompting holds its probes for a short answer under 5%.
         - alert: ThinkserveProbesCostly
           expr: |
             sum by (namespace) (rate(thinkserve_adaptive_probe_tokens_total{job="thinkserve"}[15m]))
@@ -79,7 +93,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Probes in {{ $labels.namespace }} add {{ $value | humanizePercentage }} to the tokens generated.
-            description: Raise adaptive_compute.token_interval, or use the logprob method.
+            description: Raise adaptive_compute.token_interval, or use the answer method.
 
         - alert: ThinkserveProbesSlow
           expr: |

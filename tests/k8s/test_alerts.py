@@ -10,6 +10,7 @@ UP = "thinkserve_engine_up"
 VERSION = "thinkserve_scheduler_config_version"
 SILENCE = "thinkserve_engine_silence_seconds"
 PROBE_TOKENS = "thinkserve_adaptive_probe_tokens_total"
+AUDITS = "thinkserve_adaptive_audits_total"
 GENERATED = "vllm:generation_tokens_total"
 LATENCY = "thinkserve_adaptive_probe_latency_seconds_bucket"
 REJECTED = "vllm:admission_rejections_total"
@@ -44,6 +45,14 @@ def requests(status, values):
 
 def errors(kind, values):
     return [series(ERRORS, values, kind=kind)]
+
+
+def audits(changed, limit, values="0+{}x30", of=100):
+    counts = {"changed": changed, "unchanged": of - changed, "uncomparable": 10 * of}
+    return [
+        series("thinkserve_adaptive_max_changed", f"{limit}x30"),
+        *(series(AUDITS, values.format(count), result=each) for each, count in counts.items()),
+    ]
 
 
 ANSWERED = requests("2xx", "0+100x30")
@@ -90,6 +99,10 @@ CASES = [
         {"namespace": "prod", "instance": "old"},
     ),
     ("GroupsRestarting", "two gone", gone("a") + gone("b") + group(UP, "c", "1x30"), None),
+    ("AnswersChanging", "10% under a limit of 5%", audits(10, limit=0.05), PROD),
+    ("AnswersChanging", "4%", audits(4, limit=0.05), None),
+    ("AnswersChanging", "no limit", audits(50, limit=1), None),
+    ("AnswersChanging", "two of three", audits(2, limit=0.05, values="0x5 {}x25", of=3), None),
     ("ProbesCostly", "15%", GENERATING + group(PROBE_TOKENS, "a", "0+75x30", "0+75x30"), PROD),
     ("ProbesCostly", "5%", GENERATING + group(PROBE_TOKENS, "a", "0+25x30", "0+25x30"), None),
     ("ProbesCostly", "idle", [series(GENERATED, "9x30"), series(PROBE_TOKENS, "9x30")], None),

@@ -46,6 +46,17 @@ class AdminClient:
     def reset_scheduler(self, if_version: int | None = None) -> dict[str, Any]:
         return self._admin("DELETE", "scheduler", if_version)
 
+    def get_adaptive(self) -> dict[str, Any]:
+        return self._admin("GET", "adaptive-compute")
+
+    def set_adaptive(
+        self, change: Mapping[str, Any], if_version: int | None = None
+    ) -> dict[str, Any]:
+        return self._admin("PATCH", "adaptive-compute", if_version, json=dict(change))
+
+    def reset_adaptive(self, if_version: int | None = None) -> dict[str, Any]:
+        return self._admin("DELETE", "adaptive-compute", if_version)
+
     def reset_prefix_cache(self) -> dict[str, Any]:
         return self._admin("POST", "prefix-cache/reset")
 
@@ -82,6 +93,6 @@ class AdminClient:
 
 
 def lagging_replicas(state: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The replicas in a scheduler reply whose engine core has not yet applied its version."""
+    """The replicas in a live resource's reply that have not yet applied its version."""
     rows = state["replicas"]
     return [row for row in rows if row["version"] is None or row["version"] < state["version"]]

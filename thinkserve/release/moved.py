@@ -22,6 +22,7 @@ MODULES = {
     "cluster.routing": "cluster.routing.choice",
     "cluster.rpc": "cluster.transport.rpc",
     "cluster.watchdog": "cluster.engine.watchdog",
+    "deployments.adaptive.answers": "deployments.adaptive.reading.short",
     "deployments.adaptive.models": "deployments.adaptive.startup.models",
     "deployments.direct": "deployments.local.direct",
     "deployments.economies": "deployments.local.ray_tuning",

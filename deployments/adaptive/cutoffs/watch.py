@@ -3,6 +3,7 @@
 import time
 
 from cluster.messages import ExitReason
+from cluster.stream import GenerationRequest
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
 from deployments.adaptive.cutoffs.repetition import Repetition
@@ -22,6 +23,14 @@ class Cutoffs:
         self._began_at = 0.0
         self._due_at = limit - self._reserve
         self._reason: ExitReason = "max_tokens"
+
+    @classmethod
+    def of(cls, request: GenerationRequest, chain: Chain, limit: int) -> "Cutoffs":
+        options = request.adaptive
+        assert options is not None  # Other requests bypass the loop.
+        if options.audit and options.audit.is_shadow:
+            return _NoCutoffs(chain, limit, 0, None)
+        return cls(chain, limit, options.answer_reserve, request.deadline)
 
     def follow(self, step_at: float, new_tokens: int) -> None:
         """Call this after each step has been added to the chain."""
@@ -52,3 +61,8 @@ class Cutoffs:
     def _close_by(self, position: int, reason: ExitReason) -> None:
         if position < self._due_at:
             self._due_at, self._reason = position, reason
+
+
+class _NoCutoffs(Cutoffs):
+    def follow(self, step_at: float, new_tokens: int) -> None:
+        """Nothing is watched for, and with no reserve the limit is never near."""

@@ -3,13 +3,14 @@
 import re
 
 from cluster.messages import AnswerKind
-from deployments.adaptive.answers import BOX, first_box, is_value, same_answer
+from deployments.adaptive.reading.short import BOX, first_box, is_value, same_answer
 from deployments.adaptive.reading.structured import read_calls, read_json
 
 NO_CALL = "[]"
 """The answer of a reply that could have called a tool, and did not."""
 
 _STATED = re.compile(r"\banswer(?:\*\*)?(?: is:?|:)(?:\*\*)?\s*([^\n]{1,80})\s*$", re.IGNORECASE)
+_LABEL = re.compile(r"^[A-Za-z]\s*=|(?<=\d)\s*(?:\^\{?\\circ\}?|\\?%|\\text\{\s+[A-Za-z ]+\})$")
 _LONGEST_BARE_ANSWER = 80
 
 
@@ -26,9 +27,15 @@ def answer_of(kind: AnswerKind, content: str) -> str:
         return boxed
     stated = _STATED.search(content[-2 * _LONGEST_BARE_ANSWER :])
     bare = (stated[1] if stated else content).strip().rstrip(".").strip("*`$ ")
-    return bare if len(bare) <= _LONGEST_BARE_ANSWER and is_value(bare) else ""
+    is_sentence = not stated and " " in bare and bare[0].isalpha()
+    return bare if len(bare) <= _LONGEST_BARE_ANSWER and is_value(bare) and not is_sentence else ""
 
 
 def is_unchanged(kind: AnswerKind, early: str, final: str) -> bool:
     """Short answers are compared by value. Calls and JSON have one spelling already."""
-    return same_answer(early, final) if kind == "short" else early == final
+    if kind != "short":
+        return early == final
+    if same_answer(early, final):
+        return True
+    # One of the two may name its variable or its unit. If both do, those must agree too.
+    return same_answer(_LABEL.sub("", early), final) or same_answer(early, _LABEL.sub("", final))

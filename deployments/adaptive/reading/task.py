@@ -22,7 +22,8 @@ _ASKS_FOR_TEXT = re.compile(
     + r"""(?:
     (?:write|implement|create|generate|draft|compose|design|refactor|rewrite|fix|debug|translate
       |summari[sz]e|describe|explain|prove|justify|discuss|outline|plan|suggest|recommend|review)\s
-      (?!(?:your|the|each)\s(?:final\s)?(?:answer|reasoning|steps|result)|it\sas|\$|\\|\d|down\b)
+      (?!(?:your|the|each)\s(?:final\s)?(?:answer|reasoning|steps)|(?:it|the\sresult)\s(?:as|in)\s
+        |\$|\\|\d|down\b)
     | (?:give|show|provide|return)\s(?:me\s)?(?:an?\s|the\s)?(?:\w+\s)?
       (?:code|function|program|script|query|proof|example)s?\b
     | show\sthat | why\s | how\s(?:do|can|should|would)\s(?:i|we|you)\b | should\s(?:i|we)\b

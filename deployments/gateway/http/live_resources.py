@@ -9,12 +9,16 @@ from pydantic import BaseModel, ValidationError
 from ray.exceptions import RayError
 
 from cluster.messages import AdminReply
-from cluster.services import SCHEDULER, ControllerService
+from cluster.services import ADAPTIVE, SCHEDULER, ControllerService
 from cluster.transport.handle import Handle
+from deployments.adaptive.config import AdaptiveChange
 from deployments.gateway.http.errors import error_response
 from scheduler_plugin.config import SchedulerReconfigure
 
-PATCH_BODIES: dict[str, type[BaseModel]] = {SCHEDULER: SchedulerReconfigure}
+PATCH_BODIES: dict[str, type[BaseModel]] = {
+    SCHEDULER: SchedulerReconfigure,
+    ADAPTIVE: AdaptiveChange,
+}
 """The live resources by name. Every field of a body is optional."""
 
 _CONTROLLER_MARGIN_S = 5

@@ -1,8 +1,9 @@
 """vLLM's own OpenAI app, over an EnginePool."""
 
 import argparse
-from functools import partial
+from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
 from fastapi import FastAPI
 from prometheus_fastapi_instrumentator.middleware import (
@@ -14,10 +15,14 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.platforms import current_platform
 
+from cluster.messages import LoopOptions
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
-from deployments.adaptive.config import resolve
+from deployments.adaptive.live.replica import LiveLoop
+from deployments.adaptive.live.served_model import ServedModel
+from deployments.adaptive.startup import obstacles
 from deployments.gateway.openai import failures, logprob_replies
+from deployments.gateway.openai.admission import current_claim
 from deployments.gateway.openai.every_rank import EveryRank
 from deployments.gateway.openai.extensions import Extensions
 from deployments.gateway.openai.front_end import FrontEnd
@@ -54,12 +59,23 @@ async def build_openai_app(
     logprob_replies.build_in_a_thread(app.state.openai_serving_completion)
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
-    has_markers = config.reasoning_config is not None and config.reasoning_config.enabled
-    # The architecture finds the preset of a fine-tune, whose name may not.
-    model = f"{args.model} {config.model_config.hf_text_config.model_type}"
-    options = partial(resolve, settings.adaptive_compute, model=model, has_markers=has_markers)
-    Extensions(options, usage).install(app.state)
+    model = _served_model(config, args, pool.config_hash)
+    loop = app.state.live_loop = LiveLoop(settings.adaptive_compute, model)
+
+    def resolve(fields: Mapping[str, Any]) -> LoopOptions | None:
+        return loop.options_for(fields, current_claim().task)
+
+    Extensions(resolve, usage, loop.record).install(app.state)
     return app
+
+
+def _served_model(config: VllmConfig, args: argparse.Namespace, config_hash: str) -> ServedModel:
+    model, reasoning = config.model_config, config.reasoning_config
+    conflict = obstacles.conflicting_option(
+        model.logprobs_mode, model.return_sampling_mask, config.aux_output_config.enabled
+    )
+    name = f"{args.model} {model.hf_text_config.model_type}"
+    return ServedModel(name, reasoning is not None and reasoning.enabled, config_hash, conflict)
 
 
 def _adapt_to_gateway(config: VllmConfig, args: argparse.Namespace, settings: Settings) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 
-from cluster.messages import AdaptiveOutcome, LoopOptions
+from cluster.messages import AdaptiveOutcome, LoopOptions, LoopReport
 from deployments.adaptive.config import InvalidOption
-from deployments.adaptive.reading.task import Task
 from deployments.gateway.openai import anthropic
 from deployments.gateway.openai.admission import current_claim
 from deployments.gateway.openai.request_context import RequestContext
@@ -26,8 +25,14 @@ _LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 class Extensions:
-    def __init__(self, resolve: Callable[..., LoopOptions | None], usage: UsageReporter) -> None:
-        """`resolve` takes a request's fields, and its `task` by name."""
+    def __init__(
+        self,
+        resolve: Callable[[Mapping[str, Any]], LoopOptions | None],
+        usage: UsageReporter,
+        on_finish: Callable[[LoopOptions, LoopReport, int], None] = lambda *_: None,
+    ) -> None:
+        """`on_finish` also gets the choice's index."""
+        self._on_finish = on_finish
         self._resolve = resolve
         self._usage = usage
 
@@ -49,8 +54,7 @@ class Extensions:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
             fields = request.model_extra or claim.extra_fields
-            fields = {**fields, "reasoning_effort": _effort_of(request)}
-            context = self._context_for(fields, claim.task)
+            context = self._context_for({**fields, "reasoning_effort": _effort_of(request)})
             context.keeps_chunks = _needs_single_tokens(request)
             is_needed = context.options or context.deadline or context.keeps_chunks
             # A beam search asks for one token at a time.
@@ -64,10 +68,9 @@ class Extensions:
 
         return handle
 
-    def _context_for(self, fields: Mapping[str, Any], task: Task) -> RequestContext:
+    def _context_for(self, fields: Mapping[str, Any]) -> RequestContext:
         try:
-            options = self._resolve(fields, task=task)
-            return RequestContext(options, _deadline(fields.get("deadline_ms")))
+            return RequestContext(self._resolve(fields), _deadline(fields.get("deadline_ms")))
         except InvalidOption as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
 
@@ -129,6 +132,8 @@ class Extensions:
             report.reason,
         )
         self._usage.add(context.choices[index].engine, outcome)
+        if context.options:
+            self._on_finish(context.options, report, index)
         return report.as_json()
 
 

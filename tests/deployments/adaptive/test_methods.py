@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.adaptive.answers import is_value, read_answer, same_answer
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import Probe, load_method
+from deployments.adaptive.reading.short import is_value, read_answer, same_answer
 from deployments.adaptive.schedule import Schedule
 
 

@@ -74,7 +74,7 @@ class CoreSource:
         finally:
             await self.core.abort_requests_async([request.id])
 
-    async def think(self, name, method, **sampling):
+    async def think(self, name, method, kind="short", **sampling):
         prompt = self.renderer.tokenizer.encode(f"<|im_start|>{name}<|im_end|>\n<think>\n")
         params = SamplingParams(temperature=0, **sampling)
         core = self.inputs.process_inputs(
@@ -88,7 +88,9 @@ class CoreSource:
             answer_reserve=0,
         )
         loop = AdaptiveLoop.from_vllm_config(self, self.config, settings)
-        request = GenerationRequest(core, adaptive=options_for(settings, "tiny"))
+        request = GenerationRequest(
+            core, adaptive=replace(options_for(settings, "tiny"), kind=kind)
+        )
         self.prefills.clear()
         return request, await receive(loop.generate(request))
 
@@ -138,3 +140,12 @@ async def test_logprobs_line_up_across_the_splice(early_exit):
     received, _ = early_exit
     rows = [row for d in received.deltas for row in d.output.new_logprobs.logprob_token_ids]
     assert [row[0] for row in rows] == received.token_ids
+
+
+async def test_a_probe_for_json_is_held_to_the_schema_and_read_whole(source):
+    schema = StructuredOutputsParams(json={"const": {"wind": "north"}})
+    # Paragraph ends are the probe points, so this chain is made of them.
+    (paragraph_end,) = source.renderer.tokenizer.encode("\n\n")
+    sampling = {"structured_outputs": schema, "logit_bias": {paragraph_end: 100}}
+    _, received = await source.think("whole", Never, "json", max_tokens=240, **sampling)
+    assert received.report.last_probe.answer == '{"wind": "north"}'

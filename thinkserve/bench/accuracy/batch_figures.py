@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
+from deployments.adaptive.reading.final import is_unchanged
 from thinkserve.bench.accuracy.arms import OFF, Arm
-from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.intervals import paired_interval, ratio_interval, share_interval
 from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result
@@ -35,10 +36,12 @@ class _ByProblem:
 def compare(runs: Sequence[ArmRun], problems: Sequence[Problem]) -> list[Result]:
     """Each run's replies answer `problems`, in order. A problem may come more than once."""
     means = {run.arm.name: _by_problem(run.replies, problems) for run in runs}
+    replies = {run.arm.name: run.replies for run in runs}
     arms = [_totals(run) | _averages(means[run.arm.name]) for run in runs]
     for arm in arms:
         if OFF in means and arm["arm"] != OFF:
             arm |= _against(means[arm["arm"]], means[OFF])
+            arm |= _changes(replies[arm["arm"]], replies[OFF], problems)
     return arms
 
 
@@ -88,15 +91,30 @@ def _against(arm: _ByProblem, off: _ByProblem) -> Result:
     return figures
 
 
-def _by_problem(replies: Sequence[Reply], problems: Sequence[Problem]) -> _ByProblem:
-    def means(values: Iterable[float]) -> list[float]:
-        groups = defaultdict(list)
-        for problem, value in zip(problems, values, strict=True):
-            groups[problem.id].append(value)
-        return [fmean(group) for group in groups.values()]
+def _changes(arm: Sequence[Reply], off: Sequence[Reply], problems: Sequence[Problem]) -> Result:
+    """Only a full run that ended with an answer can be compared with."""
+    compared = [
+        (problem, not is_unchanged(problem.kind, problem.answer_in(reply), final))
+        for reply, full, problem in zip(arm, off, problems, strict=True)
+        if full.finish_reason != "length" and (final := problem.answer_in(full))
+    ]
+    figures: Result = {"uncomparable": len(problems) - len(compared)}
+    if changes := _means([each for each, _ in compared], [each for _, each in compared]):
+        figures |= {"changed": fmean(changes), "changed_95": share_interval(changes)}
+    return figures
 
+
+def _means(problems: Sequence[Problem], values: Iterable[float]) -> list[float]:
+    groups = defaultdict(list)
+    for problem, value in zip(problems, values, strict=True):
+        groups[problem.id].append(value)
+    return [fmean(group) for group in groups.values()]
+
+
+def _by_problem(replies: Sequence[Reply], problems: Sequence[Problem]) -> _ByProblem:
+    means = partial(_means, problems)
     grades = [
-        is_correct(final_answer(reply.content), problem.gold)
+        problem.is_solved_by(reply)
         for reply, problem in zip(replies, problems, strict=True)
         if problem.gold is not None
     ]

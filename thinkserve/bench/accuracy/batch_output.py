@@ -9,6 +9,7 @@ _WITH_INTERVALS = (
     ("tokens_saved", "tokens saved (95%)", ".1%"),
     ("accuracy", "accuracy (95%)", ".0%"),
     ("accuracy_points", "points against off (95%)", "+.1f"),
+    ("changed", "answers changed (95%)", ".0%"),
 )
 
 
@@ -83,6 +84,8 @@ def _notes(arm: Result) -> list[str]:
         if after_exit := arm["truncated_after_exit"]:
             note += f", {after_exit:,} of them after an early exit"
         notes.append(f"{note}. Raise --max-tokens, or the context length, to see them finish.")
+    if uncomparable := arm.get("uncomparable"):
+        notes.append(f"{arm['arm']}: {uncomparable:,} runs have no answer under off to compare.")
     if arm["arm"] in EFFORTS and not arm["loop_runs"]:
         notes.append(f"{arm['arm']}: the loop never ran. Is thinking off, or is this plain vLLM?")
     return notes

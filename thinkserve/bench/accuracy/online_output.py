@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from thinkserve.bench.common.grading import final_answer, is_correct
 from thinkserve.bench.common.intervals import share_interval
+from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result, error_bars, marker, table, with_interval
 from thinkserve.bench.common.workload import Sample
 from thinkserve.client.openai_api import Reply
@@ -18,7 +18,7 @@ def figures(point: Mapping[str, Any], samples: Sequence[Sample]) -> Result:
     replies = [Reply(**request["reply"]) for request in on_time]
     errors = [request["error"] for request in requests if "error" in request]
     attained = [
-        "reply" in request and _is_right(request["reply"]["content"], sample.problem.gold)
+        "reply" in request and _is_right(Reply(**request["reply"]), sample.problem)
         for request, sample in zip(requests, samples, strict=True)
     ]
     return {
@@ -74,8 +74,8 @@ def draw(axes: Any, result: Result) -> None:
     axes.legend(handlelength=3, labelspacing=1)
 
 
-def _is_right(content: str, gold: str | None) -> bool:
-    return gold is None or is_correct(final_answer(content), gold)
+def _is_right(reply: Reply, problem: Problem) -> bool:
+    return problem.gold is None or problem.is_solved_by(reply)
 
 
 def _title(result: Result) -> str:

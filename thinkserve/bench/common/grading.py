@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any, Literal
 
 from cluster.messages import AnswerKind
-from deployments.adaptive.answers import BOX, first_box, same_answer
 from deployments.adaptive.reading.final import NO_CALL, answer_of
+from deployments.adaptive.reading.short import BOX, first_box, same_answer
 from deployments.adaptive.reading.structured import read_json, spell_calls
 from thinkserve.bench.common.call_grading import is_accepted
 from thinkserve.client.openai_api import Reply

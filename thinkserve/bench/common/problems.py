@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.messages import AnswerKind
-from deployments.adaptive.answers import BOX, first_box
+from deployments.adaptive.reading.short import BOX, first_box
 from deployments.adaptive.reading.task import task_in, task_of
 from thinkserve.bench.common.grading import Grader, answer_in, is_correct
 from thinkserve.bench.common.hub import data_files, is_data_set, read_parquet

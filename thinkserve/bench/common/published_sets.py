@@ -27,7 +27,7 @@ def cruxeval_question(record: Mapping[str, Any]) -> str:
 def bfcl_request(record: Mapping[str, Any]) -> dict[str, Any]:
     """The first turn, with its functions as OpenAI tools."""
     tools = [{"type": "function", "function": _as_json_schema(f)} for f in record["function"]]
-    return {"messages": record["question"][0], "tools": tools}
+    return {"messages": next(iter(record["question"]), None), "tools": tools}
 
 
 class BfclAnswers:

@@ -86,6 +86,13 @@ class Trace(_Record):
         return self.truncated
 
     @property
+    def is_comparable(self) -> bool:
+        """Whether it has a final answer that an exit's can be compared with."""
+        # Some traces give a run that ended mid-thought the last number that it happened to write.
+        has_ended = self.answer_tokens > 0 if self.truncated is None else not self.truncated
+        return has_ended and bool(self.final_answer) and self.kind != "open"
+
+    @property
     def thinking_tokens(self) -> int:
         return self.tokens - self.answer_tokens
 
@@ -104,7 +111,8 @@ class Trace(_Record):
 
     def as_line(self) -> str:
         """The line to write to a trace file, with its newline."""
-        return self.model_dump_json(exclude_none=True) + "\n"
+        ungraded = {"correct", "grader"} if self.gold is None else None
+        return self.model_dump_json(exclude=ungraded, exclude_none=True) + "\n"
 
 
 def read_traces(path: Path) -> list[Trace]:

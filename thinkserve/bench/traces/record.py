@@ -138,24 +138,27 @@ def _write_traces(journal: Journal, path: Path) -> list[Trace]:
 
 
 def _figures(traces: Sequence[Trace]) -> Result:
+    is_graded = traces[0].gold is not None
+    graded_lengths = {
+        "right": [trace.tokens for trace in traces if trace.correct],
+        "wrong": [trace.tokens for trace in traces if not trace.correct],
+    }
     return {
         "runs": len(traces),
-        "accuracy": fmean(trace.correct for trace in traces),
+        **({"accuracy": fmean(trace.correct for trace in traces)} if is_graded else {}),
         "tokens": sum(trace.tokens for trace in traces),
         "truncated": sum(trace.is_truncated for trace in traces),
         "probes": sum(len(trace.probes) for trace in traces),
         "cuts": sum(len(trace.cuts) for trace in traces),
-        "lengths": {
-            "right": [trace.tokens for trace in traces if trace.correct],
-            "wrong": [trace.tokens for trace in traces if not trace.correct],
-        },
+        "lengths": graded_lengths if is_graded else {"all": [trace.tokens for trace in traces]},
     }
 
 
 def _as_text(result: Result) -> str:
     lines = [
-        "Recorded {runs:,} runs of {model} on {problems:,} problems, {accuracy:.1%} right: "
-        "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.",
+        "Recorded {runs:,} runs of {model} on {problems:,} problems"
+        + (", {accuracy:.1%} right: " if "accuracy" in result else ": ")
+        + "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.",
         "Score them with: thinkserve bench replay {traces}",
     ]
     if result["truncated"]:
@@ -165,7 +168,7 @@ def _as_text(result: Result) -> str:
 
 def _draw(axes: Any, result: Result) -> None:
     lengths = result["lengths"]
-    longest = max(lengths["right"] + lengths["wrong"])
+    longest = max(length for group in lengths.values() for length in group)
     axes.hist(
         list(lengths.values()), bins=24, range=(0, longest), stacked=True, label=list(lengths)
     )

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from deployments.adaptive.answers import BOX, first_box, read_answer
 from deployments.adaptive.methods import Method, Probe, Prompting, WholeAnswer
+from deployments.adaptive.reading.short import BOX, first_box, read_answer
 from deployments.adaptive.schedule import Schedule
 from thinkserve.bench.traces.format import RecordedProbe
 from thinkserve.client.openai_api import Reply

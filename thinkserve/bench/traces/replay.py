@@ -1,20 +1,22 @@
-"""Score a stop rule on recorded runs: tokens saved against accuracy. Needs no server."""
+"""Score a stop rule on traces: tokens saved, answers changed and accuracy. Needs no server."""
 
 import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, get_args
 
 from rich.console import Console
 from rich.progress import track
 
-from cluster.messages import LoopOptions
-from deployments.adaptive.config import options_for
+from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import METHODS, Logprob, Prompting, load_method
 from deployments.adaptive.presets import Effort
+from thinkserve.bench.common.intervals import share_interval
 from thinkserve.bench.traces import replay_output
+from thinkserve.bench.traces.calibrated import calibrated, scored
 from thinkserve.bench.traces.format import Trace, read_traces
 from thinkserve.bench.traces.scoring import (
     ALL,
@@ -36,7 +38,16 @@ _THRESHOLDS = (
 )
 _BUDGET_SHARES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5)
 _WINDOWS = (8, 7, 6, 5, 4, 3, 2, 1)
-_SETTINGS = ("method", "effort", "threshold", "window", "token_interval", "answer_reserve")
+_SETTINGS = (
+    "method",
+    "effort",
+    "threshold",
+    "window",
+    "token_interval",
+    "answer_reserve",
+    "max_changed",
+    "audit_share",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--every-probe", "Use every recorded probe, even those that a server would skip.", bool)
     meaning = "Recommend the setting that saves most while losing at most this much accuracy."
     add("--max-loss", meaning, float, metavar="POINTS")
+    meaning = (
+        "Also let the audit choose the threshold, so that at most this share of answers change."
+    )
+    add("--max-changed", meaning, float, metavar="SHARE")
+    add("--audit-share", "With --max-changed: the share that is audited.", float, unset="0.05")
+    add("--seed", "With --max-changed: the seed of the requests that are drawn.", int, 0)
     add_output_arguments(parser, None, "Write replay.json and replay.png to this folder.")
 
 
@@ -62,7 +79,12 @@ def run(args: argparse.Namespace) -> int:
     if args.max_loss is not None and not 0 <= args.max_loss <= 100:
         raise UserError(f"--max-loss must be between 0 and 100 points, not {args.max_loss}")
     traces = read_traces(args.file)
-    options = _options(args, traces)
+    settings = _settings(args, traces)
+    options = options_for(settings, traces[0].model)
+    if args.max_loss is not None and not _is_graded(traces):
+        raise UserError(
+            f"--max-loss needs gold answers, and {args.file} lacks some: use --max-changed"
+        )
     method = load_method(options.method)
     setting, values = (
         ("window", _WINDOWS) if issubclass(method, Prompting) else ("threshold", _THRESHOLDS)
@@ -88,12 +110,16 @@ def run(args: argparse.Namespace) -> int:
         ),
         "method": options.method,
         setting: getattr(options, setting),
-        "baseline_accuracy": float(chosen.full_correct.mean()),
+        "uncomparable": int((~chosen.comparable).sum()),
+        **_baseline(chosen),
         **_figures(chosen),
         "exit_rate": chosen.exit_rate,
         "overhead_without_exit": chosen.overhead,
         "fixed_budget": None if max_tokens else _fixed_budget(traces, chosen.tokens.sum()),
     }
+    if settings.max_changed is not None:
+        runs = [scored(trace, options) for trace in traces]
+        result["calibrated"] = calibrated(runs, settings, args.seed)
     if max_tokens:
         result["max_tokens"] = max_tokens
         result["answers_over_limit"] = sum(
@@ -119,8 +145,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> LoopOptions:
-    """The options that a server for the recorded model would resolve these flags to."""
+def _settings(args: argparse.Namespace, traces: Sequence[Trace]) -> AdaptiveSettings:
+    """The settings of a server for the recorded model that was given these flags."""
     models = sorted({trace.model for trace in traces})
     if not models:
         raise UserError(f"{args.file} holds no runs")
@@ -138,14 +164,38 @@ def _options(args: argparse.Namespace, traces: Sequence[Trace]) -> LoopOptions:
     unused = "threshold" if issubclass(method, Prompting) else "window"
     if unused in given and settings.method in METHODS:
         raise UserError(f"--{unused} does not apply to the method {settings.method}")
-    return options_for(settings, models[0])
+    if "audit_share" in given and "max_changed" not in given:
+        raise UserError("--audit-share needs --max-changed")
+    if "max_changed" in given and (args.max_tokens or args.every_probe):
+        raise UserError("--max-changed cannot be combined with --max-tokens or --every-probe")
+    return settings
+
+
+def _is_graded(traces: Sequence[Trace]) -> bool:
+    return all(trace.gold is not None for trace in traces)
+
+
+def _baseline(score: Score) -> dict[str, Any]:
+    if not _is_graded(score.traces):
+        return {}
+    return {
+        "baseline_accuracy": float(score.full_correct.mean()),
+        "baseline_accuracy_95": share_interval(score.means_by_problem(score.full_correct)),
+    }
 
 
 def _figures(score: Score) -> dict[str, Any]:
-    return {
+    figures: dict[str, Any] = {
         "tokens_saved": score.saved(),
         "tokens_saved_95": score.interval(score.full_tokens - score.tokens, score.full_tokens),
+    }
+    if changes := score.means_by_problem(score.changed, score.comparable):
+        figures |= {"changed": fmean(changes), "changed_95": share_interval(changes)}
+    if not _is_graded(score.traces):
+        return figures
+    return figures | {
         "accuracy": float(score.correct.mean()),
+        "accuracy_95": share_interval(score.means_by_problem(score.correct)),
         "accuracy_points": score.points(),
         "accuracy_points_95": score.interval(100 * (score.correct - score.full_correct)),
     }

@@ -1,16 +1,18 @@
 """What a stop rule, or a fixed budget, would have spent and answered on recorded runs."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deployments.adaptive.answers import is_value, read_answer
+from cluster.messages import LoopOptions
 from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
-from deployments.adaptive.methods import Logprob, Method, Probe, Prompting
-from deployments.adaptive.schedule import Schedule
+from deployments.adaptive.methods import Logprob, Method, Probe, Prompting, WholeAnswer, method_for
+from deployments.adaptive.reading.final import is_unchanged
+from deployments.adaptive.reading.short import is_value, read_answer
+from deployments.adaptive.schedule import Schedule, tokens_to_confirm
 from thinkserve.bench.common.grading import is_correct
 from thinkserve.bench.traces.format import RecordedProbe, Trace
 
@@ -32,31 +34,60 @@ class Outcome:
     exited: bool = False
     position: int = field(default=0, compare=False)
     """Where the thinking was closed, if it exited."""
+    changed: bool = field(default=False, compare=False)
+    """Whether it exited with another answer than the full run's."""
 
 
 def full_run(trace: Trace, probe_tokens: int = 0) -> Outcome:
     # The trace may have been graded more strictly than we grade exits. So the full run gets our
     # grader too, or every exit would look better than it is.
-    correct = trace.correct or is_correct(trace.final_answer, trace.gold)
+    correct = trace.correct or _is_right(trace.final_answer, trace)
     return Outcome(trace.tokens + probe_tokens, correct, probe_tokens)
 
 
-def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
-    """Follow the recorded probes that the live schedule would have sent, or `every_probe`."""
+def options_for_run(trace: Trace, options: LoopOptions) -> LoopOptions:
+    reads_whole = options.method == "answer"
+    return replace(options, kind=trace.kind if reads_whole or trace.kind == "short" else "open")
+
+
+def probes_sent(trace: Trace, method: Method, every_probe: bool = False) -> Iterator[Probe]:
+    """The recorded probes that the live schedule would have sent, or `every_probe`."""
     schedule = Schedule(method)
-    spent = 0
-    for recorded in trace.probes:
+    for recorded in trace.probes if method.options.kind != "open" else ():
         position = recorded.position
         if not every_probe and not schedule.due_at <= position <= trace.thinking_tokens:
             continue
         allowance = recorded.cost if every_probe else schedule.allowance(position)
-        probe = _as_probe(recorded, allowance, trace.prompt)
-        spent += probe.cost
+        probe = _as_probe(recorded, allowance, trace)
         schedule.record(probe)
-        if method.is_settled(schedule.probes):
-            tokens = position + spent + trace.answer_tokens
-            return Outcome(tokens, is_correct(probe.answer, trace.gold), spent, True, position)
+        yield probe
+
+
+def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
+    """`method` judges short answers. A run of another kind gets the method that a server uses."""
+    if trace.kind != "short":
+        method = method_for(options_for_run(trace, method.options))
+    probes: list[Probe] = []
+    spent = 0
+    for probe in probes_sent(trace, method, every_probe):
+        probes.append(probe)
+        spent += probe.cost
+        # While a whole answer is probed the thinking runs on, by too much to leave out.
+        dropped = tokens_to_confirm(probe) if isinstance(method, WholeAnswer) else 0
+        is_in_time = not dropped or probe.position + dropped <= trace.thinking_tokens
+        if is_in_time and method.is_settled(probes):
+            return _exit(trace, probe.position, probe.answer, spent, dropped)
     return full_run(trace, spent)
+
+
+def _exit(trace: Trace, position: int, answer: str, probing: int = 0, dropped: int = 0) -> Outcome:
+    tokens = position + probing + dropped + trace.answer_tokens
+    changed = not is_unchanged(trace.kind, answer, trace.final_answer)
+    return Outcome(tokens, _is_right(answer, trace), probing, True, position, changed)
+
+
+def _is_right(answer: str, trace: Trace) -> bool:
+    return trace.gold is not None and is_correct(answer, trace.gold, trace.grader)
 
 
 def cut_off(trace: Trace, max_tokens: int) -> Trace:
@@ -90,7 +121,7 @@ def fixed_budget(trace: Trace, budget: int) -> Outcome:
         return full_run(trace)
     cuts_before = bisect_right(trace.cuts, budget, key=lambda cut: cut[0])
     answer = trace.cuts[cuts_before - 1][1] if cuts_before else ""
-    return Outcome(budget + trace.answer_tokens, is_correct(answer, trace.gold), 0, True, budget)
+    return _exit(trace, budget, answer)
 
 
 def budget_for(traces: Sequence[Trace], tokens: float) -> int | None:
@@ -114,6 +145,8 @@ class Score:
         self.outcomes = outcomes
         self.tokens = np.array([outcome.tokens for outcome in outcomes])
         self.correct = np.array([outcome.correct for outcome in outcomes], float)
+        self.changed = np.array([outcome.changed for outcome in outcomes], float)
+        self.comparable = np.array([trace.is_comparable for trace in traces])
         self.full_tokens = np.array([trace.tokens for trace in traces])
         self.full_correct = np.array([full_run(trace).correct for trace in traces], float)
         self.problems = np.unique([trace.id for trace in traces], return_inverse=True)[1]
@@ -125,6 +158,11 @@ class Score:
     def points(self, runs: Runs = ALL) -> float:
         """The change in accuracy, in percentage points."""
         return float(100 * (self.correct[runs] - self.full_correct[runs]).mean())
+
+    def means_by_problem(self, values: NDArray, runs: Runs = ALL) -> list[float]:
+        counts = np.bincount(self.problems[runs])
+        sums = np.bincount(self.problems[runs], values[runs])
+        return list(sums[counts > 0] / counts[counts > 0])
 
     @property
     def exit_rate(self) -> float:
@@ -174,17 +212,19 @@ def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> 
     return Score(any_score.traces, outcomes)
 
 
-def _as_probe(recorded: RecordedProbe, allowance: int, prompt: str | None) -> Probe:
+def _as_probe(recorded: RecordedProbe, allowance: int, trace: Trace) -> Probe:
     """The probe as the loop would have seen it, cut short if it cost more than its allowance."""
     cost, text, tokens = min(recorded.cost, allowance), recorded.text, recorded.tokens
     is_whole = cost == recorded.cost
     if text is None or (tokens and not is_whole):
         text = "".join((tokens or [])[:cost])
-    if is_whole and recorded.answer is not None:
+    if trace.kind != "short":
+        answer = (recorded.answer or "") if is_whole else ""
+    elif is_whole and recorded.answer is not None:
         answer = recorded.answer if is_value(recorded.answer) else ""
     else:
         usual = Prompting if recorded.logprobs is None else Logprob
-        answer = read_answer(prompt or usual.default_prompt, text)
+        answer = read_answer(trace.prompt or usual.default_prompt, text)
     kept = slice(None if is_whole else cost)
     logprobs, pieces = tuple(recorded.logprobs or ())[kept], tuple(tokens or ())[kept]
     closed = is_whole and recorded.closed_thinking

@@ -52,6 +52,9 @@ class GatewaySeries:
         for kind in get_args(FailureKind):
             self._errors.labels(kind)
 
+    def include(self, others: CollectorRegistry) -> None:
+        self._registry.register(others)
+
     def record(self, outcome: Outcome) -> None:
         route = route_for(get_route_path(outcome.scope))
         if (handler := _handler(route)) in _NOT_COUNTED:

@@ -4,11 +4,14 @@ from types import SimpleNamespace
 import pytest
 
 from deployments.adaptive.config import AdaptiveSettings, options_for
-from deployments.adaptive.methods import Logprob
-from tests.thinkserve.scripted_openai import refusal, run_json, write_problems
+from deployments.adaptive.methods import Logprob, method_for
+from deployments.adaptive.reading.task import Task
+from tests.thinkserve.scripted_openai import run_json, write_problems
 from thinkserve.bench.traces.format import read_traces
 from thinkserve.bench.traces.recorder import Recorder, tokens_before
 from thinkserve.client.openai_api import Reply
+
+CALL_OF_F = '[{"arguments": {}, "name": "f"}]'
 
 
 def test_a_recorded_trace_replays_the_exit_that_the_live_loop_takes(server, tmp_path, capsys):
@@ -102,6 +105,47 @@ def test_a_marker_may_span_tokens():
     assert tokens_before("</think>", ["So", " 7", ".</", "think", ">", "7"]) == 2
 
 
-def test_prompts_without_answers_are_refused(tmp_path, capsys):
-    (tmp_path / "chat.jsonl").write_text('{"prompt": "Hello"}')
-    assert "has no answers" in refusal(capsys, "bench", "record", tmp_path / "chat.jsonl")
+class Calls(SureOfSeven):
+    model = SimpleNamespace(context=2000)
+
+    def __init__(self, *tokens):
+        self.tokens, self.prompts = tokens, []
+
+    async def complete(self, prompt, max_tokens, **_):
+        self.prompts.append(prompt)
+        tokens = self.tokens[:max_tokens]
+        ending = "stop" if tokens == self.tokens else "length"
+        logprobs = {"token_logprobs": [-1e-5] * len(tokens)}
+        return {"token_ids": tokens, "finish_reason": ending, "logprobs": logprobs}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cost", "answer"),
+    [
+        (("\n", "<tool_call>", '{"name": "f"}', "</tool_call>", "<eos>"), 5, CALL_OF_F),
+        (("\n", "No", " call", " fits", "<eos>"), 2, ""),
+    ],
+)
+async def test_with_tools_a_probe_closes_the_thinking_and_reads_the_call(tokens, cost, answer):
+    options = options_for(AdaptiveSettings(), "any", task=Task("tool_call"))
+    client, run = Calls(*tokens), ["a"] * 70 + ["\n\n", "b", "</think>"]
+    trace = await Recorder(client, method_for(options), "</think>", 64).examine(
+        Reply(token_ids=run)
+    )
+    (probe,) = trace["probes"]
+    assert (probe.position, probe.cost, probe.answer, trace["cuts"]) == (71, cost, answer, [])
+    assert client.prompts[-1] == [*run[:71], "</think>"]
+
+
+def test_a_log_of_requests_is_recorded_and_replayed_with_no_gold(server, tmp_path, capsys):
+    messages = [{"role": "user", "content": "Go"}]
+    schema = {"response_format": {"type": "json_object"}}
+    lines = [{"messages": messages}, {"custom_id": "a", "body": {"messages": messages, **schema}}]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    words = ("bench", "record", tmp_path / "log.jsonl", "--output", tmp_path, "--max-tokens", 8)
+    result = run_json(capsys, *words)
+    traces = read_traces(tmp_path / "traces.jsonl")
+    assert [(trace.kind, trace.gold) for trace in traces] == [("short", None), ("json", None)]
+    replayed = run_json(capsys, "bench", "replay", result["traces"], "--output", tmp_path)
+    assert "accuracy" not in result.keys() | replayed.keys()
+    assert replayed["uncomparable"] == 2

@@ -1,0 +1,72 @@
+"""What the settings and the audits so far mean for the next request."""
+
+import hashlib
+from dataclasses import replace
+
+from cluster.messages import AnswerKind, AuditPlan, LoopOptions
+from deployments.adaptive.audit.calibration import choose_threshold
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.config import AdaptiveSettings, options_for
+
+FIRST_AUDITS = 200
+"""Under `max_changed`, each kind's first requests are all audited, to get evidence soon."""
+
+
+def rule_of(settings: AdaptiveSettings, model: str, engines: str = "") -> str:
+    """A hash of all that decides what the probes find. `engines` stands for their options."""
+    options = options_for(settings, model)
+    window = options.window if settings.method == "prompting" else None
+    parts = engines, options.method, settings.prompt, options.token_interval, window
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class Policy:
+    """Make a new one whenever the settings or the ledger change."""
+
+    def __init__(self, settings: AdaptiveSettings, ledger: Ledger) -> None:
+        self._settings, self._ledger = settings, ledger
+        self._chosen = {
+            kind: choose_threshold(tally.recent, settings.max_changed)
+            for kind, tally in ledger.kinds.items()
+            if settings.max_changed is not None
+        }
+
+    @property
+    def is_shadow(self) -> bool:
+        return self._settings.audit_share == 1
+
+    def threshold(self, options: LoopOptions) -> float | None:
+        """Where a request with the server's own `options` settles. None if it does not."""
+        if not options.may_settle:
+            return None
+        is_fixed = self._settings.max_changed is None
+        return options.threshold if is_fixed else self._chosen.get(options.kind)
+
+    def apply(self, options: LoopOptions, draw: float) -> LoopOptions:
+        """For a request that leaves the rule to the server. `draw` is uniform from 0 up to 1."""
+        threshold = self.threshold(options)
+        if draw >= self.audit_share(options.kind):
+            return _settling_at(threshold, options)
+        plan = AuditPlan(self._ledger.rule, threshold, self.is_shadow)
+        return replace(options, audit=plan, may_settle=options.kind != "open")
+
+    def apply_to_steered(self, options: LoopOptions, thinks_more: bool) -> LoopOptions | None:
+        """For a request with a `reasoning_effort`, which must not undo the operator's limits."""
+        if self.is_shadow:
+            return None
+        threshold = self.threshold(options)
+        if threshold is not None and thinks_more:
+            threshold = max(threshold, options.threshold)
+        return _settling_at(threshold, options)
+
+    def audit_share(self, kind: AnswerKind) -> float:
+        settings, tally = self._settings, self._ledger.kinds.get(kind)
+        needs_evidence = settings.max_changed is not None and kind != "open"
+        is_new = tally is None or tally.requests < FIRST_AUDITS
+        return 1 if needs_evidence and is_new and settings.audit_share else settings.audit_share
+
+
+def _settling_at(threshold: float | None, options: LoopOptions) -> LoopOptions:
+    if threshold is None:
+        return replace(options, may_settle=False)
+    return replace(options, threshold=threshold)

@@ -1,0 +1,127 @@
+"""The Controller's side: the loop's desired settings, and the ledger of all Gateways' audits."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from cluster.control.desired import DesiredConfig
+from cluster.control.fanout import ResourceFanout
+from cluster.messages import Versioned
+from cluster.services import ADAPTIVE
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Peer
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.policy import Policy
+from deployments.adaptive.audit.report import report
+from deployments.adaptive.config import USUAL_AUDIT_SHARE, AdaptiveSettings
+from deployments.adaptive.live.served_model import ServedModel
+from deployments.adaptive.live.service import LoopService, LoopStatus, SharedLedger
+from deployments.adaptive.methods import METHODS
+from scheduler_plugin.config import ReconfigureError
+
+_GATEWAYS_REMEMBERED = 1024
+
+
+class DesiredLoop(DesiredConfig[AdaptiveSettings]):
+    def __init__(self, start: AdaptiveSettings, model: ServedModel) -> None:
+        super().__init__(ADAPTIVE, start)
+        self.model = model
+
+    def check(self, config: AdaptiveSettings) -> None:
+        if not self.is_imported(config.method):
+            known = ", ".join(dict.fromkeys([*METHODS, self.start.method]))
+            reason = f"is not one of {known}. Your own method must be named at the start"
+            raise ReconfigureError("method", config.method, reason)
+        if config.enabled and self.model.conflict:
+            reason = f"is refused. {self.model.conflict.removesuffix('.')}"
+            raise ReconfigureError("enabled", "true", reason)
+
+    def is_imported(self, method: str) -> bool:
+        return method in METHODS or method == self.start.method
+
+    def merged(self, change: BaseModel) -> AdaptiveSettings:
+        """As at the start, `max_changed` brings audits with it unless their share is given."""
+        config, given = super().merged(change), change.model_fields_set
+        is_new_limit = "max_changed" in given and config.max_changed is not None
+        if is_new_limit and "audit_share" not in given and not config.audit_share:
+            return config.model_copy(update={"audit_share": USUAL_AUDIT_SHARE})
+        return config
+
+
+class LoopFanout(ResourceFanout[LoopService, AdaptiveSettings, LoopStatus]):
+    no_start_yet = "No Gateway has started yet."
+
+    def __init__(
+        self, start: AdaptiveSettings, config_hash: str, fleet: Fleet[LoopService], timeout_s: float
+    ) -> None:
+        super().__init__(fleet, timeout_s)
+        self._start, self._config_hash = start, config_hash
+        self._desired: DesiredLoop | None = None
+        self._shared = SharedLedger(Ledger(""))
+
+    @property
+    def desired(self) -> DesiredLoop | None:
+        return self._desired
+
+    async def admit(self, member: Member, status: LoopStatus) -> Any:
+        """The settings and the ledger for a new Gateway. It gets every later change too."""
+        self.on_status(status)
+        self._fleet.link(member)
+        await self._ask_all(self.ask_status)
+        assert self._desired is not None
+        return self._desired.current, self._shared
+
+    async def ask_status(self, peer: Peer[LoopService]) -> LoopStatus:
+        return await peer.call(LoopService.loop_status)
+
+    async def send(
+        self, peer: Peer[LoopService], target: Versioned[AdaptiveSettings]
+    ) -> LoopStatus:
+        return await peer.call(LoopService.configure_loop, target)
+
+    def applied_in(self, status: LoopStatus) -> Versioned[AdaptiveSettings]:
+        return status.applied
+
+    def on_status(self, status: LoopStatus) -> None:
+        desired = self._desired = self._desired or DesiredLoop(self._start, status.model)
+        if status.model.config_hash == self._config_hash:  # Others are from before a redeploy.
+            desired.model = status.model
+        applied = status.applied
+        if not desired.is_imported(applied.config.method):
+            applied = Versioned(applied.version, self._start, applied.author)
+        desired.adopt_if_newer(applied)
+        if status.shared.revision > self._shared.revision:
+            self._shared = status.shared
+
+    def after_asking(self) -> None:
+        """Audits are taken only now, when the newest copy of the ledger has been found."""
+        if self._desired is None:
+            return
+        shared, rule = self._shared, self._desired.model.rule(self._desired.current.config)
+        if shared.ledger.rule != rule:
+            shared.revision += bool(shared.ledger.kinds)
+            shared.ledger = Ledger(rule)
+        for status in self._statuses.values():
+            self._take_audits(status)
+        for gateway, (_, peer) in self._fleet.linked.items():
+            held = self._statuses.get(gateway)
+            if held and held.shared.revision < shared.revision:
+                peer.tell(LoopService.store_ledger, shared)
+
+    def extra_reply_fields(self) -> dict[str, Any]:
+        assert self._desired is not None
+        settings, model = self._desired.current.config, self._desired.model
+        ledger = self._shared.ledger
+        thresholds = model.thresholds(settings, Policy(settings, ledger))
+        return {"model_thinks": model.has_markers, "audit": report(ledger, thresholds)}
+
+    def _take_audits(self, status: LoopStatus) -> None:
+        shared, gateway = self._shared, status.gateway
+        for number, audit in status.new_audits:
+            if number > shared.taken.get(gateway, 0):
+                shared.ledger.add(audit)
+                shared.taken.pop(gateway, None)  # The Gateways that were heard last are kept.
+                shared.taken[gateway] = number
+                shared.revision += 1
+        while len(shared.taken) > _GATEWAYS_REMEMBERED:
+            del shared.taken[next(iter(shared.taken))]

@@ -1,0 +1,90 @@
+"""A Gateway's side: the loop's settings in force, and the audits that it has yet to hand over."""
+
+import itertools
+import random
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from cluster.messages import START, Audit, LoopOptions, LoopReport, Versioned
+from cluster.services import ADAPTIVE, ControllerService
+from cluster.transport.fleet import Member
+from cluster.transport.handle import Handle
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.policy import Policy
+from deployments.adaptive.audit.thresholds import level_of
+from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule, steering_of
+from deployments.adaptive.live.series import LoopSeries
+from deployments.adaptive.live.served_model import ServedModel
+from deployments.adaptive.live.service import LoopStatus, SharedLedger
+from deployments.adaptive.reading.task import Task
+
+_MOST_NEW_AUDITS = 2000
+"""While the Controller is down, older ones than these are dropped."""
+
+
+class LiveLoop:
+    def __init__(self, start: AdaptiveSettings, model: ServedModel) -> None:
+        self.series = LoopSeries()
+        self._model, self._own_id = model, uuid.uuid4().hex
+        self._applied = Versioned(0, start, START)
+        self._shared = SharedLedger(Ledger(model.rule(start)))
+        self._new_audits: deque[tuple[int, Audit]] = deque(maxlen=_MOST_NEW_AUDITS)
+        self._numbers = itertools.count(1)
+        self._random = random.Random()  # vLLM may seed the module's own.
+        self._refresh()
+
+    def options_for(self, body: Mapping[str, Any], task: Task) -> LoopOptions | None:
+        """A request keeps these to its end, whatever changes meanwhile."""
+        settings, model = self._applied.config, self._model
+        if (options := resolve(settings, body, model.name, model.has_markers, task)) is None:
+            return None
+        options = replace(options, probe_timeout_s=settings.probe_timeout_s)
+        if sets_own_rule(body):
+            return options
+        if steering := steering_of(body):
+            return self._policy.apply_to_steered(options, thinks_more=steering == "more")
+        return self._policy.apply(options, self._random.random())
+
+    def record(self, options: LoopOptions, report: LoopReport, index: int) -> None:
+        """Take a finished choice. One request's choices are too alike to count as several."""
+        if report.audit and index == 0:
+            self._new_audits.append((next(self._numbers), report.audit))
+            self.series.record_audit(report.audit)
+        tally, level = self._ledger.kinds.get(options.kind), level_of(options.threshold)
+        if report.reason == "settled" and tally and level is not None:
+            self.series.record_exit(tally.saved_by_one_exit(level))
+
+    async def join(self, controller: Handle[ControllerService], member: Member) -> None:
+        """Call this before taking traffic, so that no request runs with old settings."""
+        status = await self.loop_status()
+        target, shared = await controller.call(ControllerService.admit, ADAPTIVE, member, status)
+        await self.configure_loop(target)
+        await self.store_ledger(shared)
+
+    async def loop_status(self) -> LoopStatus:
+        audits = list(self._new_audits)
+        return LoopStatus(self._own_id, self._applied, self._model, self._shared, audits)
+
+    async def configure_loop(self, target: Versioned[AdaptiveSettings]) -> LoopStatus:
+        if target.version >= self._applied.version:
+            self._applied = target
+            self._refresh()
+        return await self.loop_status()
+
+    async def store_ledger(self, shared: SharedLedger) -> None:
+        if shared.revision < self._shared.revision:
+            return
+        self._shared, taken = shared, shared.taken.get(self._own_id, 0)
+        while self._new_audits and self._new_audits[0][0] <= taken:
+            self._new_audits.popleft()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        settings, ledger = self._applied.config, self._shared.ledger
+        rule = self._model.rule(settings)
+        self._ledger = ledger if ledger.rule == rule else Ledger(rule)
+        self._policy = Policy(settings, self._ledger)
+        self.series.show(self._applied, self._model.thresholds(settings, self._policy))

@@ -1,0 +1,36 @@
+"""What the loop's settings need to know about the model, which no live change alters."""
+
+from dataclasses import dataclass
+
+from cluster.messages import AnswerKind
+from deployments.adaptive.audit.policy import Policy, rule_of
+from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.reading.task import Task
+
+_PROBED_KINDS: tuple[AnswerKind, ...] = ("short", "tool_call", "json")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    """With its architecture, which finds the preset of a fine-tune whose name may not."""
+    has_markers: bool
+    config_hash: str = ""
+    conflict: str = ""
+    """Why the engines' options rule the loop out. Empty if they do not."""
+
+    def rule(self, settings: AdaptiveSettings) -> str:
+        return rule_of(settings, self.name, self.config_hash)
+
+    def thresholds(
+        self, settings: AdaptiveSettings, policy: Policy
+    ) -> dict[AnswerKind, float | None]:
+        """The threshold in force for each kind of answer. None where nothing settles."""
+        each_kinds = (
+            (kind, options_for(settings, self.name, self.has_markers, Task(kind)))
+            for kind in _PROBED_KINDS
+        )
+        return {
+            kind: policy.threshold(options) if options.kind == kind else None
+            for kind, options in each_kinds
+        }

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from deployments.adaptive.audit.calibration import changed_at_most, choose_threshold
+from deployments.adaptive.audit.ledger import WINDOW
+from deployments.adaptive.audit.thresholds import THRESHOLDS, level_of
+from deployments.adaptive.presets import PRESETS
+
+LIMIT = 0.05
+EASY = np.linspace(0, 0.12, len(THRESHOLDS))
+"""The share of answers that each threshold changes."""
+HARD = 4 * EASY
+
+
+def audits(random, shares, count):
+    """An answer that one threshold changes is changed by the looser ones too."""
+    return random.random((count, 1)) < shares
+
+
+def true_share(shares, recent):
+    level = level_of(choose_threshold(recent, LIMIT))
+    return 0 if level is None else shares[level]
+
+
+@pytest.mark.parametrize(("changed", "compared"), [(0, 45), (9, 412), (3, 4), (7, 7)])
+def test_the_bound_is_that_of_an_exact_binomial_test(changed, compared):
+    exact = binomtest(changed, compared, alternative="less").proportion_ci(0.9).high
+    assert changed_at_most(changed, compared) == pytest.approx(exact)
+
+
+def test_with_too_few_audits_there_is_no_threshold():
+    unchanged = np.zeros((45, len(THRESHOLDS)), bool)  # 0.95 ** 45 is just under a tenth.
+    assert choose_threshold(unchanged[:0], LIMIT) is choose_threshold(unchanged[1:], LIMIT) is None
+    assert choose_threshold(unchanged, LIMIT) == THRESHOLDS[-1]
+
+
+@pytest.mark.parametrize("count", [60, 200, WINDOW])
+@pytest.mark.parametrize(
+    "shares", [EASY, np.full(len(THRESHOLDS), 1.001 * LIMIT)], ids=["rising", "just over"]
+)
+def test_the_limit_is_passed_on_at_most_one_seed_in_ten(shares, count):
+    seeds = 1000
+    passed = sum(
+        true_share(shares, audits(np.random.default_rng(seed), shares, count)) > LIMIT
+        for seed in range(seeds)
+    )
+    assert binomtest(passed, seeds, 0.1, alternative="greater").pvalue > 0.01
+
+
+def test_a_full_window_uses_most_of_the_limit():
+    chosen = [true_share(EASY, audits(np.random.default_rng(s), EASY, WINDOW)) for s in range(50)]
+    assert np.mean(chosen) > 0.7 * LIMIT
+
+
+def audits_to_recover(seed):
+    random = np.random.default_rng(seed)
+    stream = np.vstack([audits(random, EASY, WINDOW), audits(random, HARD, WINDOW)])
+    safe = (n for n in range(WINDOW) if true_share(HARD, stream[n : n + WINDOW]) <= LIMIT)
+    return next(safe, WINDOW)
+
+
+def test_it_tightens_soon_after_the_traffic_turns_hard():
+    assert np.median([audits_to_recover(seed) for seed in range(30)]) < WINDOW / 10
+
+
+def test_every_preset_is_one_of_the_audits_thresholds():
+    for preset in PRESETS:
+        assert {*preset.thresholds.values(), *preset.agreement_thresholds.values()} < {*THRESHOLDS}
+
+
+def test_another_threshold_is_judged_as_the_next_looser_one():
+    assert THRESHOLDS[level_of(0.9952)] == 0.995
+    assert level_of(1) is None

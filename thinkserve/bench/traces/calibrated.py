@@ -1,0 +1,93 @@
+"""Play a stream of recorded runs through the server's own audit, under `max_changed`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from cluster.messages import Audit, AuditPlan, LoopOptions
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.policy import Policy
+from deployments.adaptive.audit.scoring import FullRun, audit_of
+from deployments.adaptive.audit.thresholds import level_of
+from deployments.adaptive.config import AdaptiveSettings
+from deployments.adaptive.methods import method_for
+from thinkserve.bench.traces.format import Trace
+from thinkserve.bench.traces.scoring import options_for_run, probes_sent
+
+REQUESTS, STREAMS = 10_000, 20
+_PLAN = AuditPlan("replayed", None)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A recorded run, and what each threshold would do to it."""
+
+    options: LoopOptions
+    audit: Audit
+    probe_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    run: Run
+    is_audited: bool
+    threshold: float | None
+    """The one in force for its kind."""
+
+    @property
+    def tokens(self) -> int:
+        audit, level = self.run.audit, level_of(self.threshold)
+        if self.is_audited:
+            return audit.tokens + self.run.probe_tokens
+        return audit.tokens if level is None else audit.spent[level]
+
+    @property
+    def is_changed(self) -> bool:
+        changed, level = self.run.audit.changed, level_of(self.threshold)
+        return not self.is_audited and level is not None and changed is not None and changed[level]
+
+
+def scored(trace: Trace, options: LoopOptions) -> Run:
+    options = options_for_run(trace, options)
+    options = replace(options, may_settle=options.kind != "open")
+    probes = list(probes_sent(trace, method_for(options)))
+    answer = trace.final_answer if trace.is_comparable and options.kind != "open" else ""
+    run = FullRun(probes, trace.thinking_tokens, trace.tokens, answer)
+    audit = audit_of(run, replace(options, audit=_PLAN))
+    return Run(options, audit, sum(probe.cost for probe in probes))
+
+
+def serve(runs: Iterable[Run], settings: AdaptiveSettings, seed: int = 0) -> Iterator[Served]:
+    """Each request ends before the next arrives."""
+    random, ledger = np.random.default_rng(seed), Ledger(_PLAN.rule)
+    policy = Policy(settings, ledger)
+    for run in runs:
+        is_audited = random.random() < policy.audit_share(run.options.kind)
+        yield Served(run, is_audited, policy.threshold(run.options))
+        if is_audited:
+            ledger.add(run.audit)
+            policy = Policy(settings, ledger)
+
+
+def calibrated(runs: Sequence[Run], settings: AdaptiveSettings, seed: int = 0) -> dict[str, Any]:
+    """The means over several streams, as the luck of one stream's audits moves its figures."""
+    streams = [one_stream(runs, settings, STREAMS * seed + each) for each in range(STREAMS)]
+    means = {name: fmean(stream[name] for stream in streams) for name in streams[0]}
+    return {"max_changed": settings.max_changed, "requests": REQUESTS, **means, "streams": streams}
+
+
+def one_stream(runs: Sequence[Run], settings: AdaptiveSettings, seed: int) -> dict[str, float]:
+    """The figures over `REQUESTS` requests, drawn from `runs` with replacement."""
+    draws = np.random.default_rng([seed, 1]).integers(len(runs), size=REQUESTS)
+    served = list(serve((runs[each] for each in draws), settings, seed))
+    compared = [each for each in served if each.run.audit.changed is not None]
+    full_tokens = sum(each.run.audit.tokens for each in served)
+    return {
+        "tokens_saved": 1 - sum(each.tokens for each in served) / full_tokens,
+        "changed": sum(each.is_changed for each in compared) / max(1, len(compared)),
+        "audited": sum(each.is_audited for each in served),
+        "uncomparable": len(served) - len(compared),
+    }
