@@ -177,9 +177,6 @@ def options_for(
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
     kind = _kind_to_probe_for(task.kind, settings, has_markers)
-    switch = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}.get(
-        kind, kind == "short"
-    )
     return LoopOptions(
         method=settings.method,
         token_interval=settings.token_interval,
@@ -189,10 +186,17 @@ def options_for(
         must_close_thinking=preset.must_close_thinking and has_markers,
         ignores_closing_brace=preset.ignores_closing_brace,
         answer_reserve=settings.answer_reserve,
-        may_settle=settings.max_changed is not None if switch is None else switch,
+        may_settle=_may_settle(task.kind, kind, settings),
         kind=kind,
         reads_past_code=task.asks_for_value or kind in ("tool_call", "json"),
     )
+
+
+def _may_settle(asked_for: AnswerKind, probed_for: AnswerKind, settings: AdaptiveSettings) -> bool:
+    switch = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}.get(asked_for)
+    if switch is not None:
+        return switch
+    return probed_for == "short" or (probed_for != "open" and settings.max_changed is not None)
 
 
 def _kind_to_probe_for(

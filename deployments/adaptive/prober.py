@@ -82,17 +82,17 @@ class Prober:
 
     async def ask(self, position: int, engine: str | None) -> Probe:
         """Probe at `position`. A probe that fails or times out comes back with no answer."""
-        request = self._probe_request(position, engine)
         reply: list[tuple[int, float]] = []
         started = time.monotonic()
         try:
+            request = self._probe_request(position, engine)
             async with asyncio.timeout(self._timeout_s):
                 return await self._read_reply(request, position, reply)
         except Exception as error:  # Whatever went wrong, the main request is still good.
             # An engine's loss is logged once, by that engine.
             is_lost = isinstance(error, GenerationFailed) and error.kind == "unavailable"
             level = logging.DEBUG if is_lost else logging.WARNING
-            logger.log(level, "Probe %s failed: %r", request.id, error)
+            logger.log(level, "A probe of %s failed: %r", self._request.id, error)
             return Probe(position, cost=len(reply), failed=True)
         finally:
             self.report = replace(

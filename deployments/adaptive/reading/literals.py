@@ -15,7 +15,7 @@ def without_markup(answer: str) -> str:
 
 
 def read_literal(answer: str) -> object:
-    """The string, list, tuple, set or dict that `answer` spells. None if it is none of them."""
+    """The string, list, tuple or dict that `answer` spells. None if it is none of them."""
     text = without_markup(answer)
     if len(text) > _MAX_CHARACTERS or not text.startswith(_OPENINGS):
         return None
@@ -24,4 +24,4 @@ def read_literal(answer: str) -> object:
             value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
-    return value if isinstance(value, str | bytes | list | tuple | set | dict) else None
+    return value if isinstance(value, str | bytes | list | tuple | dict) else None

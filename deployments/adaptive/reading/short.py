@@ -6,6 +6,7 @@ fails to see that two spellings mean the same, the only cost is a later exit.
 
 import re
 from fractions import Fraction
+from pprint import pformat
 
 from deployments.adaptive.reading.literals import read_literal, without_markup
 
@@ -39,7 +40,8 @@ _PLACEHOLDER = re.compile(
     re.IGNORECASE,
 )
 _MAX_WORDS = 2
-_CHOICE = re.compile(r"\(([A-Z])\)(?:\s.*)?|([A-Z])(?:[).:]\s.*|\))")
+_CHOICE = re.compile(r"\(?([A-Z])\)(?:\s(?!.*\b[A-Z]\)).*)?")
+"""One label, perhaps with its option's text."""
 
 
 def read_answer(prompt: str, reply: str) -> str:
@@ -80,7 +82,7 @@ def is_value(answer: str) -> bool:
     sometimes with confidence: code, a phrase, or the word "answer". None of those may stop it.
     """
     if (literal := read_literal(answer)) is not None:
-        return not (isinstance(literal, str) and _PLACEHOLDER.search(literal))
+        return not (isinstance(literal, str) and (_PLACEHOLDER.search(literal) or "(" in literal))
     if _CHOICE.fullmatch(without_markup(answer)):
         return True
     bare = _COMMAND.sub(" ", answer)
@@ -98,7 +100,7 @@ def same_answer(first: str, second: str) -> bool:
         return True
     literals = read_literal(first), read_literal(second)
     if None not in literals:
-        return literals[0] == literals[1]
+        return pformat(literals[0]) == pformat(literals[1])  # Unlike `==`, it tells 1 from True.
     if isinstance(literals[0], str) or isinstance(literals[1], str):  # A box may lose the quotes.
         return literals[0] == without_markup(second) or literals[1] == without_markup(first)
     return _canonical(first) == _canonical(second)
@@ -112,10 +114,10 @@ def _open_box(prompt: str) -> str:
 
 def _canonical(answer: str) -> str | Fraction:
     if choice := _CHOICE.fullmatch(without_markup(answer)):
-        return choice[1] or choice[2]
+        return choice[1]
     text = _FONT.sub(r"\1", _LAYOUT.sub("", answer)).rstrip(".")
     text = text.replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac").replace("{,}", ",")
     number = _FRACTION.sub(r"\1\2/\3\4", text) if _FRACTION.fullmatch(text.lstrip("-")) else text
     if number.strip("-") and _RATIONAL.fullmatch(number):
         return Fraction(number.replace(",", ""))
-    return text.casefold() if _WORD.fullmatch(text) else text
+    return text.casefold() if _WORD.fullmatch(text) or text in ("No", "NO") else text

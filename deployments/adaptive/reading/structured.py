@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _CALL_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,8}tool.?call[^<>\[\]\s]{0,24}[>\]]", re.IGNORECASE)
+_CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 _OPENINGS = ("<", "[", "{")
 
 
@@ -46,7 +47,7 @@ def spell_calls(calls: Iterable[tuple[str, Any]]) -> str:
 def _as_calls(texts: list[str]) -> str:
     values = [json.loads(read_json(text) or "null") for text in texts]
     calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(call, Mapping) and "name" in call for call in calls):
+    if not all(isinstance(c, Mapping) and {"name"} <= c.keys() <= _CALL_KEYS for c in calls):
         return ""
     return spell_calls((c["name"], c.get("arguments", c.get("parameters", {}))) for c in calls)
 

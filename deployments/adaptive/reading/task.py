@@ -10,36 +10,39 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.messages import AnswerKind
+from deployments.adaptive.reading.short import BOX
 
 _EDGE_CHARACTERS = 2000
 """A long message is read at both ends, where its instructions are."""
 _MOST_PARTS = 64
 
-_QUOTED = re.compile(r"```.*?```|\[asy\].*?\[/asy\]|`[^`\n]*`", re.DOTALL)
-_CLAUSE = r"(?:^|[.?!:;,]\s|\n|\b(?:and|then|also|please|you|me)\s)"
+# No pattern may look far ahead from many places: a small body is read on the event loop.
+_QUOTED = re.compile(r"```.*?(?:```|\Z)|\[asy\].*?(?:\[/asy\]|\Z)|`[^`\n]{0,200}`", re.DOTALL)
+_CLAUSE = r"(?:^|[.?!:;,]\s|\n|\b(?:and|then|also|please|first|now|you|you\sto|me)\s)[-*\s]{0,4}"
 _ASKS_FOR_TEXT = re.compile(
     _CLAUSE
     + r"""(?:
-    (?:write|implement|create|generate|draft|compose|design|refactor|rewrite|fix|debug|translate
-      |summari[sz]e|describe|explain|prove|justify|discuss|outline|plan|suggest|recommend|review)\s
+    (?:write|implement|create|generate|draft|compose|design|build|code|refactor|rewrite|fix|debug
+      |translate|summari[sz]e|describe|explain|prove|justify|discuss|outline|plan|suggest|recommend
+      |review)\**\s
       (?!(?:your|the|each)\s(?:final\s)?(?:answer|reasoning|steps)|(?:it|the\sresult)\s(?:as|in)\s
-        |\$|\\|\d|down\b)
-    | (?:give|show|provide|return)\s(?:me\s)?(?:an?\s|the\s)?(?:\w+\s)?
+        |\$|\\|[\d,.]+\s(?:as|in)\s|down\b)
+    | (?:give|show|provide|return|make|i\sneed|i\swant)\s(?:me\s)?(?:an?\s|the\s)?(?:\w{1,20}\s)?
       (?:code|function|program|script|query|proof|example)s?\b
     | show\sthat | why\s | how\s(?:do|can|should|would)\s(?:i|we|you)\b | should\s(?:i|we)\b
     | what\s(?:can|should)\s(?:i|we)\b)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_PART = r"\s(?:Find|Compute|Calculate|Determine|Give|State|Solve|What|How|Which)\b"
 _SEVERAL_QUESTIONS = re.compile(
-    r"""\?[^?]*\w\? | \(a\)\s.*\(b\)\s | (?:^|\n)a\)\s.*\nb\)\s
-    | ,\sand\s(?:how|what|which|when|where|who|say|tell)\b | \b(?:Also|Then),?\s(?:what|how|say)\b
+    rf"""\?[^?]*\w\? | (?:\(b\)|\sb\)|(?:^|\s)2[.)]){_PART}
+    | \sand\s(?:how\s(?:many|much|long|far)|what\s(?:is|are|does)|say|tell\sme)\b
+    | ,\sand\s(?:how|what|which|when|where|who)\b | \b(?:Also|Then),?\s(?:what|how|say)\b
     """,
-    re.DOTALL | re.VERBOSE,
+    re.VERBOSE,
 )
 _CHOICES = re.compile(r"\n\(?A[).] [^\n]*\n\(?B[).] |\bOptions:\n")
-_ASKS_FOR_VALUE = re.compile(
-    r"\\boxed|\bwhat\b[^?]{0,200}\b(?:return|print|output|result|value)", re.IGNORECASE
-)
+_ASKS_WHAT_CODE_DOES = re.compile(r"\b(?:returns?|prints?|output|result|value)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,9 @@ def task_in(text: str) -> Task:
     has_choices = bool(_CHOICES.search(prose))
     if _SEVERAL_QUESTIONS.search(prose) or (_ASKS_FOR_TEXT.search(prose) and not has_choices):
         return Task("open")
-    return Task(asks_for_value=has_choices or bool(_ASKS_FOR_VALUE.search(prose)))
+    quotes_code = "`" in text or "def " in text
+    asks_about_code = quotes_code and bool(_ASKS_WHAT_CODE_DOES.search(prose))
+    return Task(asks_for_value=has_choices or asks_about_code or BOX in prose)
 
 
 def _asks_for_json(body: Mapping[str, Any]) -> bool:

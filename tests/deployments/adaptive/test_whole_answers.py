@@ -88,6 +88,7 @@ async def test_a_probe_for_json_runs_under_the_requests_schema_and_compares_cont
         ({"settle_tool_calls": True}, None, True),
         ({"max_changed": 0.05}, None, True),
         ({"max_changed": 0.05, "settle_tool_calls": False}, True, False),
+        ({"method": "logprob", "settle_tool_calls": False}, None, False),
     ],
 )
 def test_calls_settle_only_on_request_or_on_evidence(server, fields, may_settle):
@@ -106,7 +107,7 @@ async def test_an_open_request_still_gets_its_answer_before_the_limit():
     assert received.report.reason == "max_tokens"
 
 
-@pytest.mark.parametrize(("question", "exits"), [("What does f(2) return?", True), ("Go", False)])
+@pytest.mark.parametrize(("question", "exits"), [("What does `f(2)` return?", True), ("Go", False)])
 async def test_code_in_the_thinking_stops_the_probes_unless_a_value_is_asked_for(question, exits):
     quoting = FULL_RUN.replace("<think>\n", "<think>\n```python\nf(2)\n```\n")
     received = await run(ScriptedSource(quoting, once_solved), asking_for(task_in(question)))

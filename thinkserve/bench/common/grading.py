@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from cluster.messages import AnswerKind
 from deployments.adaptive.reading.final import NO_CALL, answer_of
+from deployments.adaptive.reading.literals import read_literal
 from deployments.adaptive.reading.short import BOX, first_box, same_answer
 from deployments.adaptive.reading.structured import read_json, spell_calls
 from thinkserve.bench.common.call_grading import is_accepted
@@ -27,7 +28,8 @@ def is_correct(answer: str, gold: str, grader: Grader = "math") -> bool:
     if grader == "call":
         return is_accepted(answer, gold)
     if grader == "value":
-        return same_answer(answer, gold)
+        has_needless_quotes = isinstance(read_literal(answer), str) and read_literal(gold) is None
+        return same_answer(answer, gold) and not has_needless_quotes
     if answer == gold:
         return True
     if len(answer) > _MAX_ANSWER_CHARACTERS:

@@ -75,15 +75,18 @@ class Workload:
         """The body of the chat request for `sample`."""
         args, text = self._args, sample.problem.text
         sampling = {"seed": sample.seed, **self._values(_SAMPLING)}
+        system = [{"role": "system", "content": args.system}] if args.system else []
         if own := sample.problem.request:
             # A logged request keeps its own sampling, but not a limit above --max-tokens.
             limits = (args.max_tokens, own.get("max_tokens"), own.get("max_completion_tokens"))
             limit = min(filter(None, limits), default=None)
             kept = {key: value for key, value in own.items() if key != "max_completion_tokens"}
-            return sampling | kept | {"max_tokens": limit, "seed": sample.seed}
+            messages = [*system, *own["messages"]]
+            return (
+                sampling | kept | {"messages": messages, "max_tokens": limit, "seed": sample.seed}
+            )
         if self.is_graded and args.instruction:
             text += f"\n\n{args.instruction}"
-        system = [{"role": "system", "content": args.system}] if args.system else []
         messages = [*system, {"role": "user", "content": text}]
         return {"messages": messages, **sampling}
 

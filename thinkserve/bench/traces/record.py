@@ -108,6 +108,9 @@ async def _record_missing(
         problem, request = sample.problem, workload.request(sample)
         recorder = recorder_for(request)
         reply = await recorder.client.chat(request | fields, bar.listen)
+        answer = problem.answer_in(reply)
+        if answer and recorder.method.options.kind == "tool_call":
+            answer = await recorder.calls_as_written(reply)
         trace = Trace(
             id=f"{workload.name}/{problem.id}",
             seed=sample.seed,
@@ -116,7 +119,7 @@ async def _record_missing(
             problem=problem.text,
             grader=problem.grader,
             gold=problem.gold,
-            final_answer=problem.answer_in(reply),
+            final_answer=answer,
             correct=problem.is_solved_by(reply),
             **await recorder.examine(reply),
         )

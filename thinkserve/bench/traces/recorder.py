@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from deployments.adaptive.methods import Method, Probe, Prompting, WholeAnswer
+from deployments.adaptive.reading.final import answer_of
 from deployments.adaptive.reading.short import BOX, first_box, read_answer
 from deployments.adaptive.schedule import Schedule
 from thinkserve.bench.traces.format import RecordedProbe
@@ -42,6 +43,11 @@ class Recorder:
             "prompt": self.method.options.prompt,
             "text": await self.client.decode(run.token_ids),
         }
+
+    async def calls_as_written(self, run: Reply) -> str:
+        """The run's calls in the model's own format, which is how a probe's answer has them."""
+        text = await self.client.decode(run.token_ids[:-1])  # The last token ends the reply.
+        return answer_of("tool_call", text.split(self.end_marker)[-1])
 
     async def _probes(self, run: Reply, thinking: Sequence[str]) -> list[RecordedProbe]:
         """Probe at every position where the server's loop would, if it never exited early."""

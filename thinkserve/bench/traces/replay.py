@@ -91,8 +91,10 @@ def run(args: argparse.Namespace) -> int:
     )
 
     max_tokens = getattr(args, "max_tokens", None)
-    if max_tokens and options.answer_reserve and not any(trace.cuts for trace in traces):
-        raise UserError(f"--max-tokens needs cuts, and {args.file} has none")
+    if max_tokens and options.answer_reserve and not _has_cuts(traces):
+        raise UserError(
+            f"--max-tokens needs cuts, and {args.file} has none, or not only short answers"
+        )
 
     def score_with(**changes: Any) -> Score:
         return score(traces, method(replace(options, **changes)), args.every_probe, max_tokens)
@@ -171,6 +173,10 @@ def _settings(args: argparse.Namespace, traces: Sequence[Trace]) -> AdaptiveSett
     return settings
 
 
+def _has_cuts(traces: Sequence[Trace]) -> bool:
+    return any(trace.cuts for trace in traces) and all(trace.kind == "short" for trace in traces)
+
+
 def _is_graded(traces: Sequence[Trace]) -> bool:
     return all(trace.gold is not None for trace in traces)
 
@@ -202,7 +208,7 @@ def _figures(score: Score) -> dict[str, Any]:
 
 
 def _fixed_budget(traces: Sequence[Trace], tokens: float) -> dict[str, Any] | None:
-    budget = budget_for(traces, tokens)
+    budget = budget_for(traces, tokens) if _has_cuts(traces) else None
     if budget is None:
         return None
     outcomes = [fixed_budget(trace, budget) for trace in traces]

@@ -83,7 +83,11 @@ def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
 def _exit(trace: Trace, position: int, answer: str, probing: int = 0, dropped: int = 0) -> Outcome:
     tokens = position + probing + dropped + trace.answer_tokens
     changed = not is_unchanged(trace.kind, answer, trace.final_answer)
-    return Outcome(tokens, _is_right(answer, trace), probing, True, position, changed)
+    # A call in a format other than JSON cannot be graded here, but the full run's was.
+    is_right = _is_right(answer, trace) or (
+        trace.grader == "call" and trace.correct and not changed
+    )
+    return Outcome(tokens, is_right, probing, True, position, changed)
 
 
 def _is_right(answer: str, trace: Trace) -> bool:

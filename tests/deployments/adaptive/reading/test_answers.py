@@ -21,6 +21,10 @@ def test_a_call_is_its_name_and_its_arguments(reply):
     assert read_calls(reply) == CALL
 
 
+def test_an_object_that_merely_has_a_name_keeps_its_other_fields():
+    assert read_calls('{"name": "Al", "age": 30}') == '{"age": 30, "name": "Al"}'
+
+
 def deepseek(name, arguments):
     inside = f"<{BAR}tool▁call▁begin{BAR}>{name}<{BAR}tool▁sep{BAR}>{arguments}"
     return f"<{BAR}tool▁calls▁begin{BAR}>{inside}<{BAR}tool▁call▁end{BAR}>"
@@ -58,6 +62,10 @@ def test_choices_and_a_programs_values_are_short_answers(answer):
     [
         ("\\text{(B) 12/25/1937}", "B", True),
         ("(B)", "C", False),
+        ("(A) and (C)", "(A) and (D)", False),
+        ("J. K. Rowling", "J. R. R. Tolkien", False),
+        ("\\text{No}", "no", True),
+        ("[1, 0]", "[True, False]", False),
         ("\\{'a': [1, 2]\\}", '{"a":[1,2]}', True),
         ("'a b'", "'ab'", False),
         ("'Abc'", "\\text{Abc}", True),

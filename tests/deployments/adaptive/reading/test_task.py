@@ -45,6 +45,12 @@ def test_the_body_says_what_kind_of_answer_is_wanted(body, kind):
     [
         "Write the function, and say what it returns for 30",
         "What is 17 * 23? Then write a haiku about it. Put the number in \\boxed{}.",
+        "I want you to write a fib function. What does it return for 30?",
+        "First write the function. Say what it returns for 30.",
+        "- **Write** the function\n- Say what it returns for 30",
+        "I need a Python function for this. What does it return for 30?",
+        "1. Compute the mean. 2. Compute the variance.",
+        "What is the mean and what is the variance?",
         "How far is it? How long does it take?",
         "(a) Find the radius. (b) Find the area.",
         "Prove that the sum is even.",
@@ -61,6 +67,7 @@ def test_requests_for_text_or_for_several_things_are_open(text):
     [
         "What is 1/3 + 1/4? Write your answer as a fraction, and explain your reasoning.",
         "Is 91 prime?",
+        "Which is a fruit? (a) apple (b) rock",
         "Explain who 'he' is.\nOptions:\n(A) The cook\n(B) The guest",
         "```python\n# Write the sum, and say why?\ndef f(): return 1\n```\nWhat does f() return?",
     ],
