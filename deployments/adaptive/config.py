@@ -196,7 +196,9 @@ def _may_settle(asked_for: AnswerKind, probed_for: AnswerKind, settings: Adaptiv
     switch = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}.get(asked_for)
     if switch is not None:
         return switch
-    return probed_for == "short" or (probed_for != "open" and settings.max_changed is not None)
+    # Shadow mode takes no exit, and reports those that it could have taken.
+    is_on_trial = settings.max_changed is not None or settings.audit_share == 1
+    return probed_for == "short" or (probed_for != "open" and is_on_trial)
 
 
 def _kind_to_probe_for(

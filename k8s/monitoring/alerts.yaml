@@ -70,16 +70,26 @@ spec:
 
         # Each audit is judged at the threshold that was in force for it, so it is new evidence.
         # Five changed answers more than the limit allows keep a few unlucky audits from firing it.
+        # An hour catches a sharp change, and a day catches light traffic.
         - alert: ThinkserveAnswersChanging
           expr: |
-            sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[1h]))
-            > 5 +
-            sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result!="uncomparable"}[1h]))
-            * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
+            (
+              sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[1h]))
+              > 5 +
+              sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result!="uncomparable"}[1h]))
+              * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
+            )
+            or
+            (
+              sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[24h]))
+              > 5 +
+              sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result!="uncomparable"}[24h]))
+              * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
+            )
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: In the last hour, early exits in {{ $labels.namespace }} changed more answers than max_changed allows.
+            summary: Early exits in {{ $labels.namespace }} have changed more answers than max_changed allows.
             description: The threshold tightens unaided. Read `thinkserve adaptive get`, and raise audit_share for it to follow sooner.
 
         # Every method but prompting holds its probes for a short answer under 5%.

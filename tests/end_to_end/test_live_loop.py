@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from deployments.settings import load
-from tests.end_to_end.test_adaptive_compute import CHAT, chat
+from tests.end_to_end.test_adaptive_compute import CHAT, chat, tokens_of
 from tests.support.server import EXIT_AT_FIRST_PROBE, wait_until
 from tests.support.streams import Stream
 from tests.thinkserve.scripted_openai import run_json
@@ -38,14 +38,22 @@ def test_the_loop_goes_on_and_off_and_nothing_else_changes(server, capsys):
 
 
 def test_a_running_request_keeps_the_settings_that_it_began_with(server):
-    late_exit = {"enabled": True, "token_interval": 400, "answer_reserve": 0}
+    late_exit = {"enabled": True, "token_interval": 300, "answer_reserve": 0}
     server.admin.set_adaptive(EXIT_AT_FIRST_PROBE | late_exit)
-    running = Stream(server, "<think>", 450)
+    (letter,) = tokens_of(server, "a")
+    running = Stream(
+        server,
+        "<think>",
+        450,
+        allowed_token_ids=list(range(letter, letter + 20)),
+        temperature=1,
+        seed=0,
+    )
     wait_until(lambda: running.token_ids, period_s=0.01)
     server.admin.set_adaptive({"enabled": False, "window": 64})
-    assert len(running.token_ids) < 400
+    assert len(running.token_ids) < 300
     running.result()
-    assert running.report["exit"] == "early"
+    assert running.report["reason"] == "settled"
 
 
 def test_shadow_mode_changes_no_reply_and_counts_what_it_cannot_compare(server, capsys):

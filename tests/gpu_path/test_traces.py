@@ -96,7 +96,7 @@ def test_from_shadow_mode_to_a_threshold_that_sets_itself_and_outlives_restarts(
     assert short["changed_at_most"] <= 0.05 < short["tokens_saved"]
     assert server.metric("thinkserve_adaptive_threshold", kind="short") == short["threshold"]
 
-    for deployment in ("Controller", "Gateway"):
+    for deployment in ("Gateway", "Controller"):
         replica_process(server, deployment).kill()
         after = wait_until(state_once_back, 300)
         assert (after["version"], after["audit"]) == (state["version"], state["audit"])
@@ -105,3 +105,7 @@ def test_from_shadow_mode_to_a_threshold_that_sets_itself_and_outlives_restarts(
     saved = 1 - sum(len(each["token_ids"]) for each in replies) / sum(run.tokens for run in later)
     assert saved > short["tokens_saved"] / 3
     assert server.metric("thinkserve_adaptive_estimated_tokens_saved_total") > 0
+
+    server.admin.set_adaptive({"audit_share": 1})
+    serve(later[:1])
+    assert server.admin.get_adaptive()["audit"]["audited"] > FIRST_AUDITS

@@ -101,7 +101,14 @@ def _findings(audit: State) -> Iterator[str]:
     yield summary
     for kind, figures in audit["kinds"].items():
         if figures["threshold"] is not None and figures["sweep"]:
-            yield f"{_NAMES[kind]}: at {figures['threshold']}, exits would have {_effect(figures)}."
+            text = (
+                f"{_NAMES[kind]}: at {figures['threshold']}, exits would have {_effect(figures)}."
+            )
+            if (recent := figures["recent"])["audited"] < figures["audited"]:
+                text += " Of the last {audited:,}, they would have changed {changed:,}.".format_map(
+                    recent
+                )
+            yield text
         elif figures["sweep"]:
             yield f"{_NAMES[kind]}: {figures['audited']:,} compared. None exits as settled now."
 
@@ -131,14 +138,18 @@ def _next_step(state: State) -> tuple[str, str]:
     if not config["enabled"] or not config["audit_share"]:
         advice = "audit your traffic in shadow mode, in which no reply is cut short."
         return advice, f"{_SET} enabled=true audit_share=1"
+    is_settling = any(each["threshold"] is not None for each in audit["kinds"].values())
+    is_calibrating = config["max_changed"] is not None and config["audit_share"] < 1
+    if is_calibrating and is_settling:
+        return "nothing. The threshold follows your traffic.", ""
     limit = config["max_changed"] or _SUGGESTED_LIMIT
     if not (gains := list(_gains_under(limit, audit))):
         if audit["audited"] + audit["uncomparable"] - audit["open_ended"] < _ENOUGH_AUDITS:
             return f"wait for about {_ENOUGH_AUDITS} audits of a kind, and look again.", ""
         advice = f"no threshold is shown to save tokens and change at most {limit:.1%} of answers."
         return f"{advice} Allow more with max_changed, or leave settled exits off.", ""
-    if config["max_changed"] is not None and config["audit_share"] < 1:
-        return "nothing. The threshold follows your traffic.", ""
+    if is_calibrating:
+        return "wait. The latest audits changed too many answers, so nothing settles for now.", ""
     advice = f"allow {100 * limit:g}% of answers to change. {' '.join(gains)}"
     return advice, f"{_SET} max_changed={limit} audit_share={USUAL_AUDIT_SHARE}"
 

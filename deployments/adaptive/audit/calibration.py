@@ -10,7 +10,7 @@ CONFIDENCE = 0.9
 
 _SHORT_WINDOWS = (10, 20, 50, 100, 200, 400)
 _SURPRISE = 0.005
-"""The latest audits overrule the older ones if they would be this unlikely under the limit."""
+"""The latest audits overrule the older ones if those, or the limit, make them this unlikely."""
 
 
 def changed_at_most(changed: ArrayLike, compared: int) -> NDArray[np.float64]:
@@ -39,10 +39,10 @@ def loosest_safe_level(changed: ArrayLike, compared: int, max_changed: float) ->
 
 def _audits_since_a_shift(changed: NDArray[np.bool_], max_changed: float) -> int | None:
     """Without this, harder traffic would have to fill most of the window before it counted."""
-    chances = {
-        window: bdtrc(count - 1, window, max_changed)
-        for window in _SHORT_WINDOWS
-        if window < len(changed) and (count := int(changed[-window:].sum()))
-    }
+    chances = {}
+    for window in _SHORT_WINDOWS:
+        if window < len(changed) and (count := int(changed[-window:].sum())):
+            before = changed_at_most(changed[:-window].sum(), len(changed) - window)
+            chances[window] = bdtrc(count - 1, window, min(max_changed, float(before)))
     window = min(chances, key=chances.__getitem__, default=None)
     return window if window and chances[window] < _SURPRISE else None

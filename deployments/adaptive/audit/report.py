@@ -25,9 +25,12 @@ def _of_one_kind(tally: Tally, threshold: float | None) -> dict[str, Any]:
     sweep = [
         {"threshold": each, **_figures((tally, level))} for level, each in enumerate(THRESHOLDS)
     ]
+    level = level_of(threshold)
+    changed_lately = 0 if level is None else int(tally.recent[:, level].sum())
     return {
-        **_figures((tally, level_of(threshold))),
+        **_figures((tally, level)),
         "threshold": threshold,
+        "recent": {"audited": len(tally.recent), "changed": changed_lately},
         "sweep": sweep if tally.requests else [],
     }
 

@@ -46,6 +46,14 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
     )
 
 
+def unscored(options: LoopOptions) -> Audit | None:
+    """For an audited request whose end the loop did not see, as at a stop string."""
+    if options.audit is None:
+        return None
+    levels = len(THRESHOLDS)
+    return Audit(options.audit, options.kind, 0, (0,) * levels, (False,) * levels, None)
+
+
 def _stops(run: FullRun, options: LoopOptions) -> list[int | None]:
     """For each threshold, the index of the probe that settles. A stricter one never comes first."""
     waiting = [method_for(replace(options, threshold=each)) for each in THRESHOLDS]

@@ -1,17 +1,20 @@
 """Follow an audited request to its end, and put what exits would have done in its last report."""
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
 from vllm.v1.engine import FinishReason
 
-from cluster.messages import AnswerKind, LoopReport, Probe
+from cluster.messages import AnswerKind, Audit, LoopOptions, LoopReport, Probe
 from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.audit.scoring import FullRun, audit_of
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.reading.final import answer_of
 from deployments.adaptive.vocabulary import Vocabulary
+
+logger = logging.getLogger("ray.serve")
 
 
 async def audited(
@@ -35,8 +38,16 @@ async def audited(
                 is_whole = ending is FinishReason.STOP
                 answer = _answer_in(after, request.adaptive.kind, vocabulary) if is_whole else ""
                 run = FullRun(_probes_in(reports), end, len(delivered), answer)
-                delta.report = replace(reports[-1], audit=audit_of(run, request.adaptive))
+                delta.report = replace(reports[-1], audit=_scored(run, request.adaptive))
             yield delta
+
+
+def _scored(run: FullRun, options: LoopOptions) -> Audit | None:
+    try:
+        return audit_of(run, options)
+    except Exception as error:  # The client's reply is good. The error's text may quote it.
+        logger.warning("An audit counts as uncomparable, after a %s.", type(error).__name__)
+        return None
 
 
 def _end_of_thinking(delivered: list[int], chain: Chain, vocabulary: Vocabulary) -> int:

@@ -1,12 +1,13 @@
 """The Controller's side: the loop's desired settings, and the ledger of all Gateways' audits."""
 
+from copy import deepcopy
 from typing import Any
 
 from pydantic import BaseModel
 
 from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
-from cluster.messages import Versioned
+from cluster.messages import START, Versioned
 from cluster.services import ADAPTIVE
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer
@@ -28,16 +29,13 @@ class DesiredLoop(DesiredConfig[AdaptiveSettings]):
         self.model = model
 
     def check(self, config: AdaptiveSettings) -> None:
-        if not self.is_imported(config.method):
+        if config.method not in (*METHODS, self.start.method):
             known = ", ".join(dict.fromkeys([*METHODS, self.start.method]))
             reason = f"is not one of {known}. Your own method must be named at the start"
             raise ReconfigureError("method", config.method, reason)
         if config.enabled and self.model.conflict:
             reason = f"is refused. {self.model.conflict.removesuffix('.')}"
             raise ReconfigureError("enabled", "true", reason)
-
-    def is_imported(self, method: str) -> bool:
-        return method in METHODS or method == self.start.method
 
     def merged(self, change: BaseModel) -> AdaptiveSettings:
         """As at the start, `max_changed` brings audits with it unless their share is given."""
@@ -87,11 +85,12 @@ class LoopFanout(ResourceFanout[LoopService, AdaptiveSettings, LoopStatus]):
         if status.model.config_hash == self._config_hash:  # Others are from before a redeploy.
             desired.model = status.model
         applied = status.applied
-        if not desired.is_imported(applied.config.method):
-            applied = Versioned(applied.version, self._start, applied.author)
+        if status.start != self._start and applied.version > desired.current.version:
+            # A redeploy brought other starting values, which win over earlier live changes.
+            applied = Versioned(applied.version + 1, self._start, START)
         desired.adopt_if_newer(applied)
         if status.shared.revision > self._shared.revision:
-            self._shared = status.shared
+            self._shared = deepcopy(status.shared)  # Arrays that came through Ray are read-only.
 
     def after_asking(self) -> None:
         """Audits are taken only now, when the newest copy of the ledger has been found."""

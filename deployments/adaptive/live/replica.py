@@ -14,6 +14,7 @@ from cluster.transport.fleet import Member
 from cluster.transport.handle import Handle
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.policy import Policy
+from deployments.adaptive.audit.scoring import unscored
 from deployments.adaptive.audit.thresholds import level_of
 from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule, steering_of
 from deployments.adaptive.live.series import LoopSeries
@@ -29,6 +30,7 @@ class LiveLoop:
     def __init__(self, start: AdaptiveSettings, model: ServedModel) -> None:
         self.series = LoopSeries()
         self._model, self._own_id = model, uuid.uuid4().hex
+        self._start = start
         self._applied = Versioned(0, start, START)
         self._shared = SharedLedger(Ledger(model.rule(start)))
         self._new_audits: deque[tuple[int, Audit]] = deque(maxlen=_MOST_NEW_AUDITS)
@@ -50,9 +52,9 @@ class LiveLoop:
 
     def record(self, options: LoopOptions, report: LoopReport, index: int) -> None:
         """Take a finished choice. One request's choices are too alike to count as several."""
-        if report.audit and index == 0:
-            self._new_audits.append((next(self._numbers), report.audit))
-            self.series.record_audit(report.audit)
+        if index == 0 and (audit := report.audit or unscored(options)):
+            self._new_audits.append((next(self._numbers), audit))
+            self.series.record_audit(audit)
         tally, level = self._ledger.kinds.get(options.kind), level_of(options.threshold)
         if report.reason == "settled" and tally and level is not None:
             self.series.record_exit(tally.saved_by_one_exit(level))
@@ -66,7 +68,9 @@ class LiveLoop:
 
     async def loop_status(self) -> LoopStatus:
         audits = list(self._new_audits)
-        return LoopStatus(self._own_id, self._applied, self._model, self._shared, audits)
+        return LoopStatus(
+            self._own_id, self._start, self._applied, self._model, self._shared, audits
+        )
 
     async def configure_loop(self, target: Versioned[AdaptiveSettings]) -> LoopStatus:
         if target.version >= self._applied.version:

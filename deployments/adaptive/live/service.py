@@ -25,6 +25,7 @@ class SharedLedger:
 @dataclass(frozen=True)
 class LoopStatus:
     gateway: str
+    start: AdaptiveSettings
     applied: Versioned[AdaptiveSettings]
     model: ServedModel
     shared: SharedLedger

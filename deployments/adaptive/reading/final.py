@@ -11,7 +11,7 @@ NO_CALL = "[]"
 
 _STATED = re.compile(r"\banswer(?:\*\*)?(?: is:?|:)(?:\*\*)?\s*([^\n]{1,80})\s*$", re.IGNORECASE)
 _LABEL = re.compile(r"^[A-Za-z]\s*=|(?<=\d)\s*(?:\^\{?\\circ\}?|\\?%|\\text\{\s+[A-Za-z ]+\})$")
-_LONGEST_BARE_ANSWER = 80
+_LONGEST_BARE_ANSWER, _LONGEST_BOXED_ANSWER = 80, 1000
 
 
 def answer_of(kind: AnswerKind, content: str) -> str:
@@ -24,7 +24,7 @@ def answer_of(kind: AnswerKind, content: str) -> str:
         return ""
     _, box, rest = content.rpartition(BOX)
     if boxed := first_box(box + rest):
-        return boxed
+        return boxed if len(boxed) <= _LONGEST_BOXED_ANSWER else ""
     stated = _STATED.search(content[-2 * _LONGEST_BARE_ANSWER :])
     bare = (stated[1] if stated else content).strip().rstrip(".").strip("*`$ ")
     is_sentence = not stated and " " in bare and bare[0].isalpha()

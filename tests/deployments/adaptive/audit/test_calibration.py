@@ -53,15 +53,18 @@ def test_a_full_window_uses_most_of_the_limit():
     assert np.mean(chosen) > 0.7 * LIMIT
 
 
-def audits_to_recover(seed):
-    random = np.random.default_rng(seed)
-    stream = np.vstack([audits(random, EASY, WINDOW), audits(random, HARD, WINDOW)])
-    safe = (n for n in range(WINDOW) if true_share(HARD, stream[n : n + WINDOW]) <= LIMIT)
-    return next(safe, WINDOW)
+def share_too_loose(audits_since_the_shift, seeds=200):
+    def is_too_loose(random):
+        before = audits(random, EASY, WINDOW - audits_since_the_shift)
+        recent = np.vstack([before, audits(random, HARD, audits_since_the_shift)])
+        return true_share(HARD, recent) > LIMIT
+
+    return np.mean([is_too_loose(np.random.default_rng(seed)) for seed in range(seeds)])
 
 
-def test_it_tightens_soon_after_the_traffic_turns_hard():
-    assert np.median([audits_to_recover(seed) for seed in range(30)]) < WINDOW / 10
+def test_it_tightens_soon_after_the_traffic_turns_hard_and_stays_tight():
+    assert share_too_loose(0) > 0.9
+    assert max(map(share_too_loose, range(100, WINDOW + 1, 100))) < 1 / 3
 
 
 def test_every_preset_is_one_of_the_audits_thresholds():

@@ -32,8 +32,8 @@ class Cluster:
         arguments = (each for each in args if each != "adaptive-compute")
         return await getattr(self.fanout, method.__name__)(*arguments)
 
-    async def start_controller(self):
-        self.fanout = LoopFanout(START, "", await self.replicas.fleet(), timeout_s=60)
+    async def start_controller(self, start=START):
+        self.fanout = LoopFanout(start, "", await self.replicas.fleet(), timeout_s=60)
         await self.fanout.recover()
 
     async def start_gateway(self, name, model=SERVED):
@@ -157,6 +157,24 @@ async def test_the_settings_and_the_counts_survive(cluster, lost):
     assert newcomer.options_for({}, Task()).threshold == 0.98
     state = await cluster.state()
     assert (state["version"], state["audit"]["audited"]) == (1, 65)
+
+
+async def test_a_redeploys_own_values_win_over_earlier_live_changes(cluster):
+    await cluster.patch(enabled=True)
+    await cluster.start_controller(AdaptiveSettings(effort="light"))
+    for _ in range(2):
+        state = await cluster.state()
+        assert (state["version"], state["config"]["enabled"]) == (2, False)
+    assert (await cluster.patch(window=2)).json()["config"]["effort"] == "light"
+    assert (await cluster.state())["version"] == 3
+
+
+async def test_an_audit_whose_end_the_loop_did_not_see_is_uncomparable(cluster):
+    await cluster.patch(enabled=True, audit_share=1)
+    gateway = cluster.gateways["a"]
+    gateway.record(gateway.options_for({}, Task("json")), LoopReport(), index=0)
+    json = (await cluster.state())["audit"]["kinds"]["json"]
+    assert (json["audited"], json["uncomparable"], json["threshold"]) == (0, 1, 0.995)
 
 
 async def test_another_rule_starts_a_new_audit_and_another_threshold_does_not(cluster):
