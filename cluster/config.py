@@ -31,6 +31,10 @@ class ClusterSettings(BaseModel):
     downscale_delay_s: float = Field(default=600, ge=0)
     """How long load must stay low before a replica or group is removed."""
 
+    routing: Literal["cache_aware", "least_loaded"] = "cache_aware"
+    """Send a request to the rank that has its prefix cached, if that is not much busier, or always
+    to the least loaded."""
+
     probe_slots: int = Field(default=4, ge=0, le=256)
     """Slots on each rank, above `max_num_seqs`, that only probes may take."""
 
@@ -80,6 +84,10 @@ class EngineSpec:
     def data_parallel_ranks(self) -> int:
         """How many ranks `X-data-parallel-rank` can name: a group's, or all groups of one rank."""
         return self.group_size if self.group_size > 1 else self.max_ranks
+
+    @property
+    def routes_by_cache(self) -> bool:
+        return self.settings.routing == "cache_aware" and self.max_ranks > 1
 
     @property
     def ranks(self) -> int:

@@ -98,6 +98,11 @@ def failover_metric(by_cause: Mapping[str, int]) -> Metric:
     return _tallied("failovers", "Streams that this rank took over, by cause.", "cause", tally)
 
 
+def cache_metric(tokens: Tally[str]) -> Metric:
+    meaning = "The tokens of clients' prompts, by whether the rank's cache had them."
+    return _tallied("prompt_cache_tokens", meaning, "result", tokens)
+
+
 def _tallied(name: str, meaning: str, label: str, tally: Tally[str]) -> Metric:
     family = CounterMetricFamily(f"thinkserve_{name}", meaning, labels=[label])
     for value, count in tally.items():

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.metrics.stats import IterationStats
 
+    from cluster.routing.prefixes import PrefixIndex, PromptKeys
+
 UsageEntry: TypeAlias = "IterationStats | AdaptiveOutcome | Rejection | Failover"
 
 SCHEDULER, ADAPTIVE = "scheduler", "adaptive-compute"
@@ -41,6 +43,9 @@ class EngineService(Protocol):
 
     def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
         """As `TokenSource.generate`. The request counts towards the load of `pool`."""
+
+    def cached_prefixes(self) -> AsyncGenerator[PrefixIndex | PromptKeys, None]:
+        """The rank's whole index, then each prompt that it adds. A reset gives a new index."""
 
     async def pickled_config(self) -> bytes:
         """The `VllmConfig` that this rank resolved."""

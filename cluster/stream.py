@@ -19,6 +19,8 @@ from scheduler_plugin.hints import Lane
 if TYPE_CHECKING:
     from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 
+    from cluster.routing.prefixes import PromptKeys
+
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
@@ -43,6 +45,10 @@ class GenerationRequest:
     """Whether it may have crashed a core: see `cluster/routing/quarantine.py`."""
     own_prompt_length: int | None = None
     """The length of the client's prompt, if output has been added to it."""
+    keys: PromptKeys | None = None
+    """The hashes of its prompt, if it is routed by cache."""
+    cached_tokens: int = 0
+    """How much of its prompt the pool expects its rank to have."""
 
     @property
     def id(self) -> str:
@@ -51,7 +57,8 @@ class GenerationRequest:
     @property
     def new_prompt_tokens(self) -> int:
         """Roughly what there is to prefill. Probes and continuations find their prompt cached."""
-        return len(self.core.prompt_token_ids or ()) if self.lane is Lane.NORMAL else 0
+        uncached = len(self.core.prompt_token_ids or ()) - self.cached_tokens
+        return uncached if self.lane is Lane.NORMAL else 0
 
     def continued(self, request_id: str, token_ids: Sequence[int]) -> GenerationRequest:
         """The request that generates the rest, once `token_ids` have been delivered."""

@@ -71,6 +71,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
         front.streams_per_replica,
         engines,
         spec.settings.failover_wait_s,
+        spec.routes_by_cache,
     )
 
     return serve.deployment(

@@ -16,14 +16,17 @@ from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_f
 from vllm.v1.metrics.stats import IterationStats
 
 from cluster import metrics
+from cluster.engine.cached_prefixes import CachedPrefixes
 from cluster.engine.core import Core
 from cluster.engine.trials import Trials
 from cluster.messages import OPERATOR, AdaptiveOutcome, Crash, Failover, ProfilerCall, Rejection
 from cluster.routing.choice import Load
+from cluster.routing.prefixes import PrefixIndex, PromptKeys
 from cluster.services import UsageEntry
 from cluster.stream import Delta, GenerationRequest
 from scheduler_plugin.client import read_status_async, reconfigure_async
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
+from scheduler_plugin.hints import Lane
 
 _FRESH_METRICS_WAIT_S = 1
 
@@ -38,6 +41,7 @@ class Rank:
         self._core = core
         self._config = config
         self._trials = Trials()
+        self._prefixes = CachedPrefixes(_cache_capacity(config))
         (self._index,) = core.client.engine_ranks_managed
         self._vllm_stats = StatLoggerManager(
             config, [self._index], load_stat_logger_plugin_factories(), log_stats
@@ -54,6 +58,8 @@ class Rank:
     async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
         if request.failover:
             await self.record_usage([Failover(request.failover)])
+        if request.keys:
+            self._prefixes.add(request.keys)
         deltas = self._core.generate(request)
         if request.on_trial:
             deltas = self._trials.run(request.id, deltas)
@@ -61,7 +67,12 @@ class Rank:
             async with aclosing(deltas):
                 async for delta in deltas:
                     claim.prefilled()
+                    if delta.output.prefill_stats and request.lane is Lane.NORMAL:
+                        self._prefixes.count(delta.output.prefill_stats)
                     yield delta
+
+    def cached_prefixes(self) -> AsyncGenerator[PrefixIndex | PromptKeys, None]:
+        return self._prefixes.changes()
 
     def crash_report(self) -> Crash:
         return Crash(self._trials.current)
@@ -75,7 +86,10 @@ class Rank:
     async def reset_prefix_cache(
         self, of_running: bool = False, of_connector: bool = False
     ) -> bool:
-        return await self._core.client.reset_prefix_cache_async(of_running, of_connector)
+        is_reset = await self._core.client.reset_prefix_cache_async(of_running, of_connector)
+        if is_reset:
+            self._prefixes.clear()
+        return is_reset
 
     async def reset_encoder_cache(self) -> None:
         await self._core.client.reset_encoder_cache_async()
@@ -121,6 +135,7 @@ class Rank:
             *metrics.scheduler_metrics(self.status, time.monotonic() - self._answered_at),
             *metrics.ubatch_metrics(self._ubatch_steps),
             metrics.failover_metric(self._failovers),
+            metrics.cache_metric(self._prefixes.prompt_tokens),
         ]
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
@@ -149,3 +164,9 @@ class Rank:
         self.status = status
         self._answered_at = time.monotonic()
         return status
+
+
+def _cache_capacity(config: VllmConfig) -> int:
+    cache = config.cache_config
+    tokens = cache.kv_cache_size_tokens or (cache.num_gpu_blocks or 0) * cache.block_size
+    return tokens if cache.enable_prefix_caching else 0

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from cluster.routing.cache_aware import Candidate, choose
+from cluster.routing.cache_view import CacheView
 from cluster.routing.choice import Load, in_whole_groups, least_loaded
 from cluster.routing.failover import MAX_ATTEMPTS, with_failover
 from cluster.routing.quarantine import Death, Quarantine, Retries
@@ -43,13 +45,18 @@ class EnginePool:
     """
 
     def __init__(
-        self, fleet: Fleet[EngineService], config_hash: str = "", wait_s: float = 0
+        self,
+        fleet: Fleet[EngineService],
+        config_hash: str = "",
+        wait_s: float = 0,
+        by_cache: bool = False,
     ) -> None:
         self.fleet = fleet
         self.config_hash = config_hash
         self._wait_s = wait_s
         self._id = uuid.uuid4().hex
         self._sent = Load()
+        self._caches = CacheView() if by_cache else None
         self._turns = itertools.count()
         self._routable: list[Member] = []
         self._links_by_group: dict[str, dict[str, Peer[EngineService]]] = {}
@@ -82,7 +89,23 @@ class EnginePool:
         if not ranks:
             raise GenerationFailed(NO_ENGINE)
         asked_for = [m for m in ranks if m.data_parallel_rank == request.core.data_parallel_rank]
-        return least_loaded(asked_for or ranks, self._load_of, next(self._turns)).id
+        if (caches := self._caches) is None:
+            return least_loaded(asked_for or ranks, self._load_of, next(self._turns)).id
+        candidates = [
+            Candidate(m.id, self._load_of(m), caches.match(m.id, request))
+            for m in asked_for or ranks
+        ]
+        return choose(candidates, next(self._turns)).id
+
+    def place(
+        self, request: GenerationRequest, groups: Container[str] | None = None
+    ) -> tuple[str, GenerationRequest]:
+        """Route a request that is about to be sent. Returns its engine, and what to send."""
+        if self._caches is None:
+            return self.route(request, groups), request
+        request = self._caches.with_keys(request)
+        engine = self.route(request, groups)
+        return engine, self._caches.send(engine, request)
 
     def serving_groups(self) -> list[list[Peer[EngineService]]]:
         """The links to the ranks of each group that takes new requests."""
@@ -131,7 +154,7 @@ class EnginePool:
         # After a failover, the parent runs elsewhere and under another id than its child knows.
         if (parent := self._running.get(request.parent or "")) and parent.member:
             request = replace(request, parent=parent.sent_as, engine=parent.member.id)
-        engine = self.route(request, stream.quarantine.allowed(self._groups()))
+        engine, request = self.place(request, stream.quarantine.allowed(self._groups()))
         stream.member, peer = self.fleet.linked[engine]
         stream.sent_as, stream.links = request.id, self._links_by_group[stream.member.group]
         self._running[stream.request.id] = stream
@@ -212,6 +235,8 @@ class EnginePool:
 
     def _refresh(self) -> None:
         linked = (m for m, _ in self.fleet.linked.values() if m.config_hash == self.config_hash)
+        if self._caches is not None:
+            self._caches.follow(self.fleet)
         self._links_by_group = {}
         for member in (whole := in_whole_groups(linked)):
             peer = self.fleet.linked[member.id][1]

@@ -31,11 +31,14 @@ class AdaptiveCompute:
         capacity: int,
         _engines: object,
         failover_wait_s: float = 0,
+        routes_by_cache: bool = False,
     ) -> None:
         self._config_hash = config_hash
         self._capacity = capacity
         with starting():
-            pool = EnginePool(discovery.follow(ENGINE), config_hash, wait_s=failover_wait_s)
+            pool = EnginePool(
+                discovery.follow(ENGINE), config_hash, failover_wait_s, routes_by_cache
+            )
             self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
         self._endpoint = Endpoint[TokenSource](self)
         await self._endpoint.start(discovery.node_ip())

@@ -38,8 +38,8 @@ class Gateway:
     ) -> None:
         with starting():
             args = vllm_options.parse(spec.options)
-            wait_s = spec.settings.failover_wait_s
-            pool = EnginePool(discovery.follow(ENGINE), spec.config_hash, wait_s=wait_s)
+            wait_s, engines = spec.settings.failover_wait_s, discovery.follow(ENGINE)
+            pool = EnginePool(engines, spec.config_hash, wait_s, spec.routes_by_cache)
             adaptive = discovery.follow(ADAPTIVE_COMPUTE)
             dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()

@@ -19,6 +19,8 @@ class CoreRequest(msgspec.Struct):
     data_parallel_rank: int | None = None
     prompt_embeds: Any = None
     block_hashes: Any = None
+    cache_salt: str | None = None
+    lora_request: Any = None
 
 
 def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **fields):

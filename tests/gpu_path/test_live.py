@@ -1,6 +1,8 @@
 """Live starts on pretended GPUs. Ray, Serve, the gang and vLLM's CUDA platform are real."""
 
+import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import pytest
@@ -95,6 +97,26 @@ class TestTwoDenseGroups:
         first, second = workers_of(dense)
         assert first["compile_cache"] != second["compile_cache"]
         assert first["loading_threads"] > 1
+
+    @pytest.mark.parametrize("loop", [False, True])
+    def test_second_turns_find_their_cache(self, dense, loop):
+        def turn(chat, number):
+            """The prompt's length. Its first turn has over 100 tokens that are its own."""
+            messages = [{"role": "user", "content": f"{loop} {chat} is my number. " * 10}]
+            messages += [{"role": "assistant", "content": "Yes."}, *messages] * number
+            body = {"messages": messages, "max_tokens": 32, "adaptive_compute": loop}
+            return dense.http.post("/v1/chat/completions", json=body).json()["usage"][
+                "prompt_tokens"
+            ]
+
+        def hits():
+            return dense.metric("thinkserve_prompt_cache_tokens_total", result="hit")
+
+        with ThreadPoolExecutor(8) as pool:
+            first_turns = sum(pool.map(turn, range(32), [0] * 32))
+            before = hits()
+            list(pool.map(turn, random.Random(0).sample(range(32), 32), [1] * 32))
+        assert hits() - before > 0.8 * first_turns
 
     def test_the_rank_header_picks_one_of_them(self, dense):
         def post(rank):

@@ -1,0 +1,60 @@
+"""A pool's copy of every rank's prefix index.
+
+Each rank keeps its own, and sends it and its changes to every pool. So all pools agree, a new one
+knows at once what the ranks hold, and what a rank knew goes with it.
+"""
+
+import asyncio
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+from cluster.routing.prefixes import Match, PrefixIndex, keys_of
+from cluster.services import EngineService
+from cluster.stream import GenerationFailed, GenerationRequest
+from cluster.transport.fleet import Fleet
+from cluster.transport.rpc import Peer, PeerLost
+from scheduler_plugin.hints import Lane
+
+
+class CacheView:
+    def __init__(self) -> None:
+        self._indexes: dict[str, PrefixIndex] = {}
+        self._following: dict[Peer[EngineService], asyncio.Task[None]] = {}
+
+    def follow(self, fleet: Fleet[EngineService]) -> None:
+        """Call this whenever the fleet's links change."""
+        engines = {peer: engine for engine, (_, peer) in fleet.linked.items()}
+        self._indexes = {key: each for key, each in self._indexes.items() if key in fleet.linked}
+        self._following = {
+            peer: self._following.get(peer) or asyncio.create_task(self._copy(engine, peer))
+            for peer, engine in engines.items()
+        }
+
+    def with_keys(self, request: GenerationRequest) -> GenerationRequest:
+        """Probes and continuations run where their chain is, so they are not hashed."""
+        core = request.core
+        if request.lane is not Lane.NORMAL or not core.prompt_token_ids:
+            return request
+        adapter = core.lora_request and core.lora_request.lora_name
+        return replace(request, keys=keys_of(core.prompt_token_ids, core.cache_salt, adapter))
+
+    def match(self, engine: str, request: GenerationRequest) -> Match:
+        index = self._indexes.get(engine)
+        return index.match(request.keys) if index and request.keys else Match()
+
+    def send(self, engine: str, request: GenerationRequest) -> GenerationRequest:
+        """Note the prompt now, as the next of a burst is routed before the rank can report it."""
+        if request.keys is None or engine not in self._indexes:
+            return request
+        cached_tokens = self.match(engine, request).tokens
+        self._indexes[engine].add(request.keys)
+        return replace(request, cached_tokens=cached_tokens)
+
+    async def _copy(self, engine: str, peer: Peer[EngineService]) -> None:
+        with suppress(PeerLost, GenerationFailed):
+            async with aclosing(peer.stream(EngineService.cached_prefixes)) as changes:
+                async for change in changes:
+                    if isinstance(change, PrefixIndex):
+                        self._indexes[engine] = change
+                    elif engine in self._indexes:
+                        self._indexes[engine].add(change)

@@ -1,0 +1,131 @@
+"""Ranks with LRU caches and Gateways that route to them, simulated over a trace of requests.
+
+The keys, the index and the choice are the server's own code. Each Gateway knows its own requests
+at once, and the others' as the ranks last reported them.
+"""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.routing.cache_aware import Candidate, choose
+from cluster.routing.choice import TOKENS_PER_REQUEST, Load
+from cluster.routing.prefixes import Match, PrefixIndex, PromptKeys, keys_of
+
+BLOCK_TOKENS = 512
+REPORT_PERIOD_S = 0.1
+
+# A line fitted to Llama-2-70B on eight H100s, as measured for Splitwise (ISCA 2024).
+_STEP_S, _DECODE_S, _PREFILL_TOKEN_S = 0.03, 0.00031, 0.00009
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    arrival_s: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: Sequence[int]
+    """An id for each block of its prompt. Equal ids mean equal prefixes."""
+    keys: PromptKeys
+
+
+def traced(arrival_s: float, prompt: int, output: int, blocks: Sequence[int]) -> Request:
+    tokens = list(itertools.chain.from_iterable([block] * BLOCK_TOKENS for block in blocks))
+    return Request(arrival_s, prompt, output, blocks, keys_of(tokens[:prompt], None, None))
+
+
+class _Rank:
+    """It prefills one prompt at a time, and decodes at the pace of the batch that it joined."""
+
+    def __init__(self, cache_tokens: int) -> None:
+        self.running = self.prefilled = 0
+        self._capacity = cache_tokens // BLOCK_TOKENS
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+        self._prefills_end_s = 0.0
+
+    def serve(self, request: Request) -> tuple[float, float]:
+        """When its first token comes, and when its last."""
+        found = sum(1 for _ in itertools.takewhile(self._blocks.__contains__, request.blocks))
+        for block in reversed(request.blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)
+        uncached = max(0, request.prompt_tokens - found * BLOCK_TOKENS)
+        self.prefilled += uncached
+        self.running += 1
+        first = max(self._prefills_end_s, request.arrival_s) + uncached * _PREFILL_TOKEN_S
+        self._prefills_end_s = first
+        return first, first + request.output_tokens * (_STEP_S + _DECODE_S * self.running)
+
+
+class _Gateway:
+    def __init__(self, ranks: Sequence[str], cache_tokens: int) -> None:
+        self.sent, self.others = Load(), dict.fromkeys(ranks, 0)
+        self.indexes = {rank: PrefixIndex(cache_tokens) for rank in ranks}
+        self._turns = itertools.count()
+
+    def route(self, keys: PromptKeys | None) -> Candidate:
+        candidates = [
+            Candidate(
+                rank,
+                self.sent.tokens[rank] + self.others[rank],
+                index.match(keys) if keys else Match(),
+            )
+            for rank, index in self.indexes.items()
+        ]
+        return choose(candidates, next(self._turns))
+
+
+class Simulation:
+    def __init__(self, ranks: int, gateways: int, cache_tokens: int, by_cache: bool) -> None:
+        self._ranks = {str(rank): _Rank(cache_tokens) for rank in range(ranks)}
+        self._gateways = [_Gateway(list(self._ranks), cache_tokens) for _ in range(gateways)]
+        self._by_cache = by_cache
+        self._unreported: list[tuple[_Gateway, str, PromptKeys]] = []
+        self._reported_at = -REPORT_PERIOD_S
+        # The time, the Gateway's number, the rank, the tokens of load that end, and if it is over.
+        self._events: list[tuple[float, int, str, int, bool]] = []
+
+    def run(self, requests: Sequence[Request]) -> dict[str, float]:
+        waits = [self._serve(each, n % len(self._gateways)) for n, each in enumerate(requests)]
+        prefilled = [rank.prefilled for rank in self._ranks.values()]
+        return {
+            "cached": 1 - sum(prefilled) / sum(each.prompt_tokens for each in requests),
+            "busiest_rank": max(prefilled) * len(prefilled) / sum(prefilled),
+            "mean_first_token_s": sum(waits) / len(waits),
+        }
+
+    def _serve(self, request: Request, number: int) -> float:
+        self._advance_to(request.arrival_s)
+        gateway = self._gateways[number]
+        rank, _, match = gateway.route(request.keys if self._by_cache else None)
+        if self._by_cache:
+            gateway.indexes[rank].add(request.keys)
+            self._unreported.append((gateway, rank, request.keys))
+        expected = request.prompt_tokens - match.tokens
+        gateway.sent.shift(rank, TOKENS_PER_REQUEST + expected)
+        first, last = self._ranks[rank].serve(request)
+        heapq.heappush(self._events, (first, number, rank, expected, False))
+        heapq.heappush(self._events, (last, number, rank, TOKENS_PER_REQUEST, True))
+        return first - request.arrival_s
+
+    def _advance_to(self, now: float) -> None:
+        while self._events and self._events[0][0] <= now:
+            _, number, rank, tokens, is_over = heapq.heappop(self._events)
+            self._gateways[number].sent.shift(rank, -tokens)
+            self._ranks[rank].running -= is_over
+        if now >= self._reported_at + REPORT_PERIOD_S:
+            self._reported_at = now
+            for gateway in self._gateways:
+                self._report_to(gateway)
+            self._unreported.clear()
+
+    def _report_to(self, gateway: _Gateway) -> None:
+        others = [each for each in self._gateways if each is not gateway]
+        gateway.others = {r: sum(each.sent.tokens[r] for each in others) for r in self._ranks}
+        for sender, rank, keys in self._unreported:
+            if sender is not gateway:
+                gateway.indexes[rank].add(keys)
