@@ -44,5 +44,5 @@ def _audits_since_a_shift(changed: NDArray[np.bool_], max_changed: float) -> int
         if window < len(changed) and (count := int(changed[-window:].sum())):
             before = changed_at_most(changed[:-window].sum(), len(changed) - window)
             chances[window] = bdtrc(count - 1, window, min(max_changed, float(before)))
-    window = min(chances, key=chances.__getitem__, default=None)
-    return window if window and chances[window] < _SURPRISE else None
+    oddest = min(chances, key=chances.__getitem__, default=None)
+    return oddest if oddest and chances[oddest] < _SURPRISE else None
