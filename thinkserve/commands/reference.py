@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 from deployments.settings import declared_fields
 from thinkserve.commands.serve import flag_for
 
-_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤"}
+_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 def settings_table() -> str:
