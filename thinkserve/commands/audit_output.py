@@ -94,10 +94,9 @@ def _findings(audit: State) -> Iterator[str]:
         return
     summary = f"{total:,} requests thought in full. Exits would have {_effect(audit)}."
     if audit["uncomparable"]:
-        summary += (
-            f" Nothing is known of {audit['uncomparable']:,} that had no answer to compare, of "
-            f"which {audit['open_ended']:,} were open-ended and never exit."
-        )
+        summary += f" Nothing is known of {audit['uncomparable']:,} that had no answer to compare."
+    if audit["open_ended"]:
+        summary += f" Of those, {audit['open_ended']:,} were open-ended, and never exit."
     yield summary
     for kind, figures in audit["kinds"].items():
         if figures["threshold"] is not None and figures["sweep"]:

@@ -89,9 +89,9 @@ def _problem(
     if "body" in record or "messages" in record:  # An OpenAI batch file, or a log of requests.
         body = record.get("body", record)
         return _chat(id_, place, body, gold, "math")
-    if record.keys() >= {"code", "input", "output"}:
+    if _has(record, "code", "output") and isinstance(record.get("input"), str):
         return Problem(id_, cruxeval_question(record), str(record["output"]), "value")
-    if record.keys() >= {"input", "target"}:
+    if _has(record, "input", "target"):
         return Problem(id_, str(record["input"]).strip(), str(record["target"]), "value")
     if isinstance(text, list) and isinstance(record.get("function"), list):
         gold = answers().gold(str(record.get("id")))
@@ -106,6 +106,10 @@ def _chat(id_: str, place: str, body: Any, gold: str | None, grader: Grader) -> 
     dropped = (*_SET_BY_THE_BENCHMARK, *_GOLD_KEYS)
     request = {key: value for key, value in body.items() if key not in dropped}
     return Problem(id_, str(messages[-1].get("content")), gold, grader, request)
+
+
+def _has(record: Mapping[str, Any], *keys: str) -> bool:
+    return all(_first_of((key,), record) is not None for key in keys)
 
 
 def _first_of(keys: tuple[str, ...], record: Mapping[str, Any]) -> Any:

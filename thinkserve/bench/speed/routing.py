@@ -118,4 +118,4 @@ def _plot(result: Result, figure: Any) -> None:
         100 * result["pooled_cache"], color="grey", linestyle="--", label="one pooled cache"
     )
     axes.set(title=f"{result['ranks']} ranks, simulated", ylabel="Prompt tokens found cached (%)")
-    axes.legend()
+    axes.legend(loc="center left")

@@ -99,6 +99,7 @@ def test_batch_sends_logged_requests_as_they_were_and_counts_changed_calls(tmp_p
         ({"url": "/v1/embeddings", "body": {"input": "x"}}, "line 1: needs a chat request"),
         ({"messages": "Hello"}, "line 1: needs a chat request"),
         ({"question": [], "function": [3]}, "line 1: needs a chat request"),
+        ({"input": None, "target": "No"}, "line 1: needs text"),
         ({"question": "1?"}, "--skip 1 leaves none"),
     ],
 )
