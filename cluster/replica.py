@@ -1,5 +1,6 @@
 """What the constructor of every replica needs."""
 
+import gc
 import logging
 import logging.handlers
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ def starting() -> Iterator[None]:
         raise
     except LASTING_ERRORS as error:
         raise WrongSetting(str(error)) from error
+    # Otherwise each full collection walks all of vLLM's modules, and every stream pauses.
+    gc.freeze()
 
 
 def keep_log_file_open() -> None:

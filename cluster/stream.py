@@ -93,6 +93,10 @@ class Delta:
     report: LoopReport | None = None
     """What AdaptiveCompute has spent on the request so far. Each report replaces the last."""
 
+    def __reduce__(self) -> tuple[type[Delta], tuple[object, ...]]:
+        """A dataclass's own way is several times slower, and each token crosses a link."""
+        return Delta, (self.output, self.engine, self.timestamp, self.report)
+
 
 FailureKind = Literal["invalid", "unavailable", "internal", "fatal"]
 """Only `unavailable` is worth a retry. A `fatal` request may be what kills engines."""

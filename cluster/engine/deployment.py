@@ -20,6 +20,7 @@ from vllm.v1.executor import Executor
 from cluster import autoscaling, lora, vllm_options
 from cluster.config import ENGINE, EngineSpec
 from cluster.engine import boot, gang
+from cluster.engine.coordinator_patch import run_coordinator_on_a_thread
 from cluster.engine.core import Core
 from cluster.engine.drain import wait_until_drained
 from cluster.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
@@ -122,6 +123,7 @@ class Engine:
             boot.check_nodes(config, placement.nodes)
             if self._spec.group_size == 1:
                 boot.offset_event_ports(config, dense_rank)
+            run_coordinator_on_a_thread()
             executor = Executor.get_class(config)
             with naming_the_cause(Path(ray._private.worker.global_worker.get_err_file_path())):
                 return config, EngineCoreClient.make_async_mp_client(config, executor, True)

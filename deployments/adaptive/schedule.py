@@ -13,6 +13,10 @@ MIN_PROBE_TOKENS = 6
 _BUDGET_TOKENS = 3
 _BUDGET_INTERVAL = 64
 
+# A probe sends and hashes the whole chain. With gaps of at least this share of the chain, the cost
+# of all its probes grows with its length, and not with the square.
+_GAPS_IN_A_CHAIN = 64
+
 _MAX_BACK_OFF = 16
 _MARGIN_TOKENS = 8
 
@@ -58,7 +62,8 @@ class Schedule:
         # After a miss, wait until the budget allows a longer probe: the answer may not have fitted.
         wanted = probe.cost if probe.answer else 2 * probe.cost
         needed = min(self._longest, max(MIN_PROBE_TOKENS, wanted))
-        self.due_at = max(probe.position + back_off * self._interval, self._affordable_at(needed))
+        gap = max(back_off * self._interval, probe.position // _GAPS_IN_A_CHAIN)
+        self.due_at = max(probe.position + gap, self._affordable_at(needed))
 
     def _affordable_at(self, tokens: int) -> int:
         """The first position at which the budget covers a probe of this many tokens."""

@@ -18,6 +18,7 @@ _VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_SERVE_HAPROXY_LOG_TARGET": "stdout",  # Ray's default is a syslog port that is not ours.
     "RAY_worker_niceness": "0",  # Ray's default gives its workers a low CPU priority.
 }
 _BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"

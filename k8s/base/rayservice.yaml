@@ -45,8 +45,19 @@ spec:
                   name: VLLM_API_KEY
                   valueFrom:
                     secretKeyRef: {name: thinkserve, key: api-key}
-                # A second event loop in Serve's proxy costs a thread switch for every chunk.
-                - &one-loop {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
+                # Serve's own proxy makes a Ray message of every chunk. HAProxy passes bytes on.
+                - &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                # HAProxy reloads when a Gateway comes or goes. Open streams may last this long
+                # after that, where Ray's default would cut a chain of thought after two minutes.
+                - &long-streams {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
+                # More threads than its traffic needs only cost HAProxy time in waking them.
+                - &threads {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "2"}
+                # Ray's default ranks the engines below its own agents for the CPU.
+                - &priority {name: RAY_worker_niceness, value: "0"}
+                # Each of these otherwise runs ten times a second, busy or not.
+                - &control-loop {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.5"}
+                - &export {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "2000"}
+                - &report {name: RAY_raylet_report_resources_period_milliseconds, value: "1000"}
                 - &hf-token
                   name: HF_TOKEN
                   valueFrom:
@@ -108,7 +119,13 @@ spec:
                   - *api-key
                   - *hf-token
                   - *drain
-                  - *one-loop
+                  - *haproxy
+                  - *long-streams
+                  - *threads
+                  - *priority
+                  - *control-loop
+                  - *export
+                  - *report
                   - {name: HF_HOME, value: /models}
                   # vLLM's own 600 s does not cover a first download.
                   - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "7200"}
@@ -118,7 +135,7 @@ spec:
                   allowPrivilegeEscalation: false
                 startupProbe: *startup
                 livenessProbe: *liveness
-                # Passes once this pod's proxy knows a Gateway, and fails while the pod drains.
+                # Passes once this pod's HAProxy reaches a Gateway, and fails while the pod drains.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: serve}
                   periodSeconds: 5

@@ -182,7 +182,8 @@ def test_an_moe_on_deepep(tmp_path, count, worker):
 
 
 def test_the_expert_parallel_overlay_on_a_head_with_no_gpu_and_two_gpu_nodes(tmp_path):
-    port, config = free_port(), Overlay("expert-parallel").serve_config
+    port, overlay = free_port(), Overlay("expert-parallel")
+    config = overlay.serve_config
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     config["proxy_location"] = "HeadOnly"  # All the nodes have the one address.
     # Sixteen ranks would not fit this machine's memory.
@@ -196,7 +197,7 @@ def test_the_expert_parallel_overlay_on_a_head_with_no_gpu_and_two_gpu_nodes(tmp
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     (key_file := tmp_path / ".config" / "thinkserve" / "admin-key").parent.mkdir(parents=True)
     key_file.write_text("an-admin-key")
-    variables = {
+    variables = overlay.workers.ray_variables | {
         "THINKSERVE_ADMIN_KEY": "an-admin-key",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": "a-token",

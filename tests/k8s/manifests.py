@@ -44,6 +44,10 @@ class Pods:
         return {e["name"]: e.get("value") or e["valueFrom"] for e in self.container["env"]}
 
     @property
+    def ray_variables(self):
+        return {name: value for name, value in self.environment.items() if name.startswith("RAY_")}
+
+    @property
     def ports(self):
         return {port["name"]: port["containerPort"] for port in self.container["ports"]}
 

@@ -1,7 +1,11 @@
 """What the pods need in order to start, stay up, keep their keys and stop cleanly."""
 
+from pathlib import Path
+
 from deployments import admin_key
+from deployments.gateway.config import GatewaySettings
 from tests.k8s.manifests import render
+from thinkserve.bench.speed.contenders import CONTENDERS
 
 GPU = "nvidia.com/gpu"
 
@@ -60,15 +64,30 @@ def test_no_probe_that_kills_a_pod_waits_for_the_model(overlay):
 
 
 def test_the_variables_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
+    from ray import _raylet
     from ray._private import ray_constants
     from ray.serve._private import constants as serve_constants
     from vllm.envs import environment_variables
 
     names = [name for pods in overlay.pods for name in pods.environment]
-    read_by_ray = vars(ray_constants) | vars(serve_constants)
-    assert all(name in read_by_ray for name in names if name.startswith("RAY_"))
+    sources = _raylet, ray_constants, serve_constants
+    read_by_ray = b"".join(Path(source.__file__).read_bytes() for source in sources)
+    for name in {name for name in names if name.startswith("RAY_")}:
+        assert f'"{name}"'.encode() in read_by_ray or f"{name}\0".encode() in read_by_ray
     assert all(name in environment_variables for name in names if name.startswith("VLLM_"))
     assert int(overlay.workers.environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 3600
+
+
+def test_bench_overhead_measures_the_settings_that_are_shipped(overlay):
+    measured = dict(CONTENDERS["thinkserve-k8s"].environment)
+    assert measured.pop("RAY_AUTH_MODE") == overlay.cluster["authOptions"]["mode"]
+    assert measured.pop("VLLM_API_KEY")
+    for pods in overlay.pods:
+        assert pods.ray_variables == measured
+    assert overlay.serve_config.keys() == {"applications"}
+    assert not any("deployments" in each for each in overlay.serve_config["applications"])
+    one_gateway = overlay.settings.gateway.model_copy(update={"replicas": 1, "max_replicas": 1})
+    assert dict(one_gateway) == dict(GatewaySettings())
 
 
 def test_a_stopping_pod_outlasts_its_streams(overlay):

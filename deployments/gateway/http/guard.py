@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from fastapi import FastAPI
 from starlette._utils import get_route_path
@@ -126,9 +126,9 @@ def _accept_anthropics_header(keys: Sequence[bytes], scope: Scope) -> None:
 
 
 def _with_retry_after(send: Send) -> Send:
-    async def send_on(message: Message) -> None:
+    def send_on(message: Message) -> Awaitable[None]:
         if message.get("status") == 503:
             message["headers"] = [*message["headers"], _RETRY_AFTER]
-        await send(message)
+        return send(message)
 
     return send_on

@@ -1,8 +1,8 @@
-"""95% confidence intervals that hold for small samples. Each takes one value for each problem."""
+"""95% confidence intervals that hold for small samples. Each takes one value a problem or run."""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, pstdev
+from statistics import NormalDist, fmean, pstdev, stdev
 
 import numpy as np
 
@@ -39,3 +39,17 @@ def ratio_interval(numerators: Sequence[float], denominators: Sequence[float]) -
     draws = (random.integers(len(above), size=len(above)) for _ in range(_RESAMPLES))
     low, high = np.quantile([above[d].sum() / below[d].sum() for d in draws], [0.025, 0.975])
     return float(low), float(high)
+
+
+def repeated_ratio(
+    numerators: Sequence[float], denominators: Sequence[float]
+) -> tuple[float, Interval | None]:
+    """The geometric mean of a few paired timings' ratios, and Student's interval for it."""
+    from scipy.stats import t  # Slow to import.
+
+    logs = [math.log(above / below) for above, below in zip(numerators, denominators, strict=True)]
+    mean, n = fmean(logs), len(logs)
+    if n == 1:
+        return math.exp(mean), None
+    spread = t.ppf(0.975, n - 1) * stdev(logs) / math.sqrt(n)
+    return math.exp(mean), (math.exp(mean - spread), math.exp(mean + spread))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -29,20 +30,25 @@ class Started:
 
     def memory_bytes(self) -> int:
         """The memory of all its processes, with shared pages counted once."""
-        return int(self._total(lambda process: process.memory_full_info().pss))
+        return sum(pss for _, pss in self._each(lambda process: process.memory_full_info().pss))
 
     def cpu_seconds(self, title: str = "") -> float:
         """The CPU time of its processes whose command line contains `title`."""
-        return self._total(lambda process: sum(process.cpu_times()[:4]), title)
+        return self.cpu_seconds_of({title: [title]})[title]
 
-    def _total(self, measure: Callable[[psutil.Process], float], title: str = "") -> float:
-        total = 0.0
+    def cpu_seconds_of(self, parts: Mapping[str, Sequence[str]]) -> dict[str, float]:
+        """As `cpu_seconds`, for several parts at once. Each has a list of titles."""
+        spent = list(self._each(lambda process: sum(process.cpu_times()[:4])))
+        return {
+            part: sum(seconds for line, seconds in spent if any(each in line for each in titles))
+            for part, titles in parts.items()
+        }
+
+    def _each(self, measure: Callable[[psutil.Process], Any]) -> Iterator[tuple[str, Any]]:
         for pid in _members_of(self.session):
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
-                if title in " ".join(process.cmdline()):
-                    total += measure(process)
-        return total
+                yield " ".join(process.cmdline()), measure(process)
 
 
 @contextmanager

@@ -15,6 +15,21 @@ from thinkserve.bench.common.server_process import Started, started
 _START_TIMEOUT_S = 1800
 _THROUGH_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
 
+API_KEY = "bench"
+"""Only a server that is started as `k8s/` starts it asks for this."""
+_AS_K8S_SHIPS = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "7200",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "330",
+    "RAY_SERVE_HAPROXY_NBTHREAD": "2",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_worker_niceness": "0",
+    "RAY_AUTH_MODE": "token",
+    "VLLM_API_KEY": API_KEY,
+}
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -29,16 +44,18 @@ class Contender:
 
     @property
     def is_ours(self) -> bool:
-        return self.module == _OURS
+        return self.module in (_OURS, _SERVE_CONFIG)
 
     def command(self, options: Mapping[str, Any]) -> list[str]:
         options = {**options, **self.extra_options}
-        words = [json.dumps(options)] if self.is_ray_llm else _command_line(options)
+        takes_json = self.module in (_RAY_LLM, _SERVE_CONFIG)
+        words = [json.dumps(options)] if takes_json else _command_line(options)
         python = [sys.executable, "-m"]
         return [*python, "deployments.local.loopback", *python, *self.module.split(), *words]
 
 
 _OURS = "thinkserve serve"
+_SERVE_CONFIG = "thinkserve.bench.speed.serve_config"
 _RAY_LLM = "thinkserve.bench.speed.ray_llm"
 
 CONTENDERS = {
@@ -50,6 +67,7 @@ CONTENDERS = {
         {"stream_batching_interval_ms": 0},
     ),
     "thinkserve": Contender(_OURS),
+    "thinkserve-k8s": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS),
     "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
     "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
 }

@@ -1,22 +1,24 @@
 """Start bare vLLM, Ray Serve LLM and thinkserve in turn, and time streamed completions.
 
 The model has one layer and random weights, so that the serving layer is what differs.
-ray-llm-direct and thinkserve-haproxy run Ray's HAProxy, which listens on every interface.
+Each repeat starts every server anew, so that a slow period of the machine affects them all.
+ray-llm-direct, thinkserve-k8s and thinkserve-haproxy run Ray's HAProxy, which opens ports on every
+interface.
 """
 
 import argparse
 import importlib.util
 import os
 import tempfile
+import time
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
-
-from rich.progress import Progress
 
 from thinkserve.bench.common.server_process import Started
 from thinkserve.bench.speed import one_layer, overhead_output
-from thinkserve.bench.speed.contenders import CONTENDERS, serving
+from thinkserve.bench.speed.contenders import API_KEY, CONTENDERS, serving
 from thinkserve.bench.speed.stream_load import StreamLoad
 from thinkserve.client.live_settings import sigterm_as_interrupt
 from thinkserve.errors import UserError
@@ -38,15 +40,33 @@ class Case(NamedTuple):
     fields: dict[str, Any] | None = None
 
 
-_CASES = {"1 stream": Case(1, 20, 4), "32 streams": Case(32, 64, 128)}
-_OUR_CASES = {
-    "320 streams": Case(320, 320, 128),
-    "32 streams, loop on": Case(32, 64, 128, {"adaptive_compute": {"token_interval": 10**6}}),
-    "32 streams, unmerged": Case(32, 64, 128, {"stream_interval": 1}),
+_UNMERGED = {"stream_interval": 1}
+_LOOP_ON = {"adaptive_compute": {"token_interval": 10**6}}
+_CASES = {
+    "1 stream": Case(1, 20, 4),
+    "32 streams, unmerged": Case(32, 64, 128, _UNMERGED),
+    "32 streams": Case(32, 64, 128),
+    "burst, unmerged": Case(32, 32, 64, _UNMERGED),
+    "burst": Case(32, 32, 64),
 }
-_PROCESS_TITLES = {"gateway": "ServeReplica:default:Gateway", "proxy": "ProxyActor"}
+_OUR_CASES = {
+    "32 streams, loop on": Case(32, 64, 128, _LOOP_ON),
+    "32 streams, loop on, unmerged": Case(32, 64, 128, _LOOP_ON | _UNMERGED),
+    "320 streams": Case(320, 320, 64),
+}
+_WARM_UP_TOKENS = 16
+_PROCESS_TITLES = {
+    "gateway": [":Gateway"],
+    "proxy": ["ProxyActor", "HAProxyManager", "haproxy.cfg"],
+    "loop": [":AdaptiveCompute"],
+    "engine": ["default:Engine", "thinkserve:Engine"],
+    "core": ["EngineCore"],
+    "server": [""],
+}
 _MEMORY_SAMPLES = 10
-_DEFAULT_SERVERS = "vllm,thinkserve,thinkserve-proxy,ray-llm,ray-llm-direct"
+_DEFAULT_SERVERS = "vllm,thinkserve,thinkserve-k8s,ray-llm-direct"
+
+_Runs = dict[str, list[dict[str, float]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = f"The servers to compare. Any of {', '.join(CONTENDERS)}."
     add("--servers", meaning, _names, _DEFAULT_SERVERS, metavar="NAME,NAME")
     add("--memory-requests", "Follow thinkserve's memory over N more requests.", count, 10_000)
+    add("--passes", "Run each case N times on each start, and take the mean.", count, 2)
     add_repeats_argument(parser)
     add_output_arguments(parser)
 
@@ -66,44 +87,65 @@ def run(args: argparse.Namespace) -> int:
             "Or leave it out with --servers vllm,thinkserve."
         )
     make_folder(args.output)
-    with sigterm_as_interrupt(), tempfile.TemporaryDirectory() as folder, progress_bar() as bar:
+    with sigterm_as_interrupt(), tempfile.TemporaryDirectory() as folder:
         options = one_layer.write(Path(folder)) | {
             "max_num_seqs": max(case.streams for case in _OUR_CASES.values()),
             "max_num_batched_tokens": 2048,
             "distributed_executor_backend": "uni",
         }
-        servers = {name: _measure(name, options, args, bar) for name in args.servers}
+        servers = _measure(options, args)
     result = {"cores": len(os.sched_getaffinity(0)), "repeats": args.repeats, "servers": servers}
     result["ratios"] = overhead_output.ratios(servers)
+    result["comparisons"] = overhead_output.comparisons(servers)
     publish("overhead", result, args, overhead_output.show, overhead_output.plot)
     return 0
 
 
-def _measure(
-    name: str, options: dict[str, Any], args: argparse.Namespace, bar: Progress
-) -> dict[str, Any]:
-    cases = _CASES | (_OUR_CASES if CONTENDERS[name].is_ours else {})
-    task = bar.add_task(name, total=(1 + args.repeats) * len(cases))
-    runs: dict[str, list[dict[str, float]]] = {label: [] for label in cases}
-    with serving(name, options, args.output / "overhead.log") as (url, process):
-        load = StreamLoad(url, options["model"])
-        # The cases take turns, so that a slow period of the machine affects them all equally.
-        for _ in range(1 + args.repeats):
-            for label, case in cases.items():
-                runs[label].append(_run_case(load, case, process))
-                bar.advance(task)
-        memory = _follow_memory(load, process, args.memory_requests) if name == "thinkserve" else []
-    # The first round only warms up.
-    return {"cases": {label: medians(runs[label][1:]) for label in cases}, "memory": memory}
+def _measure(options: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    runs: dict[str, _Runs] = {name: {} for name in args.servers}
+    memory: dict[str, list[dict[str, float]]] = {}
+    # Every other repeat goes backwards, so that no server is always first.
+    order = [name for n in range(args.repeats) for name in args.servers[:: (-1) ** n]]
+    with progress_bar() as bar:
+        for name in bar.track(order, description="starts"):
+            with serving(name, options, args.output / "overhead.log") as (url, process):
+                load = StreamLoad(url, options["model"], API_KEY)
+                cases = _CASES | (_OUR_CASES if CONTENDERS[name].is_ours else {})
+                for label, figures in _run_cases(load, cases, process, args.passes).items():
+                    runs[name].setdefault(label, []).append(figures)
+                if name == "thinkserve" and name not in memory:
+                    memory[name] = _follow_memory(load, process, args.memory_requests)
+    return {
+        name: {
+            "cases": {label: medians(each) for label, each in own.items()},
+            "memory": memory.get(name, []),
+        }
+        for name, own in runs.items()
+    }
+
+
+def _run_cases(
+    load: StreamLoad, cases: dict[str, Case], process: Started, passes: int
+) -> dict[str, dict[str, float]]:
+    for case in cases.values():
+        load.run(case.streams, case.streams, _WARM_UP_TOKENS, case.fields)
+    runs: _Runs = {label: [] for label in cases}
+    for number in range(passes):
+        for label in list(cases)[:: (-1) ** number]:
+            runs[label].append(_run_case(load, cases[label], process))
+    return {
+        label: {name: fmean(run[name] for run in own) for name in own[0]}
+        for label, own in runs.items()
+    }
 
 
 def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
-    before = {part: process.cpu_seconds(title) for part, title in _PROCESS_TITLES.items()}
+    before, began = process.cpu_seconds_of(_PROCESS_TITLES), time.process_time()
     figures = asdict(load.run(*case))
-    for part, title in _PROCESS_TITLES.items():
-        spent_s = process.cpu_seconds(title) - before[part]
-        figures[f"{part}_us_per_token"] = 1e6 * spent_s / (case.requests * case.tokens)
-    return figures
+    spent = {"client": time.process_time() - began}
+    spent |= {part: s - before[part] for part, s in process.cpu_seconds_of(_PROCESS_TITLES).items()}
+    tokens = case.requests * case.tokens
+    return figures | {f"{part}_us_per_token": 1e6 * s / tokens for part, s in spent.items()}
 
 
 def _follow_memory(load: StreamLoad, process: Started, requests: int) -> list[dict[str, float]]:

@@ -4,16 +4,39 @@ from typing import Any
 
 from rich.console import Console
 
+from thinkserve.bench.common.intervals import repeated_ratio
 from thinkserve.reporting import Result, table
 
 _BASELINE = "vllm"
-_FIGURE_OF = {
-    "1 stream": "first_token_ms",
-    "32 streams": "tokens_per_s",
-    "320 streams": "tokens_per_s",
-    "32 streams, loop on": "tokens_per_s",
-    "32 streams, unmerged": "tokens_per_s",
+_OWN_BASELINES = {
+    "32 streams, loop on": "32 streams",
+    "32 streams, loop on, unmerged": "32 streams, unmerged",
+    "320 streams": "32 streams",
 }
+"""For a case that only thinkserve runs, the case of its own that it is compared with."""
+_PARTS = ("server", "core", "engine", "loop", "gateway", "proxy", "client")
+
+
+def _figure_of(label: str) -> str:
+    return "first_token_ms" if label == "1 stream" else "tokens_per_s"
+
+
+def comparisons(servers: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each case against the same case on bare vLLM, repeat by repeat, with a 95% interval."""
+    found: dict[str, dict[str, Any]] = {name: {} for name in servers}
+    for name, server in servers.items():
+        for label, case in server["cases"].items():
+            if label in _OWN_BASELINES:
+                against = name, _OWN_BASELINES[label]
+            elif name != _BASELINE and _BASELINE in servers:
+                against = _BASELINE, label
+            else:
+                continue
+            sides = case, servers[against[0]]["cases"][against[1]]
+            above, below = ([run[_figure_of(label)] for run in side["runs"]] for side in sides)
+            ratio, interval = repeated_ratio(above, below)
+            found[name][label] = {"against": against, "ratio": ratio, "interval": interval}
+    return found
 
 
 def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
@@ -27,29 +50,31 @@ def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
                 base = servers[_BASELINE]["cases"][label]
             else:
                 continue
-            found[name][label] = case[_FIGURE_OF[label]] / base[_FIGURE_OF[label]]
+            found[name][label] = case[_figure_of(label)] / base[_figure_of(label)]
     return found
 
 
 def show(result: Result, console: Console) -> None:
-    rows = table("server", "case", "TTFT ms", "tokens/s", "tokens/chunk", "ratio")
+    compared = comparisons(result["servers"])
     for name, server in result["servers"].items():
+        rows = table("case", "TTFT ms", "tokens/s", "tokens/chunk", "ratio", "95%", title=name)
         for label, case in server["cases"].items():
-            ratio = result["ratios"][name].get(label)
-            is_latency = _FIGURE_OF[label] == "first_token_ms"
+            is_latency = _figure_of(label) == "first_token_ms"
+            found = compared[name].get(label, {})
             rows.add_row(
-                name,
                 label,
                 f"{case['first_token_ms']:.1f}" if is_latency else "",
                 "" if is_latency else f"{case['tokens_per_s']:,.0f}",
-                "" if is_latency else f"{case['tokens_per_chunk']:.1f}",
-                "" if ratio is None else f"{ratio:.2f}",
+                "" if is_latency else f"{case['tokens_per_chunk']:.2f}",
+                f"{found['ratio']:.2f}" if found else "",
+                "{:.2f}-{:.2f}".format(*found["interval"]) if found.get("interval") else "",
             )
-    console.print(rows)
+        console.print(rows)
     _show_costs(result["servers"], console)
     console.print(
-        f"Medians of {result['repeats']} on {result['cores']} cores. Ratios are to {_BASELINE} "
-        "at 1 and 32 streams, and otherwise to the server's own 32 streams."
+        f"Medians of {result['repeats']} starts on {result['cores']} cores. A ratio is to the same "
+        f"case on {_BASELINE}, or else to the server's own 32 streams with the loop off. "
+        "Only the unmerged cases send a chunk for each token on both sides."
     )
     for name, server in result["servers"].items():
         if memory := server["memory"]:
@@ -60,14 +85,15 @@ def show(result: Result, console: Console) -> None:
 
 
 def _show_costs(servers: dict[str, Any], console: Console) -> None:
-    rows = table("server", "case", "Gateway", "Serve's proxy", title="CPU time, µs a token")
+    rows = table("", *_PARTS, title="CPU time, µs a token. `server` is all of its processes.")
     for name, server in servers.items():
+        rows.add_row(name, style="bold")
         for label, case in server["cases"].items():
-            costs = case["gateway_us_per_token"], case["proxy_us_per_token"]
-            if costs[0] and _FIGURE_OF[label] == "tokens_per_s":
-                rows.add_row(name, label, *(f"{cost:,.0f}" if cost else "" for cost in costs))
-    if rows.row_count:
-        console.print(rows)
+            if "streams" in label:
+                costs = (round(case.get(f"{part}_us_per_token", 0)) for part in _PARTS)
+                rows.add_row(label, *(f"{cost:,}" if cost else "" for cost in costs))
+        rows.add_section()
+    console.print(rows)
 
 
 def plot(result: Result, figure: Any) -> None:
@@ -75,10 +101,15 @@ def plot(result: Result, figure: Any) -> None:
     servers = result["servers"]
     for axes, label, title in (
         (latency, "1 stream", "First token, 1 stream (ms)"),
-        (throughput, "32 streams", "Tokens/s, 32 streams"),
+        (throughput, "32 streams, unmerged", "Tokens/s, 32 streams, a chunk a token"),
     ):
-        values = [server["cases"][label][_FIGURE_OF[label]] for server in servers.values()]
-        axes.bar_label(axes.bar(list(servers), values), fmt="{:,.0f}")
+        for name, server in servers.items():
+            # In a result from before every server ran this case, only ours merged its chunks.
+            case = server["cases"].get(label) or server["cases"]["32 streams"]
+            runs = [run[_figure_of(label)] for run in case["runs"]]
+            bar = axes.bar(name, case[_figure_of(label)], color="C0")
+            axes.bar_label(bar, fmt="{:,.0f}", label_type="center", color="white")
+            axes.plot([name] * len(runs), runs, "k.")
         axes.set(title=title)
         axes.set_xticks(range(len(servers)), list(servers), rotation=30, ha="right")
     samples = [sample for server in servers.values() for sample in server["memory"]]

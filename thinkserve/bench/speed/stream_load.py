@@ -15,6 +15,7 @@ from typing import Any
 import aiohttp
 
 from thinkserve.client import openai_api
+from thinkserve.client.connection import authorization
 from thinkserve.errors import UserError
 
 PROMPT_TOKENS = 16
@@ -41,6 +42,7 @@ class Figures:
 class StreamLoad:
     url: str
     model: str
+    api_key: str | None = None
     _runs: int = field(default=0, init=False)
 
     def run(
@@ -67,7 +69,9 @@ class StreamLoad:
 
         connector = aiohttp.TCPConnector(limit=0)
         timeout = aiohttp.ClientTimeout(sock_read=_SILENCE_LIMIT_S)
-        async with aiohttp.ClientSession(self.url, connector=connector, timeout=timeout) as http:
+        async with aiohttp.ClientSession(
+            self.url, connector=connector, timeout=timeout, headers=authorization(self.api_key)
+        ) as http:
             queue, began = iter(bodies), time.perf_counter()
             lanes = await asyncio.gather(*(one_after_another(queue) for _ in range(streams)))
             return time.perf_counter() - began, [reply for lane in lanes for reply in lane]

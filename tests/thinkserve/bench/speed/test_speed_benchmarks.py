@@ -3,14 +3,17 @@
 import json
 
 import pytest
+from ray.serve.schema import ServeDeploySchema
 
 from cluster.vllm_options import from_command_line, parse
 from deployments.defaults import default_options
+from deployments.settings import load
 from tests.support import forks
 from tests.support.server import wait_until
 from tests.thinkserve.scripted_openai import run_json
 from thinkserve.bench.speed import overhead_output
 from thinkserve.bench.speed.contenders import CONTENDERS
+from thinkserve.bench.speed.serve_config import config_for
 from thinkserve.bench.speed.stream_load import StreamLoad
 from thinkserve.cli import main
 from thinkserve.errors import UserError
@@ -34,6 +37,34 @@ def test_ratios_are_to_bare_vllm_or_to_the_servers_own_32_streams():
     expected = {"1 stream": 1.5, "32 streams": 0.8, "320 streams": 2}
     assert overhead_output.ratios(servers)["ours"] == expected
     assert overhead_output.ratios({"ours": servers["ours"]}) == {"ours": {"320 streams": 2}}
+
+
+def test_like_is_compared_with_like_within_each_repeat():
+    def server(**speeds):
+        labels = {"off": "32 streams, unmerged", "on": "32 streams, loop on, unmerged"}
+        runs = {labels[key]: [{"tokens_per_s": s} for s in each] for key, each in speeds.items()}
+        return {"cases": {label: {"runs": each} for label, each in runs.items()}}
+
+    # The machine is twice as fast in the second repeat, which must not widen an interval.
+    servers = {"vllm": server(off=[100, 200]), "ours": server(off=[90, 180], on=[45, 180])}
+    off, on = overhead_output.comparisons(servers)["ours"].values()
+    assert (off["ratio"], *off["interval"]) == pytest.approx([0.9] * 3)
+    assert (on["against"], on["ratio"]) == (
+        ("ours", "32 streams, unmerged"),
+        pytest.approx(0.5**0.5),
+    )
+    assert on["interval"][1] / on["ratio"] == pytest.approx(2 ** (12.706 / 2), rel=1e-3)
+
+
+def test_the_serve_config_is_valid_and_holds_the_same_engine_options():
+    options = default_options({}, on_cpu=True, gpus=0, has_deep_ep=False)
+    given = json.loads(CONTENDERS["thinkserve-k8s"].command(options | {"port": 1234})[-1])
+    config = ServeDeploySchema.model_validate(config_for(given))
+    settings = load(config.applications[0].args)
+    assert (config.http_options.port, {"model": settings.model, **settings.engine}) == (
+        1234,
+        options,
+    )
 
 
 def test_an_unknown_server_is_refused_with_the_choices(capsys):
@@ -66,12 +97,13 @@ def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(
     tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setenv(forks.VARIABLE, "")  # A fork would be outside the session that it measures.
-    options = "--servers=thinkserve", "--repeats=1", "--memory-requests=20", f"--output={tmp_path}"
-    result = run_json(capsys, "bench", "overhead", *options)
+    options = "--servers=thinkserve", "--repeats=1", "--passes=1", "--memory-requests=20"
+    result = run_json(capsys, "bench", "overhead", *options, f"--output={tmp_path}")
     ours = result["servers"]["thinkserve"]
-    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 5
+    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 8
     assert [sample["requests"] for sample in ours["memory"]] == list(range(0, 21, 2))
     busy = ours["cases"]["32 streams"]
     assert busy["gateway_us_per_token"] > busy["proxy_us_per_token"] == 0
+    assert ours["cases"]["32 streams, unmerged"]["tokens_per_chunk"] < busy["tokens_per_chunk"]
     assert ours["memory"][0]["mb"] > 1000  # Several processes hold torch.
     assert (tmp_path / "overhead.png").exists()
