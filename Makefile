@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve rehearse soak test test-slow lint lock install
+.PHONY: serve rehearse soak pace test test-slow lint lock install
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m deployments.local.loopback $(BIN)/serve run $(APP) $(ARGS)
@@ -22,6 +22,9 @@ rehearse: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak $(ARGS)
+
+pace: $(INSTALLED)
+	$(BIN)/python -m tests.pace $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup

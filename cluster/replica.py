@@ -1,10 +1,11 @@
 """What the constructor of every replica needs."""
 
-import gc
 import logging
 import logging.handlers
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from cluster import collector
 
 LASTING_ERRORS = (ValueError, NotImplementedError, ImportError, ModuleNotFoundError)
 """How vLLM and thinkserve refuse a setting. Any other failure may pass, as a port in use does."""
@@ -24,8 +25,7 @@ def starting() -> Iterator[None]:
         raise
     except LASTING_ERRORS as error:
         raise WrongSetting(str(error)) from error
-    # Otherwise each full collection walks all of vLLM's modules, and every stream pauses.
-    gc.freeze()
+    collector.collect_as_usual()
 
 
 def keep_log_file_open() -> None:

@@ -12,6 +12,7 @@ import ray
 from ray import serve
 from ray.serve import Application
 
+from cluster import collector
 from deployments import admin_key
 from deployments.local import ingress, loopback, ray_tuning
 from deployments.local.applications import names_a_cluster
@@ -30,6 +31,7 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 
 def build_or_exit(args: Mapping[str, Any]) -> Application:
     """`build`, but a refusal reaches a terminal with no traceback."""
+    collector.collect_rarely()  # This process does little else than import vLLM.
     in_a_task = ray.is_initialized()
     is_serve_run = not in_a_task and _command()[:2] == ["serve", "run"]
     start = Start() if is_serve_run and not names_a_cluster() else None

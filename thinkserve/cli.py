@@ -27,10 +27,8 @@ _BENCHMARKS = {
     "startup": ("speed.startup", "Compare start-up time and idle CPU use with `vllm serve`."),
     "bodies": ("speed.bodies", "Time the pause that the worst request bodies cause other streams."),
     "cpu": ("speed.cpu", "Compare tokens a second on a CPU with transformers."),
-    "routing": (
-        "speed.routing",
-        "Simulate how much of a trace's prompts each routing finds cached.",
-    ),
+    "routing": ("speed.routing", "Simulate how much of a trace each routing finds cached."),
+    "chats": ("speed.chats", "Time the first token of each turn of many chats on a server."),
     "replicas": ("speed.replicas", "Time reconfiguration and routing on simulated replicas."),
 }
 

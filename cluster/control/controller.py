@@ -13,7 +13,7 @@ from cluster.config import ENGINE, EngineSpec
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
 from cluster.messages import OPERATOR, AdminReply, Versioned
-from cluster.replica import keep_log_file_open
+from cluster.replica import starting
 from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -37,8 +37,8 @@ class Resource:
 
 class Controller:
     async def __init__(self, spec: EngineSpec, *others: Resource) -> None:  # type: ignore[misc]
-        keep_log_file_open()
-        engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
+        with starting():
+            engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
         self._resources: dict[str, ResourceFanout[Any, Any, Any]] = {SCHEDULER: self._scheduler}
         for each in others:

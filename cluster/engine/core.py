@@ -14,6 +14,8 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from cluster.stream import Delta, GenerationRequest
 from scheduler_plugin.hints import Lane, with_hints
 
+_RECORD_DELAY_S = 0.001
+
 
 class Core:
     def __init__(self, client: AsyncMPClient, engine_id: str) -> None:
@@ -65,6 +67,7 @@ class Core:
         """
         # A stream may move between nodes, whose monotonic clocks have nothing in common.
         to_epoch = time.time() - time.monotonic()
+        loop = asyncio.get_running_loop()
         while True:
             step = await self.client.get_output_async()
             for output in step.outputs:
@@ -73,7 +76,8 @@ class Core:
                 if inbox := self._inboxes.get(output.request_id):
                     inbox.put_nowait(Delta(output, self._engine_id, step.timestamp + to_epoch))
             if step.scheduler_stats is not None:
-                record(step.scheduler_stats)
+                # Later, so that the step's tokens do not wait for Prometheus.
+                loop.call_later(_RECORD_DELAY_S, record, step.scheduler_stats)
 
 
 def _for_the_scheduler(request: GenerationRequest) -> EngineCoreRequest:

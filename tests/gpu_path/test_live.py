@@ -15,6 +15,7 @@ from tests.rehearsal.server import rehearsing, serving, workers_of
 from tests.rehearsal.settings import Rehearsal
 from tests.support.server import free_port, wait_until
 from tests.support.streams import traffic
+from tests.thinkserve.scripted_openai import run_json
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +85,7 @@ def test_the_default_on_one_small_gpu(tmp_path):
 @pytest.fixture(scope="class")
 def dense(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
-    words = [R1_7B, LOOP, "-dp", "2", "--enable-lora"]
+    words = [R1_7B, LOOP, "-dp", "2", "--enable-lora", "--enable-prompt-tokens-details"]
     words += ["--lora-modules", f"maths={folder}", f"code={folder}"]
     with serving(Rehearsal(gpus=2, speed=FAST), words, folder) as server:
         yield server
@@ -117,6 +118,12 @@ class TestTwoDenseGroups:
             before = hits()
             list(pool.map(turn, random.Random(0).sample(range(32), 32), [1] * 32))
         assert hits() - before > 0.8 * first_turns
+
+    def test_bench_chats_sees_later_turns_find_their_cache(self, dense, tmp_path, capsys):
+        words = f"--url={dense.url}", "--words=100", "--turns=2", f"--output={tmp_path}"
+        first, second = run_json(capsys, "bench", "chats", *words)["turns"]
+        assert first["found_cache"] is None
+        assert second["found_cache"] >= 0.9
 
     def test_the_rank_header_picks_one_of_them(self, dense):
         def post(rank):

@@ -53,6 +53,9 @@ class Reply:
     """Both lists of ids are filled only if the request sets `return_token_ids`."""
     calls: list[dict[str, str]] = field(default_factory=list)
     """The `name` and the `arguments` of each tool call."""
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None
+    """How many of `prompt_tokens` the server found cached, if it says."""
 
     @property
     def probe_tokens(self) -> int:
@@ -112,6 +115,8 @@ def add_chunk(reply: Reply, chunk: Mapping[str, Any], listener: Listener | None)
     if usage := chunk.get("usage"):
         details = usage.get("completion_tokens_details") or {}
         reply.tokens = usage["completion_tokens"]
+        reply.prompt_tokens = usage.get("prompt_tokens", 0)
+        reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         reply.thinking_tokens = details.get("reasoning_tokens") or 0
     for choice in chunk["choices"]:
         thinking, content = (choice["delta"].get(part) or "" for part in ("reasoning", "content"))

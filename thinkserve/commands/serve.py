@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from cluster import collector
 from deployments.problems import Problems, SettingsError
 from deployments.settings import declared_fields
 from thinkserve.errors import UserError
@@ -57,6 +58,7 @@ def _dry_run(args: argparse.Namespace) -> int:
 
 
 def _serve(args: argparse.Namespace) -> int:
+    collector.collect_rarely()  # This process does little else than import vLLM.
     from ray import serve
 
     from deployments.builder import build

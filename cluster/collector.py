@@ -1,0 +1,23 @@
+"""Keep Python's garbage collector out of a start. It takes a fifth of the time to import vLLM."""
+
+import gc
+import os
+
+_WHILE_STARTING = 100_000
+_USUAL = gc.get_threshold()
+
+
+def collect_rarely() -> None:
+    gc.set_threshold(_WHILE_STARTING)
+
+
+def collect_rarely_in_a_ray_worker() -> None:
+    """A replica imports vLLM while its class is unpickled, before any of its methods can run."""
+    if "RAY_RAYLET_PID" in os.environ:
+        collect_rarely()
+
+
+def collect_as_usual() -> None:
+    """What the start made is left out, or each full collection would pause every stream."""
+    gc.freeze()
+    gc.set_threshold(*_USUAL)
