@@ -5,6 +5,8 @@ from typing import Any
 
 POLICY = "cluster.autoscaling:replicas_for_demand"
 
+_ONE_MORE_GROUP = 1.001
+
 
 def report(demand: float) -> dict[str, float]:
     """What a replica tells Serve. `demand` is how many replicas its work would fill."""
@@ -12,12 +14,19 @@ def report(demand: float) -> dict[str, float]:
 
 
 def rank_demand(
-    running: int, waiting: int, *, max_num_seqs: int, kv_cache_usage: float, queue_depth: int
+    running: int,
+    waiting: int,
+    *,
+    max_num_seqs: int,
+    kv_cache_usage: float,
+    queue_depth: int,
+    is_thinking_less: bool = False,
 ) -> float:
-    """Above 1 when more than `queue_depth` requests wait."""
+    """Above 1 when more than `queue_depth` requests wait, or would if they thought in full."""
     # A rank with a queue is full. Its KV cache may keep it far below `max_num_seqs`.
     capacity = running if waiting else max_num_seqs
-    return max((running + waiting) / (capacity + queue_depth), kv_cache_usage)
+    hidden = _ONE_MORE_GROUP if is_thinking_less else 0
+    return max((running + waiting) / (capacity + queue_depth), kv_cache_usage, hidden)
 
 
 def replicas_for_demand(context: Any) -> tuple[int, dict[str, Any]]:

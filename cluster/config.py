@@ -12,6 +12,7 @@ from scheduler_plugin.config import SchedulerReconfigure
 ENGINE = "Engine"
 CONTROLLER = "Controller"
 GATEWAY = "Gateway"
+ADAPTIVE_COMPUTE = "AdaptiveCompute"
 
 
 class ClusterSettings(BaseModel):

@@ -1,5 +1,6 @@
 """What replicas send one another, apart from the token streams of `stream.py`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -14,6 +15,8 @@ OPERATOR = "operator"
 """The author of a change that came through `/admin`."""
 START = "start"
 """The author of the starting values."""
+AUTOPILOT = "autopilot"
+"""The author of values that it has lowered, and the name of its own resource."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Versioned(Generic[Config]):
     version: int
     config: Config
     author: str = field(default=OPERATOR, compare=False)
+    bounds: Config | None = field(default=None, compare=False)
+    """The operator's values, while `config` holds lower ones of the autopilot's."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,30 @@ class Audit:
     """Whether its answer would have changed at each. None if it has no answer to compare."""
 
 
+Effort = Literal["light", "medium", "heavy"]
+"""How hard the thinking is cut."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """How much less the autopilot has requests think. By default, no less."""
+
+    effort: Effort | None = None
+    """Settle at this effort's threshold, where that is looser than a request's own."""
+    thinking_cap: int | None = None
+    """Close any thinking that has this many tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chains:
+    """The running chains of thought that the autopilot may cut."""
+
+    lengths: Sequence[int] = ()
+    """In tokens, of those that are still thinking."""
+    cut: int = 0
+    """How many have been closed for load, and so will soon leave their slots."""
+
+
 @dataclass(frozen=True, slots=True)
 class LoopOptions:
     """How the loop runs for one request."""
@@ -84,6 +113,8 @@ class LoopOptions:
     probe_timeout_s: float | None = None
     """Unset: the value that the replica started with."""
     audit: AuditPlan | None = None
+    under_load: Mapping[Effort, tuple[float, int]] | None = None
+    """The threshold and the window for each `Cut.effort`. If None, no `Cut` applies at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +136,7 @@ class Probe:
     """The text of each token of `logprobs`. Some traces do not have it."""
 
 
-ExitReason = Literal["settled", "max_tokens", "deadline", "loop"]
+ExitReason = Literal["settled", "max_tokens", "deadline", "loop", "load"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +157,8 @@ class LoopReport:
     """Why the thinking was closed, after an early exit."""
     audit: Audit | None = None
     """In the last report of an audited request."""
+    ran_under_a_cap: bool = False
+    """For an audited request, whether a cap for load was in force at some time in its thinking."""
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -74,7 +74,11 @@ class EngineService(Protocol):
         """The core's latest answer, with no wait."""
 
     async def reconfigure(
-        self, config: LiveConfig, version: int, author: str = OPERATOR
+        self,
+        config: LiveConfig,
+        version: int,
+        author: str = OPERATOR,
+        bounds: LiveConfig | None = None,
     ) -> SchedulerStatus:
         """A version below the core's own is ignored."""
 

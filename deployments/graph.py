@@ -9,11 +9,18 @@ from ray.serve import Application
 from ray.serve.config import GangSchedulingConfig
 
 from cluster import autoscaling
-from cluster.config import CONTROLLER, ENGINE, GATEWAY, ClusterSettings, EngineSpec
+from cluster.config import (
+    ADAPTIVE_COMPUTE,
+    CONTROLLER,
+    ENGINE,
+    GATEWAY,
+    ClusterSettings,
+    EngineSpec,
+)
 from cluster.control.controller import Controller, Resource
 from cluster.engine.deployment import Engine
 from cluster.services import ADAPTIVE
-from deployments.adaptive.deployment import ADAPTIVE_COMPUTE, AdaptiveCompute
+from deployments.adaptive.deployment import AdaptiveCompute
 from deployments.adaptive.live.fanout import LoopFanout
 from deployments.gateway.deployment import Gateway
 from deployments.plan import Plan
@@ -47,7 +54,7 @@ def bind(plan: Plan, admin_key: str, is_local: bool = False) -> Application:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_ADMIN_CALLS,
         **shared,
-    ).bind(spec, Resource(ADAPTIVE, GATEWAY, loop_fanout))
+    ).bind(spec, Resource(ADAPTIVE, GATEWAY, loop_fanout), autopilot=settings.autopilot)
 
     engines = serve.deployment(
         Engine,

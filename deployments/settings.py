@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cluster.config import ClusterSettings
+from cluster.control.autopilot.config import AutopilotSettings
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.gateway.config import GatewaySettings
 from deployments.problems import Problems
@@ -32,11 +33,12 @@ class Settings(BaseModel):
     """The live scheduler values to start with. Unset: the engine's ceilings."""
 
     adaptive_compute: AdaptiveSettings = AdaptiveSettings()
+    autopilot: AutopilotSettings = AutopilotSettings()
     cluster: ClusterSettings = ClusterSettings()
     gateway: GatewaySettings = GatewaySettings()
 
 
-SECTIONS = ("engine", "scheduler", "adaptive_compute", "cluster", "gateway")
+SECTIONS = ("engine", "scheduler", "adaptive_compute", "autopilot", "cluster", "gateway")
 
 
 def declared_fields() -> Iterator[tuple[str, Any]]:

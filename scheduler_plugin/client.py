@@ -14,8 +14,10 @@ from scheduler_plugin.config import (
     SchedulerReconfigure,
     SchedulerStatus,
 )
+from scheduler_plugin.step_log import Step
 
 UTILITY_METHOD = "live_scheduler_call"
+STEPS_METHOD = "live_scheduler_steps"
 NOT_INSTALLED = (
     "This engine does not run the live scheduler. "
     "Start it with scheduler_cls='scheduler_plugin.LiveScheduler'."
@@ -51,6 +53,12 @@ async def reconfigure_async(
 async def read_status_async(engine: Any) -> list[SchedulerStatus]:
     """`read_status` for an `AsyncLLM` or a bare async `EngineCoreClient`."""
     return await _call_async(engine)
+
+
+async def take_steps_async(client: Any, max_age_s: float) -> tuple[list[Step], int]:
+    """One core's recent steps that no call has taken yet, and the length of its queue."""
+    steps, waiting = await client.call_utility_async(STEPS_METHOD, max_age_s)
+    return [Step(*step) for step in steps], waiting
 
 
 def _call(engine: Any, *args: Any) -> Any:

@@ -107,6 +107,16 @@ class Limits(_Frozen):
     def tokens_per_decode(self) -> int:
         return 1 + self.speculative_tokens
 
+    def lowered(self, config: LiveConfig, seqs: int | None, budget: int | None) -> LiveConfig:
+        """A valid `config` with no more than `seqs` and `budget`, as far as that stays valid."""
+        seqs = min(config.max_num_seqs, seqs or config.max_num_seqs)
+        least = self.min_chunk_tokens if self.chunked_prefill else self.max_model_len
+        most = config.max_num_batched_tokens
+        budget = min(most, max(budget or most, least, self.tokens_per_decode))
+        if budget < most:
+            seqs = min(seqs, budget // self.tokens_per_decode)
+        return config.model_copy(update={"max_num_seqs": seqs, "max_num_batched_tokens": budget})
+
     def check(self, config: LiveConfig) -> None:
         """Raise `ReconfigureError` unless the engine can run with `config`."""
         for violation in self.violations(config):
@@ -192,3 +202,6 @@ class SchedulerStatus(_Frozen):
 
     author: str = ""
     """Who issued this version. The core does not know: a caller that keeps track fills it in."""
+
+    bounds: LiveConfig | None = None
+    """The values that `config` was lowered from, if it was. That caller fills this in too."""

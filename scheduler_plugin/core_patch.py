@@ -1,4 +1,4 @@
-"""The plugin's one patch: a method on `EngineCore` through which clients reach the scheduler.
+"""The plugin's one patch: methods on `EngineCore` through which clients reach the scheduler.
 
 vLLM runs any `EngineCore` method that a client names, between steps, but has no hook to add one.
 """
@@ -8,7 +8,7 @@ from typing import Any
 import vllm
 from vllm.v1.engine.core import EngineCore
 
-from scheduler_plugin.client import NOT_INSTALLED, UTILITY_METHOD
+from scheduler_plugin.client import NOT_INSTALLED, STEPS_METHOD, UTILITY_METHOD
 from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure
 from scheduler_plugin.scheduler import LiveMixin
 from thinkserve.release import versions
@@ -18,6 +18,7 @@ def add_utility_method() -> None:
     if problem := versions.mismatch("vllm", vllm.__version__):
         raise RuntimeError(problem)
     setattr(EngineCore, UTILITY_METHOD, _answer_client)
+    setattr(EngineCore, STEPS_METHOD, _take_steps)
 
 
 def _answer_client(
@@ -36,3 +37,8 @@ def _answer_client(
         except ReconfigureError as refusal:
             return {"refused": refusal.args}
     return {"status": scheduler.live_status().model_dump(mode="json")}
+
+
+def _take_steps(core: EngineCore, max_age_s: float) -> tuple[list[Any], int]:
+    _, waiting = core.scheduler.get_request_counts()
+    return list(map(tuple, core.scheduler.step_log.take(max_age_s))), waiting

@@ -11,10 +11,11 @@ from vllm.v1.request import Request
 
 from scheduler_plugin.boot import ProbeRoom, read_boot_config, read_limits
 from scheduler_plugin.config import LiveConfig, SchedulerReconfigure, SchedulerStatus
-from scheduler_plugin.hints import read_hints
+from scheduler_plugin.hints import Lane, read_hints
 from scheduler_plugin.policies import Policy, extra_args, fcfs, installed_policies
 from scheduler_plugin.queues import LanedQueue
 from scheduler_plugin.slots import Slots
+from scheduler_plugin.step_log import StepLog
 
 WAITING_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting")
 
@@ -36,6 +37,7 @@ class LiveMixin(Scheduler):
         self._boot_config = read_boot_config(self, self._limits)
         self._version = self._applied_at_step = 0
 
+        self.step_log = StepLog(self._limits.tokens_per_decode)
         self._slots = Slots(self._limits.ceiling.max_num_seqs, room.slots)
         self._admits_by_class = False
         self._rank: Policy | None = None
@@ -93,6 +95,14 @@ class LiveMixin(Scheduler):
             # waiting request, which in turn needs that slot.
             self._slots.release_kept_slots()
         return output
+
+    def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any) -> Any:
+        new_is_clients = {
+            new.req_id: read_hints(extra_args(new)).lane is Lane.NORMAL
+            for new in scheduler_output.scheduled_new_reqs
+        }
+        self.step_log.add(scheduler_output.num_scheduled_tokens, new_is_clients)
+        return super().update_from_output(scheduler_output, *args)
 
     def _apply(self, config: LiveConfig) -> None:
         self._slots.max_num_seqs = config.max_num_seqs

@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": ("check", "Test a running server from outside."),
     "scheduler": ("scheduler", "Read, change or reset every engine's scheduler."),
     "adaptive": ("adaptive", "Read the audit of early exits, or change the loop's settings."),
+    "autopilot": ("autopilot", "Set latency targets, or see how they are held."),
 }
 _BENCHMARKS = {
     "record": ("traces.record", "Record traces of full runs, with probes, from a server."),
@@ -22,6 +23,8 @@ _BENCHMARKS = {
     "batch": ("accuracy.batch", "Compare tokens and accuracy across efforts and budgets."),
     "online": ("accuracy.online", "Count timely, correct answers at each request rate."),
     "sweep": ("tuning.sweep", "Try a grid of scheduler settings on a running server."),
+    "autopilot": ("autopilot.command", "Simulate the autopilot against fixed settings."),
+    "autopilot-live": ("autopilot.live", "Overload a server, and time how soon it holds itl_ms."),
     "overlap": ("overlap.command", "Measure step time for each microbatch count."),
     "overhead": ("speed.overhead", "Compare serving overhead with vLLM and Ray Serve LLM."),
     "startup": ("speed.startup", "Compare start-up time and idle CPU use with `vllm serve`."),

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import ray
 from pydantic import BaseModel
 
-from cluster.config import ENGINE, EngineSpec
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, EngineSpec
+from cluster.control.autopilot.config import AutopilotSettings
+from cluster.control.autopilot.fanout import AutopilotFanout
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
-from cluster.messages import OPERATOR, AdminReply, Versioned
+from cluster.messages import AUTOPILOT, OPERATOR, AdminReply, Versioned
 from cluster.replica import starting
 from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
@@ -36,11 +38,17 @@ class Resource:
 
 
 class Controller:
-    async def __init__(self, spec: EngineSpec, *others: Resource) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, spec: EngineSpec, *others: Resource, autopilot: AutopilotSettings | None = None
+    ) -> None:
         with starting():
             engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
         self._resources: dict[str, ResourceFanout[Any, Any, Any]] = {SCHEDULER: self._scheduler}
+        loops, start = discovery.follow(ADAPTIVE_COMPUTE), autopilot or AutopilotSettings()
+        self._resources[AUTOPILOT] = AutopilotFanout(
+            start, self._scheduler, engines, loops, timeout_s
+        )
         for each in others:
             self._resources[each.name] = each.fanout(discovery.follow(each.deployment), timeout_s)
 

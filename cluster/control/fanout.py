@@ -109,10 +109,12 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             await asyncio.sleep(_CONVERGE_PERIOD_S)
             await self._ask_all(self.ask_last_status)
             self._statuses = {m.id: s for m, s in self._rows() if s is not None}
-            if self.desired is not None:
-                await self._send_to_those_behind(self.desired.current)
+            await self.send_to_those_behind()
 
-    async def _send_to_those_behind(self, target: Versioned[Config]) -> None:
+    async def send_to_those_behind(self) -> None:
+        if self.desired is None:
+            return
+        target = self.desired.current
         behind = [
             self._ask(member, self.send(peer, target))
             for member, peer in self._fleet.linked.values()

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
-from cluster.messages import OPERATOR, START, Versioned
+from cluster.messages import AUTOPILOT, OPERATOR, START, Versioned
 from cluster.services import SCHEDULER, EngineService
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer
@@ -24,17 +24,39 @@ logger = logging.getLogger("ray.serve")
 
 
 class DesiredScheduler(DesiredConfig[LiveConfig]):
+    """The operator changes `bounds`. The autopilot may put lower values in force."""
+
     def __init__(self, start: SchedulerReconfigure, engine: SchedulerStatus) -> None:
         super().__init__(SCHEDULER, engine.boot)
         self._start_values = start
         self.admit(engine)
+
+    @property
+    def bounds(self) -> LiveConfig:
+        return self.current.bounds or self.current.config
+
+    @property
+    def lowered_to(self) -> tuple[int | None, int | None]:
+        """`max_num_seqs` and the token budget, each if it is below its bound."""
+        config, bounds = self.current.config, self.bounds
+        seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
+        return (
+            seqs if seqs < bounds.max_num_seqs else None,
+            budget if budget < bounds.max_num_batched_tokens else None,
+        )
+
+    def lower(self, seqs: int | None, budget: int | None) -> None:
+        """Put the autopilot's limits in force. None stands for the operator's value."""
+        bounds = self.bounds
+        if (config := self.limits.lowered(bounds, seqs, budget)) != self.current.config:
+            self._put_in_force(config, bounds, START if bounds == self.start else OPERATOR)
 
     def check(self, config: LiveConfig) -> None:
         self.limits.check(config)
 
     def merged(self, change: BaseModel) -> LiveConfig:
         """No scheduler setting can be unset, so a null leaves its field as it is."""
-        return self.current.config.model_copy(update=change.model_dump(exclude_none=True))
+        return self.bounds.model_copy(update=change.model_dump(exclude_none=True))
 
     def admit(self, engine: SchedulerStatus) -> None:
         """Take the limits of the newest engine. After a redeploy they may differ."""
@@ -44,6 +66,7 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
         if self.current.version == 0:
             self.current = replace(self.current, config=start)
         try:
+            self.check(self.bounds)
             self.check(self.current.config)
         except ReconfigureError as error:
             logger.warning("Resetting the scheduler, as a new engine refuses %s.", error)
@@ -54,6 +77,18 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
 
     def is_applied(self, engine: SchedulerStatus) -> bool:
         return _applied_in(engine) == self.current
+
+    def _advance(self, config: LiveConfig, author: str) -> None:
+        """The autopilot's limits stay, or a change of policy would let a flood into the batch."""
+        self.check(config)
+        self._put_in_force(self.limits.lowered(config, *self.lowered_to), config, author)
+
+    def _put_in_force(self, config: LiveConfig, bounds: LiveConfig, author_of_bounds: str) -> None:
+        if config == bounds:
+            super()._advance(config, author_of_bounds)
+        else:
+            super()._advance(config, AUTOPILOT)
+            self.current = replace(self.current, bounds=bounds)
 
 
 class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]):
@@ -96,13 +131,16 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
         # The default author is left out, as a service written for the first release takes none.
         if target.author == OPERATOR:
             return await peer.call(EngineService.reconfigure, config, version)
-        return await peer.call(EngineService.reconfigure, config, version, target.author)
+        more = target.author, target.bounds
+        return await peer.call(EngineService.reconfigure, config, version, *more)
 
     def applied_in(self, status: SchedulerStatus) -> Versioned[LiveConfig]:
         return _applied_in(status)
 
     def extra_reply_fields(self) -> dict[str, Any]:
-        return {"ceiling": self._desired and self._desired.limits.ceiling.model_dump()}
+        assert self._desired is not None
+        bounds, ceiling = self._desired.bounds, self._desired.limits.ceiling
+        return {"bounds": bounds.model_dump(), "ceiling": ceiling.model_dump()}
 
     def extra_row_fields(self, status: SchedulerStatus | None) -> dict[str, Any]:
         names = ("running", "waiting", "steps", "applied_at_step")
@@ -110,4 +148,4 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
 
 
 def _applied_in(status: SchedulerStatus) -> Versioned[LiveConfig]:
-    return Versioned(status.version, status.config, status.author or OPERATOR)
+    return Versioned(status.version, status.config, status.author or OPERATOR, status.bounds)

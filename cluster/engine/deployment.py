@@ -58,6 +58,7 @@ class Engine:
         self._core = Core(client, discovery.replica_id())
         self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))
         self._endpoint = Endpoint[EngineService](self._rank)
+        self._endpoint.also_serve(self._rank.autopilot)
         await self._endpoint.start(discovery.node_ip())
         self._member = Member(
             discovery.replica_id(),
@@ -77,7 +78,9 @@ class Engine:
         desired = await Handle[ControllerService](controller).call(
             ControllerService.join, self._member, status
         )
-        await self._rank.reconfigure(desired.config, desired.version, desired.author)
+        await self._rank.reconfigure(
+            desired.config, desired.version, desired.author, desired.bounds
+        )
         logger.info("Rank %d of group %s is ready.", placement.rank, placement.group)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
@@ -91,6 +94,7 @@ class Engine:
             max_num_seqs=status.config.max_num_seqs,
             kv_cache_usage=self._rank.kv_cache_usage,
             queue_depth=self._spec.settings.queue_depth,
+            is_thinking_less=self._rank.autopilot.hides_demand,
         )
         return autoscaling.report(demand)
 

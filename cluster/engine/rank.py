@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from prometheus_client.core import Metric
@@ -16,6 +17,7 @@ from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_f
 from vllm.v1.metrics.stats import IterationStats
 
 from cluster import metrics
+from cluster.control.autopilot.replica import PilotedRank
 from cluster.engine.cached_prefixes import CachedPrefixes
 from cluster.engine.core import Core
 from cluster.engine.trials import Trials
@@ -24,7 +26,7 @@ from cluster.routing.choice import Load
 from cluster.routing.prefixes import PrefixIndex, PromptKeys
 from cluster.services import UsageEntry
 from cluster.stream import Delta, GenerationRequest
-from scheduler_plugin.client import read_status_async, reconfigure_async
+from scheduler_plugin.client import read_status_async, reconfigure_async, take_steps_async
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
 from scheduler_plugin.hints import Lane
 
@@ -38,6 +40,7 @@ class Rank:
     def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
         self.load = Load()
         self.kv_cache_usage = 0.0
+        self.autopilot = PilotedRank(partial(take_steps_async, core.client))
         self._core = core
         self._config = config
         self._trials = Trials()
@@ -52,7 +55,8 @@ class Rank:
         self._ubatch_steps: list[tuple[int, str, int]] = []
         self._counts_steps = True
         # The core keeps a version and its settings, but not who issued them.
-        self._authored_version, self._author = 0, ""
+        self._authored_version = 0
+        self._origin: dict[str, Any] = {}
         self._answered_at = time.monotonic()
 
     async def generate(self, request: GenerationRequest, pool: str) -> AsyncGenerator[Delta, None]:
@@ -63,10 +67,14 @@ class Rank:
         deltas = self._core.generate(request)
         if request.on_trial:
             deltas = self._trials.run(request.id, deltas)
-        with self.load.add(pool, request.new_prompt_tokens) as claim:
+        # A request that has failed over is not waiting for its first token, but for the next.
+        is_new = request.lane is Lane.NORMAL and not request.failover
+        first_token = self.autopilot.expect(request.core.arrival_time if is_new else None)
+        with self.load.add(pool, request.new_prompt_tokens) as claim, first_token:
             async with aclosing(deltas):
                 async for delta in deltas:
                     claim.prefilled()
+                    first_token.came()
                     if delta.output.prefill_stats and request.lane is Lane.NORMAL:
                         self._prefixes.count(delta.output.prefill_stats)
                     yield delta
@@ -110,10 +118,14 @@ class Rank:
         return self.status
 
     async def reconfigure(
-        self, config: LiveConfig, version: int, author: str = OPERATOR
+        self,
+        config: LiveConfig,
+        version: int,
+        author: str = OPERATOR,
+        bounds: LiveConfig | None = None,
     ) -> SchedulerStatus:
         if version >= self._authored_version:
-            self._authored_version, self._author = version, author
+            self._authored_version, self._origin = version, {"author": author, "bounds": bounds}
         return self._remember(*await reconfigure_async(self._core.client, config, version))
 
     async def read_counters(self) -> None:
@@ -136,6 +148,7 @@ class Rank:
             *metrics.ubatch_metrics(self._ubatch_steps),
             metrics.failover_metric(self._failovers),
             metrics.cache_metric(self._prefixes.prompt_tokens),
+            *self.autopilot.series(),
         ]
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
@@ -160,7 +173,7 @@ class Rank:
 
     def _remember(self, status: SchedulerStatus) -> SchedulerStatus:
         if status.version == self._authored_version:
-            status = status.model_copy(update={"author": self._author})
+            status = status.model_copy(update=self._origin)
         self.status = status
         self._answered_at = time.monotonic()
         return status

@@ -51,6 +51,11 @@ class Chain:
             if self.end is None:
                 self._read(token_id)
 
+    @property
+    def thinking_tokens(self) -> int:
+        """How long the thinking is so far. 0 unless it is going on."""
+        return 0 if self.start is None or self.end is not None else len(self.token_ids) - self.start
+
     def is_thinking_at(self, position: int) -> bool:
         return not self.is_over and self.start is not None and position > self.start
 

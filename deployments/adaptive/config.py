@@ -192,6 +192,13 @@ def options_for(
     )
 
 
+def values_under_load(settings: AdaptiveSettings, model: str) -> dict[Effort, tuple[float, int]]:
+    """See `LoopOptions.under_load`. Under `max_changed`, exits are already at their loosest."""
+    preset = preset_for(model)
+    efforts = WINDOWS if settings.max_changed is None else ()
+    return {each: (preset.threshold(settings.method, each), WINDOWS[each]) for each in efforts}
+
+
 def _may_settle(asked_for: AnswerKind, probed_for: AnswerKind, settings: AdaptiveSettings) -> bool:
     switch = {"tool_call": settings.settle_tool_calls, "json": settings.settle_json}.get(asked_for)
     if switch is not None:

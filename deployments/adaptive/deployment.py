@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from cluster.autoscaling import report
+from cluster.config import ADAPTIVE_COMPUTE as ADAPTIVE_COMPUTE
 from cluster.config import ENGINE
 from cluster.replica import starting
 from cluster.routing.pool import EnginePool
@@ -15,8 +16,7 @@ from cluster.transport.fleet import Member
 from cluster.transport.rpc import Endpoint
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.loop import AdaptiveLoop
-
-ADAPTIVE_COMPUTE = "AdaptiveCompute"
+from deployments.adaptive.under_load import Shedding
 
 _DRAIN_POLL_S = 0.1
 
@@ -39,8 +39,10 @@ class AdaptiveCompute:
             pool = EnginePool(
                 discovery.follow(ENGINE), config_hash, failover_wait_s, routes_by_cache
             )
-            self._loop = AdaptiveLoop.from_vllm_config(pool, await pool.vllm_config(), settings)
+            config, shedding = await pool.vllm_config(), Shedding()
+            self._loop = AdaptiveLoop.from_vllm_config(pool, config, settings, shedding)
         self._endpoint = Endpoint[TokenSource](self)
+        self._endpoint.also_serve(shedding)
         await self._endpoint.start(discovery.node_ip())
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:

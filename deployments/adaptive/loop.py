@@ -21,6 +21,7 @@ from deployments.adaptive.prober import Backend, Prober
 from deployments.adaptive.schedule import tokens_to_confirm
 from deployments.adaptive.splice import can_restart_after_thinking, remainder
 from deployments.adaptive.startup import obstacles
+from deployments.adaptive.under_load import Shedding, UnderLoad
 from deployments.adaptive.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -30,11 +31,11 @@ logger = logging.getLogger("ray.serve")
 
 
 async def think(
-    backend: Backend, request: GenerationRequest, chain: Chain
+    backend: Backend, request: GenerationRequest, chain: Chain, load: UnderLoad | None = None
 ) -> AsyncGenerator[Delta, None]:
     """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
     prober = Prober(backend, request, chain)
-    cutoffs = Cutoffs.of(request, chain, backend.token_limit(request))
+    cutoffs = Cutoffs.of(request, chain, backend.token_limit(request), load)
     thinking = backend.source.generate(remainder(request))
 
     async with MainStream(thinking, chain, cutoffs.follow) as main:
@@ -78,7 +79,11 @@ class AdaptiveLoop:
 
     @classmethod
     def from_vllm_config(
-        cls, source: TokenSource, vllm_config: VllmConfig, settings: AdaptiveSettings
+        cls,
+        source: TokenSource,
+        vllm_config: VllmConfig,
+        settings: AdaptiveSettings,
+        shedding: Shedding | None = None,
     ) -> TokenSource:
         """Wrap `source` in the loop. If the loop cannot run on this server, log why."""
         model = vllm_config.model_config
@@ -100,7 +105,8 @@ class AdaptiveLoop:
         elif not vllm_config.cache_config.enable_prefix_caching:
             logger.log(level, obstacles.NO_PREFIX_CACHE)
 
-        backend = Backend(source, vocabulary, model.max_model_len, settings.probe_timeout_s)
+        limits = model.max_model_len, settings.probe_timeout_s
+        backend = Backend(source, vocabulary, *limits, shedding=shedding or Shedding())
         grammar = vllm_config.structured_outputs_config
         # Without a reasoning parser, vLLM applies a structured-output grammar to the thinking too.
         constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser
@@ -118,10 +124,17 @@ class AdaptiveLoop:
             self._log_once(reason)
         return self._backend.source.generate(remainder(request))
 
-    def _think(self, request: GenerationRequest, chain: Chain) -> AsyncGenerator[Delta, None]:
-        deltas = think(self._backend, request, chain)
-        is_audited = request.adaptive is not None and request.adaptive.audit is not None
-        return audited(deltas, request, chain, self._backend.vocabulary) if is_audited else deltas
+    async def _think(self, request: GenerationRequest, chain: Chain) -> AsyncGenerator[Delta, None]:
+        backend, options = self._backend, request.adaptive
+        with backend.shedding.watching(chain, options) as load:
+            deltas = think(backend, request, chain, load)
+            if options is not None and options.audit is not None:
+                deltas = audited(deltas, request, chain, backend.vocabulary, load)
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    if delta.report and delta.report.exit == "early":
+                        load.has_exited = True
+                    yield delta
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
-Effort = Literal["light", "medium", "heavy"]
+from cluster.messages import Effort
+
 ByEffort = Mapping[Effort, float]
 
 WINDOWS: Mapping[Effort, int] = {"light": 5, "medium": 3, "heavy": 2}

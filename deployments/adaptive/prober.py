@@ -18,6 +18,7 @@ from deployments.adaptive.diagnosis import Diagnosis
 from deployments.adaptive.methods import Probe, WholeAnswer, method_for
 from deployments.adaptive.questions import ShortQuestion, WholeQuestion
 from deployments.adaptive.schedule import Schedule
+from deployments.adaptive.under_load import Shedding, loosened
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
 
@@ -33,6 +34,7 @@ class Backend:
     max_model_len: int
     probe_timeout_s: float
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    shedding: Shedding = field(default_factory=Shedding)
 
     def token_limit(self, request: GenerationRequest) -> int:
         """The most tokens that `request` can generate."""
@@ -107,7 +109,8 @@ class Prober:
         probes = self._schedule.probes
         confidence = float(self._method.confidence(probes))
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
-        return self._method.is_settled(probes) and not self._method.options.audit
+        method = method_for(loosened(self._method.options, self._backend.shedding.cut))
+        return method.is_settled(probes) and not method.options.audit
 
     def note_exit(self, discarded_tokens: int, reason: ExitReason = "settled") -> None:
         self.report = replace(

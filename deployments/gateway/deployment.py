@@ -9,13 +9,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from cluster import autoscaling, vllm_options
-from cluster.config import ENGINE, GATEWAY, EngineSpec
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, EngineSpec
 from cluster.replica import starting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from cluster.transport.handle import Handle
 from deployments import admin_key
-from deployments.adaptive.deployment import ADAPTIVE_COMPUTE
 from deployments.gateway.assembly import api_keys, assemble
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.http.listener import Listener

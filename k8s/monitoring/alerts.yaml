@@ -152,3 +152,11 @@ spec:
           annotations:
             summary: Gateway {{ $labels.gateway }} does not answer.
             description: Serve lists it, but another Gateway cannot reach it, so its errors are not counted. Check its node and the network.
+
+        - alert: ThinkserveTargetUnmet
+          expr: max by (namespace, reason) (avg_over_time(thinkserve_autopilot_unmet{job="thinkserve"}[2m])) > 0.5
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: The autopilot in {{ $labels.namespace }} cannot hold its targets ({{ $labels.reason }}).
+            description: "`thinkserve autopilot get` says why, and what would help."

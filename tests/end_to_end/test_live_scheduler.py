@@ -8,6 +8,7 @@ from deployments.settings import load
 from tests.support.server import wait_until
 from tests.support.shared_server import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
 from tests.support.streams import GREEDY, Stream, traffic
+from tests.thinkserve.scripted_openai import run_json
 from thinkserve.cli import main
 
 
@@ -149,3 +150,14 @@ def test_the_command_line_sets_shows_exports_and_resets(admin, capsys):
 def test_the_command_line_fails_with_a_code_for_each_cause(server, capsys, words, exit_code, cause):
     assert main(["scheduler", *words.split()]) == exit_code
     assert cause in capsys.readouterr().err
+
+
+def test_bench_autopilot_live_times_the_real_engine_and_restores_the_settings(
+    server, admin, tmp_path, capsys
+):
+    before = admin.get_scheduler()["config"], admin.get("autopilot")["config"]
+    words = "--streams=4", "--tokens=8", "--settle-s=3", "--measure-s=1", "--fixed-seqs=1"
+    result = run_json(capsys, "bench", "autopilot-live", *words, f"--output={tmp_path}")
+    assert result["requests"] > 0
+    assert [row["change"] for row in result["fixed"]] == [{"max_num_seqs": 1}]
+    assert (admin.get_scheduler()["config"], admin.get("autopilot")["config"]) == before

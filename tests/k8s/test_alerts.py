@@ -16,6 +16,7 @@ LATENCY = "thinkserve_adaptive_probe_latency_seconds_bucket"
 REJECTED = "vllm:admission_rejections_total"
 ERRORS = "thinkserve_request_errors_total"
 GATEWAY_UP = "thinkserve_gateway_up"
+UNMET = "thinkserve_autopilot_unmet"
 
 
 def series(name, values, **labels):
@@ -130,6 +131,13 @@ CASES = [
         PROD | {"instance": "old", "job": "thinkserve", "gateway": "g"},
     ),
     ("GatewayDown", "one missed scrape", [series(GATEWAY_UP, "1x29 0", gateway="g")], None),
+    (
+        "TargetUnmet",
+        "most of the time",
+        group(UNMET, "a", "1x27 0 1 1", "1x30", reason="conflict"),
+        PROD | {"reason": "conflict"},
+    ),
+    ("TargetUnmet", "one burst", group(UNMET, "a", "0x26 1x3", reason="ttft_missed"), None),
 ]
 
 

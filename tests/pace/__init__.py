@@ -1,1 +1,1 @@
-"""What each process spends on a token at a GPU's pace: `make pace`. docs/speed.md has the figures."""
+"""What each process spends on a token at a GPU's pace: `make pace`."""

@@ -5,12 +5,9 @@ import os
 from dataclasses import asdict, dataclass
 
 from tests.rehearsal import gpus, models
+from thinkserve.bench.common.step_times import step_seconds
 
 _VARIABLE = "THINKSERVE_REHEARSAL"
-
-# A line fitted to Llama-2-70B on eight H100s, as measured for Splitwise (ISCA 2024) and published
-# in Mutinifni/splitwise-sim.
-STEP_MS, DECODE_MS, PREFILL_TOKEN_MS = 30, 0.31, 0.09
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,7 @@ class Rehearsal:
         return cls(**json.loads(os.environ[_VARIABLE]))
 
     def step_seconds(self, decodes, prefill_tokens):
-        measured_ms = STEP_MS + DECODE_MS * decodes + PREFILL_TOKEN_MS * prefill_tokens
-        return measured_ms / 1000 / self.speed
+        return step_seconds(decodes, prefill_tokens) / self.speed
 
     def environment(self, base=os.environ):
         pretended = gpus.environment(self.gpus, self.kind, self.deep_ep, base)

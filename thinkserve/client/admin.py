@@ -1,6 +1,7 @@
 """A client for a server's `/admin` routes and metrics."""
 
 from collections.abc import Mapping
+from functools import partialmethod
 from typing import Any, Self
 
 import httpx
@@ -35,27 +36,31 @@ class AdminClient:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
+    def get(self, resource: str) -> dict[str, Any]:
+        return self._admin("GET", resource)
+
+    def set(
+        self, resource: str, change: Mapping[str, Any], if_version: int | None = None
+    ) -> dict[str, Any]:
+        return self._admin("PATCH", resource, if_version, json=dict(change))
+
+    def reset(self, resource: str, if_version: int | None = None) -> dict[str, Any]:
+        return self._admin("DELETE", resource, if_version)
+
     def get_scheduler(self) -> dict[str, Any]:
-        return self._admin("GET", "scheduler")
+        return self.get("scheduler")
 
     def set_scheduler(
         self, change: Mapping[str, Any], if_version: int | None = None
     ) -> dict[str, Any]:
-        return self._admin("PATCH", "scheduler", if_version, json=dict(change))
+        return self.set("scheduler", change, if_version)
 
     def reset_scheduler(self, if_version: int | None = None) -> dict[str, Any]:
-        return self._admin("DELETE", "scheduler", if_version)
+        return self.reset("scheduler", if_version)
 
-    def get_adaptive(self) -> dict[str, Any]:
-        return self._admin("GET", "adaptive-compute")
-
-    def set_adaptive(
-        self, change: Mapping[str, Any], if_version: int | None = None
-    ) -> dict[str, Any]:
-        return self._admin("PATCH", "adaptive-compute", if_version, json=dict(change))
-
-    def reset_adaptive(self, if_version: int | None = None) -> dict[str, Any]:
-        return self._admin("DELETE", "adaptive-compute", if_version)
+    get_adaptive = partialmethod(get, "adaptive-compute")
+    set_adaptive = partialmethod(set, "adaptive-compute")
+    reset_adaptive = partialmethod(reset, "adaptive-compute")
 
     def reset_prefix_cache(self) -> dict[str, Any]:
         return self._admin("POST", "prefix-cache/reset")

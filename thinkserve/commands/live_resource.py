@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import yaml
+from pydantic import BaseModel, ValidationError
 
-from thinkserve.client.admin import LAGGING, REFUSED, lagging_replicas
+from thinkserve.client.admin import LAGGING, REFUSED, AdminClient, lagging_replicas
 from thinkserve.client.connection import add_url_argument
 from thinkserve.errors import UserError
+
+_UNSET = ("", "null", "none", "unset")
 
 
 def add_actions(
@@ -36,6 +39,40 @@ def add_actions(
     return get, change
 
 
+def add_flags(change: argparse.ArgumentParser, settings: type[BaseModel]) -> None:
+    """A flag for each setting, for `typed_change` to read."""
+    change.epilog = "The value `null` unsets a setting."
+    for name, field in settings.model_fields.items():
+        bare = {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None) else {}
+        more: dict[str, Any] = {"help": field.description, **bare}
+        change.add_argument(f"--{name.replace('_', '-')}", **more)
+
+
+def act(
+    args: argparse.Namespace, resource: str, read_change: Callable[[], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Carry out the action, and return the server's reply."""
+    with AdminClient(args.url) as admin:
+        if args.action == "set":
+            return admin.set(resource, read_change(), args.if_version)
+        if args.action == "reset":
+            return admin.reset(resource, args.if_version)
+        return admin.get(resource)
+
+
+def typed_change(args: argparse.Namespace, body: type[BaseModel]) -> dict[str, Any]:
+    """The server takes only typed values, so the words are read as the settings' types here."""
+    words = settings_given(args, body.model_fields)
+    given = {name: None if word.lower() in _UNSET else word for name, word in words.items()}
+    try:
+        return body.model_validate(given, strict=False).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        name, reason = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
+        if name not in body.model_fields:
+            reason = f"it is not a live setting. Those are {', '.join(body.model_fields)}"
+        raise UserError(f"{name}={words[name]!r}: {reason}.", REFUSED) from None
+
+
 def settings_given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of the flags of `set`, and the text of its NAME=VALUE words."""
     change = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -59,7 +96,8 @@ def print_state(
     if args.json:
         print(json.dumps(state, indent=2))
     elif args.yaml:
-        print(yaml.safe_dump({section: state["config"]}, sort_keys=False), end="")
+        operators = state.get("bounds", state["config"])
+        print(yaml.safe_dump({section: operators}, sort_keys=False), end="")
     else:
         show(state)
     return LAGGING if lagging_replicas(state) or not state["replicas"] else 0

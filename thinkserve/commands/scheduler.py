@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from scheduler_plugin.config import LiveConfig
-from thinkserve.client.admin import AdminClient, lagging_replicas
-from thinkserve.commands.live_resource import add_actions, print_state, settings_given
+from thinkserve.client.admin import lagging_replicas
+from thinkserve.commands.live_resource import act, add_actions, print_state, settings_given
 
 _FIELDS = LiveConfig.model_fields
 
@@ -28,13 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with AdminClient(args.url) as admin:
-        if args.action == "set":
-            state = admin.set_scheduler(_change_from(args), args.if_version)
-        elif args.action == "reset":
-            state = admin.reset_scheduler(args.if_version)
-        else:
-            state = admin.get_scheduler()
+    state = act(args, "scheduler", lambda: _change_from(args))
     return print_state(args, "scheduler", state, _show)
 
 
@@ -46,9 +40,14 @@ def _change_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show(state: Mapping[str, Any]) -> None:
-    settings = _table(f"Version {state['version']}", "value", "ceiling")
+    bounds = state.get("bounds", state["config"])
+    is_lowered = bounds != state["config"]
+    author = f", set by: {state['author']}" if "author" in state else ""
+    headings = ("value", "operator's", "ceiling") if is_lowered else ("value", "ceiling")
+    settings = _table(f"Version {state['version']}{author}", *headings)
     for name, value in state["config"].items():
-        settings.add_row(*_cells(name, value, state["ceiling"].get(name, "")))
+        values = (value, bounds[name]) if is_lowered else (value,)
+        settings.add_row(*_cells(name, *values, state["ceiling"].get(name, "")))
 
     replicas = _table("replica", "group", "rank", "version", "running", "waiting", "state")
     lagging = lagging_replicas(state)

@@ -11,8 +11,8 @@ from thinkserve.errors import UserError
 
 
 def flag_for(setting: str) -> str:
-    if setting == "adaptive_compute.enabled":
-        return "--enable-adaptive-compute"
+    if setting.endswith(".enabled"):
+        setting = "enable." + setting.removesuffix(".enabled")
     return "--" + setting.replace(".", "-").replace("_", "-")
 
 

@@ -12,6 +12,7 @@ from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.audit.scoring import FullRun, audit_of
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.reading.final import answer_of
+from deployments.adaptive.under_load import UnderLoad
 from deployments.adaptive.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
@@ -22,6 +23,7 @@ async def audited(
     request: GenerationRequest,
     chain: Chain,
     vocabulary: Vocabulary,
+    load: UnderLoad,
 ) -> AsyncGenerator[Delta, None]:
     assert request.adaptive is not None
     earlier = request.progress
@@ -32,7 +34,13 @@ async def audited(
             delivered += delta.output.new_token_ids
             if delta.report:
                 reports.append(delta.report)
-            if (ending := delta.output.finish_reason) in (FinishReason.STOP, FinishReason.LENGTH):
+            ending = delta.output.finish_reason
+            if load.has_met_a_cap:
+                # Counting only those that end under the cap would favour easy requests.
+                if delta.report or not reports[-1].ran_under_a_cap:
+                    reports.append(replace(reports[-1], ran_under_a_cap=True))
+                    delta.report = reports[-1]
+            elif ending in (FinishReason.STOP, FinishReason.LENGTH):
                 end = _end_of_thinking(delivered, chain, vocabulary)
                 after = delivered[end:] if chain.has_markers else delivered
                 is_whole = ending is FinishReason.STOP

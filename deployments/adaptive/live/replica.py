@@ -16,7 +16,13 @@ from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.scoring import unscored
 from deployments.adaptive.audit.thresholds import level_of
-from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule, steering_of
+from deployments.adaptive.config import (
+    AdaptiveSettings,
+    resolve,
+    sets_own_rule,
+    steering_of,
+    values_under_load,
+)
 from deployments.adaptive.live.series import LoopSeries
 from deployments.adaptive.live.served_model import ServedModel
 from deployments.adaptive.live.service import LoopStatus, SharedLedger
@@ -48,11 +54,18 @@ class LiveLoop:
             return options
         if steering := steering_of(body):
             return self._policy.apply_to_steered(options, thinks_more=steering == "more")
-        return self._policy.apply(options, self._random.random())
+        options = self._policy.apply(options, self._random.random())
+        if self._policy.is_shadow or body.get("thinking_token_budget") is not None:
+            return options
+        return replace(options, under_load=self._under_load)
 
     def record(self, options: LoopOptions, report: LoopReport, index: int) -> None:
         """Take a finished choice. One request's choices are too alike to count as several."""
-        if index == 0 and (audit := report.audit or unscored(options)):
+        if (
+            index == 0
+            and not report.ran_under_a_cap
+            and (audit := report.audit or unscored(options))
+        ):
             self._new_audits.append((next(self._numbers), audit))
             self.series.record_audit(audit)
         tally, level = self._ledger.kinds.get(options.kind), level_of(options.threshold)
@@ -91,4 +104,5 @@ class LiveLoop:
         rule = self._model.rule(settings)
         self._ledger = ledger if ledger.rule == rule else Ledger(rule)
         self._policy = Policy(settings, self._ledger)
+        self._under_load = values_under_load(settings, self._model.name)
         self.series.show(self._applied, self._model.thresholds(settings, self._policy))

@@ -8,7 +8,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 from ray.exceptions import RayError
 
-from cluster.messages import AdminReply
+from cluster.control.autopilot.config import AutopilotChange
+from cluster.messages import AUTOPILOT, AdminReply
 from cluster.services import ADAPTIVE, SCHEDULER, ControllerService
 from cluster.transport.handle import Handle
 from deployments.adaptive.config import AdaptiveChange
@@ -18,6 +19,7 @@ from scheduler_plugin.config import SchedulerReconfigure
 PATCH_BODIES: dict[str, type[BaseModel]] = {
     SCHEDULER: SchedulerReconfigure,
     ADAPTIVE: AdaptiveChange,
+    AUTOPILOT: AutopilotChange,
 }
 """The live resources by name. Every field of a body is optional."""
 

@@ -21,7 +21,7 @@ from cluster.stream import TokenSource
 from deployments.adaptive.live.replica import LiveLoop
 from deployments.adaptive.live.served_model import ServedModel
 from deployments.adaptive.startup import obstacles
-from deployments.gateway.openai import failures, logprob_replies
+from deployments.gateway.openai import failures, logprob_replies, parser_patch
 from deployments.gateway.openai.admission import current_claim
 from deployments.gateway.openai.every_rank import EveryRank
 from deployments.gateway.openai.extensions import Extensions
@@ -41,6 +41,7 @@ async def build_openai_app(
     usage: UsageReporter,
 ) -> FastAPI:
     init_parser_plugin(args)
+    parser_patch.forget_tokens_that_are_not_markers()
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, settings)
 

@@ -54,7 +54,11 @@ class Extensions:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
             fields = request.model_extra or claim.extra_fields
-            context = self._context_for({**fields, "reasoning_effort": _effort_of(request)})
+            standard = {
+                "reasoning_effort": _effort_of(request),
+                "thinking_token_budget": getattr(request, "thinking_token_budget", None),
+            }
+            context = self._context_for({**fields, **standard})
             context.keeps_chunks = _needs_single_tokens(request)
             is_needed = context.options or context.deadline or context.keeps_chunks
             # A beam search asks for one token at a time.

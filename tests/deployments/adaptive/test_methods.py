@@ -179,3 +179,14 @@ def test_probes_back_off_while_they_find_no_answer_and_recover_when_one_does():
         schedule.record(replace(probe(answer), position=schedule.due_at))
         gaps.append(schedule.due_at - schedule.last_at)
     assert gaps == [64, 128, 256, 512, 1024, 1024, 64, 64]
+
+
+def test_the_tokens_that_probes_send_again_grow_no_faster_than_the_chain():
+    def sent_again(chain_tokens):
+        schedule, total = Schedule(method("answer")), 0
+        while schedule.due_at < chain_tokens:
+            total += schedule.due_at
+            schedule.record(Probe(schedule.due_at, cost=3, answer="1"))
+        return total
+
+    assert all(sent_again(tokens) < 66 * tokens for tokens in (4000, 16_000, 128_000))

@@ -15,7 +15,7 @@ from thinkserve.errors import UserError
 def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object in the file, with its line number. A broken line raises `UserError`."""
     # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), start=1):
         line = line.strip().removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")  # Joined files keep BOMs.
         if not line:
             continue
@@ -34,12 +34,12 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def read_json(path: Path) -> Any:
     """The one JSON value that fills the file. None if it is not that."""
     try:
-        return json.loads(_read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
+        return json.loads(read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
     except json.JSONDecodeError:
         return None
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):

@@ -26,7 +26,7 @@ _WORDS = ("river", "stone", "light", "north", "seven", "green", "house", "water"
 _SYSTEM = {"role": "system", "content": "You are a careful assistant. Answer in one sentence."}
 _REPLY_TOKENS = 16
 _FOUND = 0.8
-"""A turn has found its cache if this much of the turn before was in it. Caches keep whole blocks."""
+"""A turn has found its cache if this much of the turn before was in it."""
 
 
 @dataclass(frozen=True)

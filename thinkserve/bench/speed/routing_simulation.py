@@ -13,12 +13,10 @@ from dataclasses import dataclass
 from cluster.routing.cache_aware import Candidate, choose
 from cluster.routing.choice import TOKENS_PER_REQUEST, Load
 from cluster.routing.prefixes import Match, PrefixIndex, PromptKeys, keys_of
+from thinkserve.bench.common.step_times import PREFILL_TOKEN_S, step_seconds
 
 BLOCK_TOKENS = 512
 REPORT_PERIOD_S = 0.1
-
-# A line fitted to Llama-2-70B on eight H100s, as measured for Splitwise (ISCA 2024).
-_STEP_S, _DECODE_S, _PREFILL_TOKEN_S = 0.03, 0.00031, 0.00009
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +54,9 @@ class _Rank:
         uncached = max(0, request.prompt_tokens - found * BLOCK_TOKENS)
         self.prefilled += uncached
         self.running += 1
-        first = max(self._prefills_end_s, request.arrival_s) + uncached * _PREFILL_TOKEN_S
+        first = max(self._prefills_end_s, request.arrival_s) + uncached * PREFILL_TOKEN_S
         self._prefills_end_s = first
-        return first, first + request.output_tokens * (_STEP_S + _DECODE_S * self.running)
+        return first, first + request.output_tokens * step_seconds(self.running, 0)
 
 
 class _Gateway:

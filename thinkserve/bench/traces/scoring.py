@@ -76,11 +76,13 @@ def replay(trace: Trace, method: Method, every_probe: bool = False) -> Outcome:
         dropped = tokens_to_confirm(probe) if isinstance(method, WholeAnswer) else 0
         is_in_time = not dropped or probe.position + dropped <= trace.thinking_tokens
         if is_in_time and method.is_settled(probes):
-            return _exit(trace, probe.position, probe.answer, spent, dropped)
+            return exit_at(trace, probe.position, probe.answer, spent, dropped)
     return full_run(trace, spent)
 
 
-def _exit(trace: Trace, position: int, answer: str, probing: int = 0, dropped: int = 0) -> Outcome:
+def exit_at(
+    trace: Trace, position: int, answer: str, probing: int = 0, dropped: int = 0
+) -> Outcome:
     tokens = position + probing + dropped + trace.answer_tokens
     changed = not is_unchanged(trace.kind, answer, trace.final_answer)
     # A call in a format other than JSON cannot be graded here, but the full run's was.
@@ -125,7 +127,7 @@ def fixed_budget(trace: Trace, budget: int) -> Outcome:
         return full_run(trace)
     cuts_before = bisect_right(trace.cuts, budget, key=lambda cut: cut[0])
     answer = trace.cuts[cuts_before - 1][1] if cuts_before else ""
-    return _exit(trace, budget, answer)
+    return exit_at(trace, budget, answer)
 
 
 def budget_for(traces: Sequence[Trace], tokens: float) -> int | None:

@@ -1,0 +1,1 @@
+"""Hold latency targets by moving the scheduler's limits and the thinking effort."""

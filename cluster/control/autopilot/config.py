@@ -1,0 +1,33 @@
+"""The autopilot's settings."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from cluster.messages import Effort
+
+_Milliseconds = Annotated[float, Field(gt=0, le=86_400_000, allow_inf_nan=False)]
+
+
+class AutopilotSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    enabled: bool = False
+    """Hold the targets below, within the operator's scheduler values."""
+    itl_ms: _Milliseconds | None = None
+    """The target for the 90th percentile of the time between tokens."""
+    ttft_ms: _Milliseconds | None = None
+    """The target for the 90th percentile of the time to the first token, queueing included."""
+    max_effort: Effort | None = None
+    """The hardest that it may cut thinking to hold ttft_ms. Unset: it leaves thinking alone."""
+
+
+_OPTIONAL_FIELDS: dict[str, Any] = {
+    name: (field.annotation, None) for name, field in AutopilotSettings.model_fields.items()
+}
+AutopilotChange = create_model(
+    "AutopilotChange",
+    __doc__="The body of a PATCH: any of the settings. A null unsets one that may be unset.",
+    __config__=ConfigDict(extra="forbid", strict=True),
+    **_OPTIONAL_FIELDS,
+)

@@ -1,0 +1,133 @@
+"""The Controller's side of the autopilot: it gathers observations, and carries decisions out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import BaseModel
+
+from cluster.control.autopilot.config import AutopilotSettings
+from cluster.control.autopilot.observations import Observation, combined
+from cluster.control.autopilot.pilot import PERIOD_S, Pilot, PilotState
+from cluster.control.autopilot.service import CutService, PilotedService, PilotStatus
+from cluster.control.desired import DesiredConfig
+from cluster.control.fanout import ResourceFanout
+from cluster.control.scheduler import SchedulerFanout
+from cluster.messages import AUTOPILOT, OPERATOR, START, AdminReply, Chains, Versioned
+from cluster.transport.fleet import Fleet, Member
+from cluster.transport.rpc import Peer, Reply, Service
+
+logger = logging.getLogger("ray.serve")
+
+
+class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotStatus]):
+    def __init__(
+        self,
+        start: AutopilotSettings,
+        scheduler: SchedulerFanout,
+        engines: Fleet[Any],
+        loops: Fleet[CutService],
+        timeout_s: float,
+    ) -> None:
+        super().__init__(engines, timeout_s)
+        self._desired = DesiredConfig(AUTOPILOT, start)
+        self._scheduler, self._loops = scheduler, loops
+        self._pilot: Pilot | None = None
+        self._state: PilotState | None = None
+
+    @property
+    def desired(self) -> DesiredConfig[AutopilotSettings]:
+        return self._desired
+
+    async def ask_status(self, peer: Peer[PilotedService]) -> PilotStatus:
+        return await peer.call(PilotedService.pilot_status)
+
+    async def send(
+        self, peer: Peer[PilotedService], target: Versioned[AutopilotSettings]
+    ) -> PilotStatus:
+        return await peer.call(PilotedService.configure_pilot, target, self._desired.start)
+
+    def applied_in(self, status: PilotStatus) -> Versioned[AutopilotSettings]:
+        return status.applied
+
+    def on_status(self, status: PilotStatus) -> None:
+        applied, start = status.applied, self._desired.start
+        if status.start != start and applied.version > self._desired.current.version:
+            # A redeploy brought other starting values, which win over earlier live changes.
+            applied = Versioned(applied.version + 1, start, START)
+        self._desired.adopt_if_newer(applied)
+        self._state = self._state or status.state
+
+    def extra_reply_fields(self) -> dict[str, Any]:
+        state, scheduler = self._state or PilotState(), self._scheduler.desired
+        names = {"max_num_seqs", "max_num_batched_tokens"}
+        limits = scheduler.current.config.model_dump(include=names) if scheduler else {}
+        return {
+            "observed": asdict(state.observed),
+            "limits": limits | asdict(state.cut),
+            "unmet": state.unmet,
+            "decisions": list(map(asdict, state.decisions)),
+        }
+
+    async def change(
+        self, change: BaseModel | None, if_version: Container[int] | None, author: str = OPERATOR
+    ) -> AdminReply:
+        """By the time that the reply says it is off, the operator's values are back."""
+        reply = await super().change(change, if_version, author)
+        if reply.status >= 400 or self._desired.current.config.enabled:
+            return reply
+        await self._decide(None, Chains())
+        return AdminReply(reply.status, reply.body | self.extra_reply_fields())
+
+    async def converge(self) -> None:
+        await asyncio.gather(super().converge(), self._fly())
+
+    async def tick(self) -> None:
+        by_rank, by_loop = await asyncio.gather(
+            self._answers(self._fleet, PilotedService.observe),
+            self._answers(self._loops, CutService.cuttable_chains),
+        )
+        groups: dict[str, list[Observation]] = {}
+        for member, seen in by_rank:
+            groups.setdefault(member.group, []).append(seen)
+        # One stuck group must not stop the autopilot for all, nor one live rank steer all.
+        is_fresh = 2 * len(by_rank) >= max(1, len(self._fleet.listed))
+        lengths = [length for _, chains in by_loop for length in chains.lengths]
+        chains = Chains(lengths, sum(chains.cut for _, chains in by_loop))
+        await self._decide(combined(groups.values()) if is_fresh else None, chains)
+
+    async def _fly(self) -> None:
+        while True:
+            await asyncio.gather(self.tick(), asyncio.sleep(PERIOD_S))
+
+    async def _decide(self, seen: Observation | None, chains: Chains) -> None:
+        if (scheduler := self._scheduler.desired) is None:
+            return
+        pilot = self._pilot = self._pilot or Pilot(scheduler, self._state)
+        was_unmet = pilot.state.unmet
+        for decision in pilot.decide(time.time(), self._desired.current.config, seen, chains):
+            logger.info("Autopilot: %s.", decision)
+        self._state = pilot.state
+        for reason in pilot.state.unmet.keys() - was_unmet.keys():
+            logger.warning("Autopilot: %s", pilot.state.unmet[reason])
+        for _, rank in self._fleet.linked.values():
+            rank.tell(PilotedService.store_pilot_state, pilot.state)
+        for _, loop in self._loops.linked.values():
+            loop.tell(CutService.apply_cut, pilot.state.cut)
+        await self._scheduler.send_to_those_behind()
+
+    async def _answers(
+        self, fleet: Fleet[Service], method: Callable[[Service], Awaitable[Reply]]
+    ) -> list[tuple[Member, Reply]]:
+        """Those of the replicas that answer in time."""
+        linked = list(fleet.linked.values())
+        calls = (asyncio.wait_for(peer.call(method), self._timeout_s) for _, peer in linked)
+        replies = await asyncio.gather(*calls, return_exceptions=True)
+        return [
+            (member, reply)
+            for (member, _), reply in zip(linked, replies, strict=True)
+            if not isinstance(reply, BaseException)
+        ]

@@ -1,0 +1,116 @@
+"""What the ranks report, and the recent part of it that the autopilot decides from."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from scheduler_plugin.step_log import Step
+
+FEWEST_STEPS = 20
+"""Fewer than these say nothing about a 90th percentile."""
+MAX_AGE_S = 120
+_RECENT_S = 3
+_FIRST_TOKENS_S = 10
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What happened since the last one, on one rank or on all."""
+
+    steps: Sequence[Step] = ()
+    first_tokens_s: Sequence[float] = ()
+    """How long each request that got its first token had waited for it."""
+    queued_s: Sequence[float] = ()
+    """How long each request that is now in the queue has waited."""
+
+
+def combined(groups: Iterable[Sequence[Observation]]) -> Observation:
+    """One observation from those of each group's ranks."""
+    groups = list(groups)
+    ranks = [rank for group in groups for rank in group]
+    return Observation(
+        [step for group in groups for step in _in_lockstep(group)],
+        [seconds for rank in ranks for seconds in rank.first_tokens_s],
+        [seconds for rank in ranks for seconds in rank.queued_s],
+    )
+
+
+def _in_lockstep(group: Sequence[Observation]) -> list[Step]:
+    """A group's step is as slow as its busiest rank's, so one rank's prompt holds up all."""
+    if len(group) == 1:
+        return list(group[0].steps)
+    together: list[list[Step]] = []
+    for step in sorted(step for rank in group for step in rank.steps):
+        if together and step.ended_at - together[-1][0].ended_at <= step.seconds / 2:
+            together[-1].append(step)
+        elif together and not step.seconds and len(together[-1]) < len(group):
+            together[-1].append(step)  # A rank that was idle does not know when its step began.
+        else:
+            together.append([step])
+    return [Step(*map(max, zip(*steps, strict=True))) for steps in together]
+
+
+def p90(values: Sequence[float]) -> float:
+    return sorted(values)[math.ceil(0.9 * len(values)) - 1] if values else 0
+
+
+def p90_step(steps: Sequence[Step]) -> Step:
+    """The step that only a tenth of the tokens waited longer than."""
+    slower = sum(step.streams for step in steps) / 10
+    for step in sorted(steps, key=attrgetter("seconds"), reverse=True):
+        if (slower := slower - step.streams) < 0:
+            return step
+    raise ValueError("There are no steps with streams.")
+
+
+@dataclass
+class Window:
+    """The latest steps of one kind: those of a few seconds, or more if that is too few."""
+
+    _batches: deque[tuple[float, Sequence[Step]]] = field(default_factory=deque)
+    _count: int = 0
+
+    def add(self, now: float, steps: Sequence[Step]) -> list[Step]:
+        """Returns the window, or nothing if it has too few steps or no new one."""
+        batches = self._batches
+        batches.append((now, steps))
+        self._count += len(steps)
+        while True:
+            age_s, size = now - batches[0][0], len(batches[0][1])
+            if age_s < (_RECENT_S if self._count - size >= FEWEST_STEPS else MAX_AGE_S):
+                break
+            batches.popleft()
+            self._count -= size
+        is_telling = steps and self._count >= FEWEST_STEPS
+        return [step for _, batch in batches for step in batch] if is_telling else []
+
+
+@dataclass(frozen=True)
+class Observed:
+    """90th percentiles over the last few seconds. None while there is too little to tell."""
+
+    itl_ms: float | None = None
+    ttft_ms: float | None = None
+    queued: int = 0
+
+
+class Latencies:
+    def __init__(self) -> None:
+        self._steps = Window()
+        self._first_tokens: deque[tuple[float, float]] = deque()
+
+    def add(self, now: float, seen: Observation) -> Observed:
+        steps = self._steps.add(now, [step for step in seen.steps if step.streams])
+        first_tokens = self._first_tokens
+        first_tokens.extend((now, seconds) for seconds in seen.first_tokens_s)
+        while first_tokens and now - first_tokens[0][0] >= _FIRST_TOKENS_S:
+            first_tokens.popleft()
+        # A queue that does not move gives no first tokens, but its waits count all the same.
+        ttft_s = max(p90([seconds for _, seconds in first_tokens]), p90(seen.queued_s))
+        return Observed(
+            round(1000 * p90_step(steps).seconds, 1) if steps else None,
+            round(1000 * ttft_s, 1) if first_tokens or seen.queued_s else None,
+            len(seen.queued_s),
+        )

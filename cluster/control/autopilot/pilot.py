@@ -1,0 +1,168 @@
+"""The autopilot's decisions. The Controller and the simulation both run this, once a second."""
+
+import math
+from collections import deque
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from cluster.control.autopilot.batch_limits import BatchLimits
+from cluster.control.autopilot.config import AutopilotSettings
+from cluster.control.autopilot.ladder import LOWEST_CAP, Ladder, is_allowed
+from cluster.control.autopilot.observations import Latencies, Observation, Observed
+from cluster.control.scheduler import DesiredScheduler
+from cluster.messages import Chains, Cut
+
+PERIOD_S = 1
+
+_DECISIONS_KEPT = 20
+_MISSED_FOR_S = 12
+"""How long a target must be missed before that is reported. One slow request shows for less."""
+_BUSY_MEMORY_S, _BUSY_SHARE = 120, 0.25
+
+Unmet = Literal["itl_unreachable", "itl_missed", "ttft_missed", "conflict", "stale"]
+_STALE: dict[Unmet, str] = {"stale": "Too few engines are reporting, so nothing is changed."}
+
+
+@dataclass(frozen=True)
+class Decision:
+    time: float
+    """In seconds since the epoch."""
+    change: dict[str, dict[str, Any]]
+    """For each limit that moved, its value `from` and `to`."""
+    reason: str
+
+    def __str__(self) -> str:
+        moves = (f"{name} {move['from']} -> {move['to']}" for name, move in self.change.items())
+        return f"{', '.join(moves)}, as {self.reason}"
+
+
+@dataclass(frozen=True)
+class PilotState:
+    """What the autopilot reports. The ranks keep a copy, from which a new Controller resumes."""
+
+    observed: Observed = field(default_factory=Observed)
+    cut: Cut = field(default_factory=Cut)
+    unmet: dict[Unmet, str] = field(default_factory=dict)
+    decisions: tuple[Decision, ...] = ()
+    hides_demand: bool = False
+    """Whether it has lately cut so much thinking that a short queue says nothing of the load."""
+
+
+class Pilot:
+    def __init__(self, scheduler: DesiredScheduler, resumed: PilotState | None = None) -> None:
+        self.state = resumed or PilotState()
+        self._scheduler = scheduler
+        self._limits = BatchLimits(*scheduler.lowered_to)
+        self._ladder = Ladder(self.state.cut)
+        self._latencies = Latencies()
+        self._decisions = deque(self.state.decisions, maxlen=_DECISIONS_KEPT)
+        self._missed_since: dict[str, float] = {}
+        self._share_cutting = 0.0
+
+    def decide(
+        self, now: float, settings: AutopilotSettings, seen: Observation | None, chains: Chains
+    ) -> list[Decision]:
+        """Change the scheduler's desired limits, and `state`. `seen` is None if it is stale."""
+        before = self._in_force()
+        observed = self._latencies.add(now, seen or Observation())
+        reasons = self._follow(now, settings, seen, chains)
+        self._scheduler.lower(self._limits.seqs.value, self._limits.budget.value)
+        decisions = _decisions(now, before, self._in_force(), reasons)
+        self._decisions += decisions
+
+        cut = self._ladder.cut
+        is_cutting = cut != Cut()
+        self._share_cutting += (is_cutting - self._share_cutting) * PERIOD_S / _BUSY_MEMORY_S
+        hides_demand = settings.enabled and (is_cutting or self._share_cutting > _BUSY_SHARE)
+        unmet = self._unmet(now, settings, observed, chains) if seen else _STALE
+        self.state = PilotState(
+            observed, cut, unmet if settings.enabled else {}, tuple(self._decisions), hides_demand
+        )
+        return decisions
+
+    def _follow(
+        self, now: float, settings: AutopilotSettings, seen: Observation | None, chains: Chains
+    ) -> dict[str, str]:
+        """Returns the reason for a change of each limit."""
+        itl_s, ttft_s = (
+            target / 1000 if settings.enabled and target else None
+            for target in (settings.itl_ms, settings.ttft_ms)
+        )
+        bounds = self._scheduler.bounds
+        upper = bounds.max_num_seqs, bounds.max_num_batched_tokens
+        reasons = self._limits.follow(now, seen.steps if seen else (), itl_s, upper)
+        if seen or ttft_s is None or not is_allowed(self._ladder.cut, settings.max_effort):
+            queued_s = seen.queued_s if seen else ()
+            why = self._ladder.follow(now, queued_s, chains, ttft_s, settings.max_effort)
+            reasons |= dict.fromkeys(asdict(Cut()), why)
+        return reasons if settings.enabled else dict.fromkeys(self._in_force(), "it was turned off")
+
+    def _in_force(self) -> dict[str, Any]:
+        config, cut = self._scheduler.current.config, self._ladder.cut
+        return {
+            "max_num_seqs": config.max_num_seqs,
+            "max_num_batched_tokens": config.max_num_batched_tokens,
+            "effort": cut.effort,
+            "thinking_cap": cut.thinking_cap,
+        }
+
+    def _unmet(
+        self, now: float, settings: AutopilotSettings, observed: Observed, chains: Chains
+    ) -> dict[Unmet, str]:
+        unmet: dict[Unmet, str] = {}
+        misses_itl = self._has_missed(now, "itl", observed.itl_ms, settings.itl_ms)
+        alone_ms = 1000 * self._limits.alone.seconds(now)
+        if alone_ms > (settings.itl_ms or math.inf):
+            unmet["itl_unreachable"] = (
+                f"itl_ms cannot be met: even one request takes about {alone_ms:.1f} ms a token. "
+                "The batches are left as they are."
+            )
+        elif misses_itl:
+            unmet["itl_missed"] = (
+                "itl_ms is missed. Requests that are already running keep their slots, "
+                "and a prompt that the engine cannot split takes a whole step."
+            )
+        if not self._has_missed(now, "ttft", observed.ttft_ms, settings.ttft_ms):
+            return unmet
+        remedy = self._remedy(settings, observed, chains)
+        if any(self._scheduler.lowered_to):
+            unmet["conflict"] = (
+                "The targets conflict: ttft_ms is missed with the batches that itl_ms allows, "
+                f"and itl_ms comes first. {remedy}"
+            )
+        else:
+            unmet["ttft_missed"] = f"ttft_ms is missed. {remedy}"
+        return unmet
+
+    def _remedy(self, settings: AutopilotSettings, observed: Observed, chains: Chains) -> str:
+        if not observed.queued:
+            return "Nothing is queued, so the time goes to the prompts themselves."
+        if settings.max_effort is None:
+            return "Add a group, or set max_effort to let requests think less."
+        if self._ladder.cut.thinking_cap == LOWEST_CAP[settings.max_effort]:
+            return "Thinking is cut as far as max_effort allows. Add a group."
+        if not (chains.lengths or chains.cut):
+            return "No running request may be cut: the loop is off, or each has its own rule."
+        return "Thinking is being cut."
+
+    def _has_missed(
+        self, now: float, name: str, observed: float | None, target: float | None
+    ) -> bool:
+        if (observed or 0) <= (target or math.inf):
+            self._missed_since.pop(name, None)
+            return False
+        return now - self._missed_since.setdefault(name, now) >= _MISSED_FOR_S
+
+
+def _decisions(
+    now: float, before: dict[str, Any], after: dict[str, Any], reasons: dict[str, str]
+) -> list[Decision]:
+    """One for each reason. `max_num_seqs` also moves with the budget, which must hold it."""
+    if after["max_num_seqs"] != before["max_num_seqs"] and "max_num_seqs" not in reasons:
+        reasons["max_num_seqs"] = reasons.get("max_num_batched_tokens", "the settings changed")
+    changes: dict[str, dict[str, Any]] = {}
+    for name, value in after.items():
+        if value != before[name]:
+            reason = reasons.get(name, "the settings changed")
+            changes.setdefault(reason, {})[name] = {"from": before[name], "to": value}
+    return [Decision(now, change, reason) for reason, change in changes.items()]

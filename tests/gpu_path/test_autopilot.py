@@ -1,0 +1,87 @@
+"""The autopilot, live on two expert-parallel ranks of pretended GPUs. No test here times it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.gpu_path.test_live import EXPERT_PARALLEL, ask
+from tests.rehearsal.server import serving
+from tests.rehearsal.settings import Rehearsal
+from tests.support.actors import is_gone, replica_process
+from tests.support.server import wait_until
+from tests.support.streams import complete, traffic
+from thinkserve.cli import main
+from thinkserve.errors import UserError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    words = [*EXPERT_PARALLEL, "--enable-autopilot", "--scheduler-max-num-seqs", 100]
+    with serving(Rehearsal(gpus=2), words, tmp_path_factory.mktemp("autopilot")) as server:
+        yield server
+
+
+@pytest.fixture
+def admin(started, monkeypatch):
+    monkeypatch.setenv("THINKSERVE_URL", started.url)
+    monkeypatch.setenv("THINKSERVE_ADMIN_KEY", started.admin_key)
+    yield started.admin
+    started.admin.reset("autopilot")
+    started.admin.reset_scheduler()
+
+
+def state_of(admin):
+    """Empty while the Controller restarts."""
+    try:
+        return admin.get("autopilot")
+    except UserError:
+        return {}
+
+
+def test_a_target_that_one_request_misses_is_reported(started, admin, capsys):
+    complete(started, "alone", 100)
+    assert main(["autopilot", "set", "itl_ms=5"]) == 0
+    wait_until(lambda: started.metric("thinkserve_autopilot_unmet", reason="itl_unreachable") == 2)
+    assert main(["autopilot", "get"]) == 0
+    assert "itl_ms cannot be met" in capsys.readouterr().out
+    assert admin.get_scheduler()["config"]["max_num_seqs"] == 100
+
+
+def test_it_lowers_the_limit_resumes_after_a_restart_and_restores_it(started, admin):
+    # A step of 80 requests takes 55 ms, and one of a single request 30.
+    admin.set("autopilot", {"itl_ms": 50})
+    with traffic(started, 160, 30_000, adaptive_compute=False):
+        wait_until(lambda: admin.get_scheduler()["author"] == "autopilot")
+        assert admin.get_scheduler()["config"]["max_num_seqs"] < 80
+    first = admin.get("autopilot")["decisions"][0]
+    wait_until(lambda: first["reason"] in started.log)
+
+    controller = replica_process(started, "Controller")
+    controller.kill()
+    assert len(complete(started, "meanwhile", 8)["token_ids"]) == 8
+    state = wait_until(lambda: is_gone(controller) and state_of(admin))
+    assert (state["config"]["itl_ms"], state["decisions"][0]) == (50, first)
+    assert admin.get_scheduler()["bounds"]["max_num_seqs"] == 100
+
+    admin.set("autopilot", {"enabled": False})
+    assert [row["config"]["max_num_seqs"] for row in admin.get_scheduler()["replicas"]] == [100] * 2
+
+
+def test_a_queue_cuts_the_thinking_and_its_end_gives_it_back(started, admin):
+    admin.set_scheduler({"max_num_seqs": 2})
+    admin.set("adaptive-compute", {"threshold": 1, "token_interval": 10**6})
+    admin.set("autopilot", {"ttft_ms": 1000, "max_effort": "heavy"})
+    with ThreadPoolExecutor(9) as pool:
+        own_wish = pool.submit(ask, started, reasoning_effort="xhigh")
+        wait_until(lambda: started.metric("vllm:num_requests_running") == 1)
+        choices = list(pool.map(lambda n: ask(started, f"Question {n}"), range(8)))
+    cut = [each for each in choices if each["adaptive_compute"].get("reason") == "load"]
+    assert cut
+    assert all("\\boxed" in each["message"]["content"] for each in cut)
+    assert own_wish.result()["adaptive_compute"]["exit"] == "natural"
+    assert admin.get("autopilot")["limits"]["thinking_cap"] is None
+    wait_until(
+        lambda: started.metric("thinkserve_adaptive_early_exits_total", reason="load") == len(cut)
+    )

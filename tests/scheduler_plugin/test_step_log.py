@@ -1,0 +1,61 @@
+"""What vLLM's real schedulers say about their steps."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from scheduler_plugin import step_log
+from scheduler_plugin.config import Ceiling, Limits, LiveConfig
+from scheduler_plugin.hints import Lane
+from tests.scheduler_plugin.rig import live_rig
+
+
+@pytest.fixture(autouse=True)
+def a_second_for_each_step(monkeypatch):
+    monkeypatch.setattr(step_log, "time", SimpleNamespace(time=itertools.count().__next__))
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_steps_count_clients_prompts_but_not_probes(is_async):
+    rig = live_rig(probe_slots=1, max_num_batched_tokens=32, async_scheduling=is_async)
+    rig.add("first", prompt=4)
+    rig.step(2)
+    rig.add("long", prompt=40)
+    rig.step(2)
+    rig.add("probe", prompt=10, tokens=1, lane=Lane.PROBE)
+    rig.step(1 + is_async)
+    log = rig.scheduler.step_log
+    assert [step[1:] for step in log.take(100)] == [
+        # Seconds, streams, tokens, prompt tokens and new prompts.
+        (0, 0, 4, 4, 1),
+        (1, 1, 1, 0, 0),
+        (1, 1, 32, 31, 1),
+        (1, 1, 10, 9, 0),
+        (1, 2, 12, 0, 0),
+    ]
+    assert log.take(100) == []
+
+
+def test_with_two_pipeline_stages_a_token_takes_two_steps():
+    log = step_log.StepLog(tokens_per_decode=1)
+    for sizes in [{"a": 1}, {"b": 1}] * 3:
+        log.add(sizes, {})
+    assert [step.seconds for step in log.take(max_age_s=4.5)] == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ({}, (40, 40)),
+        ({"speculative_tokens": 3}, (10, 40)),
+        ({"min_chunk_tokens": 600}, (64, 600)),
+        ({"chunked_prefill": False}, (64, 1024)),
+    ],
+)
+def test_lowered_limits_are_ones_that_the_engine_accepts(engine, expected):
+    ceiling = Ceiling(max_num_seqs=64, max_num_batched_tokens=2048)
+    limits = Limits(ceiling=ceiling, max_model_len=1024, **engine)
+    boot = LiveConfig(**dict(ceiling), long_prefill_token_threshold=0, policy="fcfs")
+    limits.check(lowered := limits.lowered(boot, None, 40))
+    assert (lowered.max_num_seqs, lowered.max_num_batched_tokens) == expected

@@ -1,0 +1,1 @@
+"""The autopilot, simulated against fixed settings."""

@@ -1,0 +1,63 @@
+"""Set latency targets for the server to hold, and see what it observes and has decided.
+
+Exit codes: 0, every replica has the settings; 1, the server cannot be used; 2, the change is
+invalid; 3, it is stored, but a replica has not applied it yet; 4, --if-version is out of date.
+"""
+
+import argparse
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console
+
+from cluster.control.autopilot.config import AutopilotChange, AutopilotSettings
+from cluster.messages import AUTOPILOT
+from thinkserve.commands.live_resource import act, add_actions, add_flags, print_state, typed_change
+from thinkserve.reporting import table
+
+_LATENCIES = {"itl_ms": "between tokens", "ttft_ms": "to the first token"}
+_DECISIONS_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _, change = add_actions(parser, "Show the targets, what is observed, and the latest decisions.")
+    add_flags(change, AutopilotSettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    state = act(args, AUTOPILOT, lambda: typed_change(args, AutopilotChange))
+    return print_state(args, AUTOPILOT, state, _show)
+
+
+def _show(state: Mapping[str, Any]) -> None:
+    console, config = Console(markup=False, highlight=False), state["config"]
+    console.print(f"Version {state['version']}. {_summary(config)}")
+    rows = table("90th percentile, ms", "target", "observed")
+    for name, words in _LATENCIES.items():
+        values = config[name], state["observed"][name]
+        rows.add_row(f"{words} ({name})", *("" if ms is None else f"{ms:,.1f}" for ms in values))
+    console.print(rows)
+    limits = (f"{name}={value}" for name, value in state["limits"].items() if value is not None)
+    console.print(f"In force: {' '.join(limits)}. Queued: {state['observed']['queued']}.")
+    for message in state["unmet"].values():
+        console.print(message, style="yellow")
+    if state["decisions"]:
+        console.print()
+    for decision in state["decisions"][-_DECISIONS_SHOWN:]:
+        moves = (
+            f"{name} {move['from'] or 'none'} -> {move['to'] or 'none'}"
+            for name, move in decision["change"].items()
+        )
+        at = datetime.fromtimestamp(decision["time"])
+        console.print(f"{at:%b %d %H:%M:%S}  {', '.join(moves)}, as {decision['reason']}.")
+
+
+def _summary(config: Mapping[str, Any]) -> str:
+    if not config["enabled"]:
+        return "The autopilot is off. To turn it on: thinkserve autopilot set enabled=true"
+    if not any(config[name] for name in _LATENCIES):
+        return "The autopilot is on, but has no target. Set itl_ms or ttft_ms."
+    if config["max_effort"] and config["ttft_ms"]:
+        return f"The autopilot is on, and may cut thinking up to the effort {config['max_effort']}."
+    return "The autopilot is on. It cuts no thinking without both ttft_ms and max_effort."
