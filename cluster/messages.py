@@ -73,7 +73,7 @@ Effort = Literal["light", "medium", "heavy"]
 """How hard the thinking is cut."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Cut:
     """How much less the autopilot has requests think. By default, no less."""
 
@@ -81,6 +81,8 @@ class Cut:
     """Settle at this effort's threshold, where that is looser than a request's own."""
     thinking_cap: int | None = None
     """Close any thinking that has this many tokens."""
+    confidence: float | None = None
+    """Close the thinking at a probe above this. It is too low for the exit to count as settled."""
 
 
 @dataclass(frozen=True, slots=True)

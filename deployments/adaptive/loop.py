@@ -58,9 +58,9 @@ async def think(
 async def _probe(main: MainStream, prober: Prober) -> ExitReason | None:
     """The main request keeps running, but its tokens are held back meanwhile."""
     probe = await main.probe(prober.ask)
-    if probe is None or not prober.is_settled_by(probe):
+    if probe is None or not (reason := prober.judge(probe)):
         return None
-    return "settled" if await main.keeps_thinking_for(tokens_to_confirm(probe)) else None
+    return reason if await main.keeps_thinking_for(tokens_to_confirm(probe)) else None
 
 
 class AdaptiveLoop:

@@ -18,7 +18,7 @@ from deployments.adaptive.diagnosis import Diagnosis
 from deployments.adaptive.methods import Probe, WholeAnswer, method_for
 from deployments.adaptive.questions import ShortQuestion, WholeQuestion
 from deployments.adaptive.schedule import Schedule
-from deployments.adaptive.under_load import Shedding, loosened
+from deployments.adaptive.under_load import Shedding, exit_reason
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
 
@@ -105,12 +105,16 @@ class Prober:
             )
 
     def is_settled_by(self, probe: Probe) -> bool:
+        return self.judge(probe) == "settled"
+
+    def judge(self, probe: Probe) -> ExitReason | None:
+        """Record `probe`, and say why the thinking ends there, if it does."""
         self._schedule.record(probe)
         probes = self._schedule.probes
         confidence = float(self._method.confidence(probes))
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
-        method = method_for(loosened(self._method.options, self._backend.shedding.cut))
-        return method.is_settled(probes) and not method.options.audit
+        options = self._method.options
+        return None if options.audit else exit_reason(probes, options, self._backend.shedding.cut)
 
     def note_exit(self, discarded_tokens: int, reason: ExitReason = "settled") -> None:
         self.report = replace(

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from cluster.control.autopilot.service import LEASE_S
-from cluster.messages import Chains, Cut, LoopOptions
+from cluster.messages import Chains, Cut, ExitReason, LoopOptions, Probe
 from deployments.adaptive.chain import Chain
+from deployments.adaptive.methods import method_for
 
 _NO_CUT = Cut()
 
@@ -60,9 +61,18 @@ class UnderLoad:
         return self.is_over_the_cap
 
 
-def loosened(options: LoopOptions, cut: Cut) -> LoopOptions:
-    """The options that a probe is judged by under `cut`."""
+def _loosened(options: LoopOptions, cut: Cut) -> LoopOptions:
     if cut.effort is None or not (values := (options.under_load or {}).get(cut.effort)):
         return options
     threshold, window = map(min, values, (options.threshold, options.window))
     return replace(options, threshold=threshold, window=int(window))
+
+
+def exit_reason(probes: Sequence[Probe], options: LoopOptions, cut: Cut) -> ExitReason | None:
+    """Why the thinking ends at the last of `probes`, if it does."""
+    if method_for(_loosened(options, cut)).is_settled(probes):
+        return "settled"
+    if cut.confidence is None or not options.under_load:
+        return None
+    is_likely = method_for(replace(options, threshold=cut.confidence)).is_settled(probes)
+    return "load" if is_likely else None

@@ -7,29 +7,43 @@ free one slot for each request that is late, and the slots that are on their way
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from dataclasses import replace
 
 from cluster.messages import Chains, Cut, Effort
 
 LOWEST_CAP: Mapping[Effort, int] = {"light": 8192, "medium": 2048, "heavy": 128}
-_EFFORTS: tuple[Effort | None, ...] = (None, *get_args(Effort))
+_UP_TO_MEDIUM = Cut(), Cut("light"), Cut("medium")
+# A likely answer is a better one to stop at than whatever a cap would find.
+_RUNGS: Mapping[Effort, tuple[Cut, ...]] = {
+    "light": _UP_TO_MEDIUM[:2],
+    "medium": _UP_TO_MEDIUM,
+    "heavy": (
+        *_UP_TO_MEDIUM,
+        Cut("heavy"),
+        Cut("heavy", confidence=0.9),
+        Cut("heavy", confidence=0.5),
+    ),
+}
 
-_CLEAR, _LATE = 0.1, 0.4
+_CLEAR, _LONG = 0.1, 0.4
 """Waits in the queue, as shares of the target."""
+_ANSWER_S = 60
+"""With a long target, the cap waits until only this is left: time for a cut request to finish."""
 _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
 _LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.1
 
 
 def is_allowed(cut: Cut, max_effort: Effort | None) -> bool:
-    lowest = LOWEST_CAP[max_effort] if max_effort else math.inf
-    is_mild_enough = _EFFORTS.index(cut.effort) <= _EFFORTS.index(max_effort)
-    return is_mild_enough and (cut.thinking_cap or math.inf) >= lowest
+    if max_effort is None:
+        return cut == Cut()
+    is_a_rung = replace(cut, thinking_cap=None) in _RUNGS[max_effort]
+    return is_a_rung and (cut.thinking_cap or math.inf) >= LOWEST_CAP[max_effort]
 
 
 class Ladder:
     def __init__(self, cut: Cut | None = None) -> None:
         self.cut = cut or Cut()
-        self._moved_at = self._queued_at = self._late_at = -math.inf
+        self._moved_at = self._queued_at = self._needed_at = -math.inf
 
     def follow(
         self,
@@ -49,31 +63,34 @@ class Ladder:
             self.cut = Cut()
             return "the queue has cleared"
 
-        late_s = _LATE * target_s
-        if late := sum(wait_s > late_s for wait_s in queued_s):
-            self._late_at = now
-            if late > chains.cut and chains.lengths and now - self._moved_at >= _STAY_S:
-                self._move(now, self._harder(late - chains.cut, chains, max_effort))
-        elif now - max(self._moved_at, self._late_at) >= _STAY_BEFORE_RISING_S:
-            self._move(now, self._milder(chains))
-        return f"{late} of {len(queued_s)} queued requests have waited over {1000 * late_s:g} ms"
+        rungs, long_s = _RUNGS[max_effort], _LONG * target_s
+        late_s = max(long_s, target_s - _ANSWER_S)
+        long, late = (sum(wait_s > limit_s for wait_s in queued_s) for limit_s in (long_s, late_s))
+        is_capped, cut = self.cut.thinking_cap is not None, self.cut
+        if late if is_capped else long:
+            self._needed_at = now
+            if chains.lengths and long > chains.cut and cut in rungs[:-1]:
+                cut = rungs[rungs.index(cut) + 1]
+            elif chains.lengths and late > chains.cut and now - self._moved_at >= _STAY_S:
+                cap = _lower_cap(cut.thinking_cap, late - chains.cut, chains.lengths)
+                cut = replace(cut, thinking_cap=max(cap, LOWEST_CAP[max_effort]))
+        elif now - max(self._moved_at, self._needed_at) >= _STAY_BEFORE_RISING_S:
+            cut = _milder(cut, rungs, chains.lengths)
 
-    def _move(self, now: float, cut: Cut) -> None:
+        count, limit_s = (late, late_s) if is_capped or cut.thinking_cap else (long, long_s)
         if cut != self.cut:
             self.cut, self._moved_at = cut, now
+        return f"{count} of {len(queued_s)} queued requests have waited over {1000 * limit_s:g} ms"
 
-    def _harder(self, slots: int, chains: Chains, max_effort: Effort) -> Cut:
-        effort, cap = self.cut.effort, self.cut.thinking_cap
-        if effort != max_effort:
-            return Cut(_EFFORTS[_EFFORTS.index(effort) + 1], cap)
-        longest = sorted(chains.lengths, reverse=True)[:slots]
-        enough = max(longest[-1], _MOST_FALL * longest[0])
-        lower = min(enough, _LEAST_FALL * (cap or math.inf))
-        return Cut(effort, max(int(lower), LOWEST_CAP[max_effort]))
 
-    def _milder(self, chains: Chains) -> Cut:
-        effort, cap = self.cut.effort, self.cut.thinking_cap
-        if cap is None:
-            return Cut(_EFFORTS[max(0, _EFFORTS.index(effort) - 1)])
-        is_out_of_reach = _MOST_FALL * cap > max(chains.lengths, default=0)
-        return Cut(effort, None if is_out_of_reach else int(_RISE * cap))
+def _lower_cap(cap: int | None, slots: int, lengths: Sequence[int]) -> int:
+    longest = sorted(lengths, reverse=True)[:slots]
+    enough = max(longest[-1], _MOST_FALL * longest[0])
+    return int(min(enough, _LEAST_FALL * (cap or math.inf)))
+
+
+def _milder(cut: Cut, rungs: Sequence[Cut], lengths: Sequence[int]) -> Cut:
+    if (cap := cut.thinking_cap) is None:
+        return rungs[max(0, rungs.index(cut) - 1)]
+    is_out_of_reach = _MOST_FALL * cap > max(lengths, default=0)
+    return replace(cut, thinking_cap=None if is_out_of_reach else int(_RISE * cap))

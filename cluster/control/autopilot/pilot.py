@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cluster.control.autopilot.batch_limits import BatchLimits
@@ -94,7 +94,7 @@ class Pilot:
         if seen or ttft_s is None or not is_allowed(self._ladder.cut, settings.max_effort):
             queued_s = seen.queued_s if seen else ()
             why = self._ladder.follow(now, queued_s, chains, ttft_s, settings.max_effort)
-            reasons |= dict.fromkeys(asdict(Cut()), why)
+            reasons |= dict.fromkeys(vars(self._ladder.cut), why)
         return reasons if settings.enabled else dict.fromkeys(self._in_force(), "it was turned off")
 
     def _in_force(self) -> dict[str, Any]:
@@ -102,8 +102,7 @@ class Pilot:
         return {
             "max_num_seqs": config.max_num_seqs,
             "max_num_batched_tokens": config.max_num_batched_tokens,
-            "effort": cut.effort,
-            "thinking_cap": cut.thinking_cap,
+            **vars(cut),
         }
 
     def _unmet(

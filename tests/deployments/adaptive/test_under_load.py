@@ -22,7 +22,7 @@ from tests.deployments.adaptive.test_cutoffs import THINKING, cut_at
 from tests.deployments.adaptive.test_loop import never
 
 WHOLE = THINKING + "</think>" + ANSWER
-CAPPED = Cut("heavy", 128)
+CAPPED = Cut("heavy", 128, confidence=0.5)
 
 live = partial(test_audit.live, method="logprob")  # It judges each probe on its own.
 
@@ -45,10 +45,18 @@ async def test_a_cap_closes_the_thinking_and_the_model_answers(body):
 
 
 @pytest.mark.parametrize(
-    ("effort", "reason"), [(None, None), ("light", None), ("heavy", "settled")]
+    ("cut", "probability", "reason"),
+    [
+        (Cut(), 0.992, None),
+        (Cut("light"), 0.992, None),
+        (Cut("heavy"), 0.992, "settled"),
+        (Cut("heavy"), 0.95, None),
+        (Cut("heavy", confidence=0.9), 0.95, "load"),
+        (Cut("heavy", confidence=0.9), 0.992, "settled"),
+    ],
 )
-async def test_a_heavier_effort_loosens_the_threshold(effort, reason):
-    received = await under(Cut(effort), live().options_for({}, Task()), fairly_sure)
+async def test_a_heavier_cut_loosens_the_threshold(cut, probability, reason):
+    received = await under(cut, live().options_for({}, Task()), lambda _: ("{42}\n", probability))
     assert received.report.reason == reason
 
 
@@ -72,7 +80,7 @@ async def test_a_requests_own_wish_and_shadow_mode_are_left_alone(settings, body
 async def test_under_max_changed_only_the_cap_applies():
     options = live(max_changed=0.05, audit_share=0).options_for({}, Task())
     chosen = replace(options, may_settle=True, threshold=0.995)
-    assert (await under(Cut("heavy", 1024), chosen, fairly_sure)).report.reason == "load"
+    assert (await under(Cut("heavy", 1024, 0.5), chosen, fairly_sure)).text == cut_at(1 + 1024)
 
 
 @pytest.mark.parametrize(

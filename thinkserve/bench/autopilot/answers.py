@@ -8,15 +8,14 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from statistics import fmean
 
 from cluster.control.autopilot.config import AutopilotSettings
-from cluster.messages import Chains, Cut, Effort, LoopOptions
+from cluster.messages import Chains, Cut, ExitReason, LoopOptions, Probe
 from deployments.adaptive.config import AdaptiveSettings, options_for, values_under_load
 from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
 from deployments.adaptive.methods import method_for
-from deployments.adaptive.under_load import loosened
+from deployments.adaptive.under_load import exit_reason
 from thinkserve.bench.autopilot.simulation import (
     Request,
     Sample,
@@ -42,36 +41,21 @@ class Arm:
     thinking_budget: int | None = None
 
 
-@dataclass(frozen=True)
-class _Exit:
-    position: int
-    probe_tokens: int
-    answer: str
-    efforts: frozenset[Effort | None]
-    """The values of `Cut.effort` under which the probe here settles."""
-
-
 class Run:
     def __init__(self, trace: Trace, options: LoopOptions) -> None:
         self.trace, self._options = trace, scoring.options_for_run(trace, options)
+        self._reasons: dict[tuple[int, Cut], ExitReason | None] = {}
 
     @cached_property
-    def exits(self) -> list[_Exit]:
-        """One for each probe that the loop would send."""
-        options = self._options
-        efforts = None, *(options.under_load or ())
-        methods = {effort: method_for(loosened(options, Cut(effort))) for effort in efforts}
-        probes = list(scoring.probes_sent(self.trace, methods[None]))
-        costs = accumulate(probe.cost for probe in probes)
-        return [
-            _Exit(
-                probe.position,
-                cost,
-                probe.answer,
-                frozenset(e for e, method in methods.items() if method.is_settled(probes[: n + 1])),
-            )
-            for n, (probe, cost) in enumerate(zip(probes, costs, strict=True))
-        ]
+    def probes(self) -> list[Probe]:
+        """Those that the loop would send."""
+        return list(scoring.probes_sent(self.trace, method_for(self._options)))
+
+    def exit_reason(self, probes: int, cut: Cut) -> ExitReason | None:
+        key = probes, replace(cut, thinking_cap=None)
+        if key not in self._reasons:
+            self._reasons[key] = exit_reason(self.probes[:probes], self._options, cut)
+        return self._reasons[key]
 
 
 def runs_of(traces: Sequence[Trace], settings: AdaptiveSettings) -> list[Run]:
@@ -85,7 +69,7 @@ class Chain:
     run: Run
     probes: int = 0
     probe_tokens: int = 0
-    reason: str = ""
+    is_capped: bool = False
     outcome: scoring.Outcome | None = None
 
 
@@ -105,27 +89,22 @@ class Loop(Thinking):
             chain = self._chains[request]
             if chain.outcome is None:
                 lengths.append(self._follow(simulation, request, chain, cut, pace))
-            cut_for_load += chain.reason == "load"
+            cut_for_load += chain.is_capped
         return Chains(tuple(filter(None, lengths)), cut_for_load)
 
     def _follow(
         self, simulation: Simulation, request: Request, chain: Chain, cut: Cut, pace: Pace
     ) -> int:
         """Returns how long its thinking is, if that goes on."""
-        trace, exits = chain.run.trace, chain.run.exits if self._arm.settles else []
+        trace, probes = chain.run.trace, chain.run.probes if self._arm.settles else []
         written = simulation.step - request.first_step + 1
-        while (
-            chain.probes < len(exits)
-            and exits[chain.probes].position <= written - chain.probe_tokens
-        ):
-            found = exits[chain.probes]
-            chain.probes, chain.probe_tokens = chain.probes + 1, found.probe_tokens
-            if cut.effort in found.efforts:
-                chain.reason = "settled"
-                chain.outcome = scoring.exit_at(
-                    trace, found.position, found.answer, found.probe_tokens
-                )
-                simulation.end_after(request, chain.outcome.tokens)
+        for probe in probes[chain.probes :]:
+            if probe.position > written - chain.probe_tokens:
+                break
+            chain.probes, chain.probe_tokens = chain.probes + 1, chain.probe_tokens + probe.cost
+            if chain.run.exit_reason(chain.probes, cut):
+                chain.outcome = scoring.exit_at(trace, probe.position, probe.answer)
+                simulation.end_after(request, chain.outcome.tokens + chain.probe_tokens)
                 return 0
             simulation.end_after(request, trace.tokens + chain.probe_tokens)
         position = written - chain.probe_tokens
@@ -133,13 +112,9 @@ class Loop(Thinking):
             return 0
         thought_s = simulation.now - request.arrival_s - request.first_token_s
         left_s = request.arrival_s + self._deadline_s - simulation.now
-        if cut.thinking_cap is not None and position >= cut.thinking_cap:
-            chain.reason = "load"
-        elif self._arm.keeps_deadlines and is_time_to_answer(
-            left_s, thought_s, self._reserve, pace
-        ):
-            chain.reason = "deadline"
-        else:
+        chain.is_capped = cut.thinking_cap is not None and position >= cut.thinking_cap
+        is_due = is_time_to_answer(left_s, thought_s, self._reserve, pace)
+        if not (chain.is_capped or (is_due and self._arm.keeps_deadlines)):
             return position
         chain.outcome = scoring.fixed_budget(trace, position)
         simulation.end_after(request, chain.outcome.tokens + chain.probe_tokens)

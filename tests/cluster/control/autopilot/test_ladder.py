@@ -1,6 +1,7 @@
 """`ttft_ms`: which cut follows from which queue."""
 
 import math
+from dataclasses import replace
 from itertools import groupby, pairwise
 
 import pytest
@@ -32,9 +33,9 @@ def test_thresholds_come_first_and_then_caps_down_to_max_effort(max_effort, lowe
     found = cuts(Ladder(), 300, wait_s=20, max_effort=max_effort)
     caps = [cut.thinking_cap for cut in found if cut.thinking_cap]
     assert found[0] == Cut("light")
-    assert found[-len(caps) - 1] == Cut(max_effort)
+    assert found[-len(caps) - 1] == replace(found[-1], thinking_cap=None)
     assert all(0.7 <= lower / higher < 1 for higher, lower in pairwise(caps))
-    assert found[-1] == Cut(max_effort, lowest)
+    assert (found[-1].effort, found[-1].thinking_cap) == (max_effort, lowest)
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,22 @@ def test_thinking_is_left_alone(case):
 
 
 def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
-    assert cuts(Ladder(), 7, wait_s=20, cut=2)[-1] == Cut("heavy", 19_000)
+    assert cuts(Ladder(), 7, wait_s=20, cut=2)[-1] == Cut("heavy", 19_000, confidence=0.5)
+
+
+def test_with_a_long_target_the_cap_waits_until_a_minute_is_left():
+    ladder = Ladder()
+    for now, wait_s in enumerate([200] * 20 + [241]):
+        assert ladder.cut.thinking_cap is None
+        ladder.follow(now, [wait_s], Chains(LENGTHS), 300, "heavy")
+    assert ladder.cut == Cut("heavy", 20_000, confidence=0.5)
 
 
 def test_a_short_queue_gets_the_effort_back_step_by_step():
     ladder = Ladder()
     capped = cuts(ladder, 20, wait_s=20)[-1]
     found = cuts(ladder, 600, wait_s=3, start=20)
-    assert found[:2] == [capped, Cut("heavy", int(1.1 * capped.thinking_cap))]
+    assert found[:2] == [capped, replace(capped, thinking_cap=int(1.1 * capped.thinking_cap))]
     assert found[-4:] == [Cut("heavy"), Cut("medium"), Cut("light"), Cut()]
 
 
