@@ -4,6 +4,7 @@ Exits are replayed with the server's own rules. A probe's tokens take steps in i
 A client hangs up at its deadline.
 """
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ from thinkserve.bench.traces.format import Trace
 
 SLOTS, _BUDGET = 64, 8192
 _PROMPT_TOKENS = 100
-_LOWEST_RATE, _HIGHEST_RATE, _HALVINGS = 0.01, 10.0, 9
+_LOWEST_RATE, _HIGHEST_RATE, _HALVINGS = 0.02, 5.0, 9
 
 
 @dataclass(frozen=True)
@@ -135,12 +136,18 @@ class Scenario:
     runs: Sequence[Run]
     requests: int
     deadline_s: float
-    seed: int
+    seeds: Sequence[str]
 
     def on_time_and_right(self, arm: Arm, rate: float) -> tuple[float, list[Sample]]:
+        """The mean share over the seeds, and the last one's samples."""
+        shares, samples = zip(*(self._run(arm, rate, seed) for seed in self.seeds), strict=True)
+        return fmean(shares), samples[-1]
+
+    def _run(self, arm: Arm, rate: float, seed: str) -> tuple[float, list[Sample]]:
         """Every arm and rate gets the same runs, and the same Poisson arrivals, scaled."""
-        rng, chains, at_s = random.Random(self.seed), {}, 0.0
-        for run in rng.choices(self.runs, k=self.requests):
+        rng, chains, at_s = random.Random(seed), {}, 0.0
+        copies = [math.ceil(self.requests / len(self.runs))] * len(self.runs)
+        for run in rng.sample(self.runs, self.requests, counts=copies):
             at_s += rng.expovariate(1) / rate
             budget = arm.thinking_budget
             fixed = scoring.fixed_budget(run.trace, budget) if budget else None

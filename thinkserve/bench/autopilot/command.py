@@ -43,11 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--traces", "A trace file with gold answers and cuts.", Path, metavar="FILE")
     add("--rates", "Requests a second.", _rates, "0.1,0.3,0.5,0.7,1", metavar="X,X")
     add("--requests", "How many arrive at each rate.", count, 1500)
+    add("--draws", "Take the mean over N draws of those requests.", count, 3)
     add("--deadline-s", "When each answer is due.", positive, 300, metavar="S")
-    add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 60, metavar="S")
+    add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 150, metavar="S")
     add("--max-effort", "The autopilot's.", default="heavy", choices=get_args(Effort))
     add("--method", "The stop rule.", default="answer", choices=list(METHODS))
-    add("--budgets", "The fixed thinking budgets to try.", counts, "512,1024,1536,2048,3072,4096")
+    add("--budgets", "The fixed thinking budgets to try.", counts, "1024,2048,2304,2560,3072,4096")
     flag_adder(parser)("--seed", "The seed of what is drawn at random.", int, 0)
     reporting.add_output_arguments(parser)
 
@@ -93,7 +94,8 @@ def _answer_on_time(
 ) -> None:
     loop = settings_from_flags({"method": args.method, "prompt": traces[0].prompt})
     settings = _autopilot(ttft_ms=1000 * args.queue_s, max_effort=args.max_effort)
-    scenario = Scenario(runs_of(traces, loop), args.requests, args.deadline_s, args.seed)
+    seeds = [f"{args.seed} {draw}" for draw in range(args.draws)]
+    scenario = Scenario(runs_of(traces, loop), args.requests, args.deadline_s, seeds)
     budgets = {f"budget {tokens}": Arm(thinking_budget=tokens) for tokens in args.budgets}
     arms = {
         "loop off": Arm(),
