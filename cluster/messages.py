@@ -27,7 +27,7 @@ class Versioned(Generic[Config]):
     config: Config
     author: str = field(default=OPERATOR, compare=False)
     bounds: Config | None = field(default=None, compare=False)
-    """The operator's values, while `config` holds lower ones of the autopilot's."""
+    """The operator's values, if any were set, while `config` holds lower ones."""
 
 
 @dataclass(frozen=True)

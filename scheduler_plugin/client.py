@@ -55,10 +55,10 @@ async def read_status_async(engine: Any) -> list[SchedulerStatus]:
     return await _call_async(engine)
 
 
-async def take_steps_async(client: Any, max_age_s: float) -> tuple[list[Step], int]:
-    """One core's recent steps that no call has taken yet, and the length of its queue."""
-    steps, waiting = await client.call_utility_async(STEPS_METHOD, max_age_s)
-    return [Step(*step) for step in steps], waiting
+async def take_steps_async(client: Any, max_age_s: float) -> tuple[list[Step], list[str]]:
+    """One core's recent steps that no call has taken yet, and the ids of those in its queue."""
+    steps, queued = await client.call_utility_async(STEPS_METHOD, max_age_s)
+    return [Step(*step) for step in steps], queued
 
 
 def _call(engine: Any, *args: Any) -> Any:

@@ -110,7 +110,7 @@ class Limits(_Frozen):
     def lowered(self, config: LiveConfig, seqs: int | None, budget: int | None) -> LiveConfig:
         """A valid `config` with no more than `seqs` and `budget`, as far as that stays valid."""
         seqs = min(config.max_num_seqs, seqs or config.max_num_seqs)
-        least = self.min_chunk_tokens if self.chunked_prefill else self.max_model_len
+        least = max(self.min_chunk_tokens, 0 if self.chunked_prefill else self.max_model_len)
         most = config.max_num_batched_tokens
         budget = min(most, max(budget or most, least, self.tokens_per_decode))
         if budget < most:

@@ -20,6 +20,13 @@ class Step(NamedTuple):
     prompt_tokens: int = 0
     """How many of `tokens` were of clients' prompts. A probe's do not count."""
     new_prompts: int = 0
+    stages: int = 1
+    """With pipeline stages, the running requests take turns over this many steps."""
+
+    @property
+    def batch(self) -> int:
+        """Roughly how many requests were running."""
+        return self.streams * self.stages
 
 
 class StepLog:
@@ -33,16 +40,15 @@ class StepLog:
         if not sizes:
             return
         now, per_decode = time.time(), self._tokens_per_decode
-        # With pipeline stages, a request is not in every step.
         oldest = next(iter(sizes))
-        began_at = next((at for at, earlier in self._latest if oldest in earlier), now)
+        earlier = ((n, at) for n, (at, ids) in enumerate(self._latest, start=1) if oldest in ids)
+        stages, began_at = next(earlier, (1, now))
         self._latest.appendleft((now, sizes))
         prefills = {id_: size for id_, size in sizes.items() if size > per_decode}
         prompt_tokens = sum(n for id_, n in prefills.items() if new_is_clients.get(id_, True))
         streams = len(sizes) - len(prefills.keys() | new_is_clients.keys())
-        new_prompts = sum(new_is_clients.values())
-        tokens = sum(sizes.values())
-        self._steps.append(Step(now, now - began_at, streams, tokens, prompt_tokens, new_prompts))
+        counts = streams, sum(sizes.values()), prompt_tokens, sum(new_is_clients.values())
+        self._steps.append(Step(now, now - began_at, *counts, stages))
 
     def take(self, max_age_s: float) -> list[Step]:
         """The recent steps that have not been taken before."""

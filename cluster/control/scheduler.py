@@ -33,11 +33,18 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
 
     @property
     def bounds(self) -> LiveConfig:
-        return self.current.bounds or self.current.config
+        return self.start if self._is_untouched else self.current.bounds or self.current.config
+
+    @property
+    def _is_untouched(self) -> bool:
+        """Whether the operator has set nothing, so that a redeploy's starting values apply."""
+        return self.current.author in (START, AUTOPILOT) and self.current.bounds is None
 
     @property
     def lowered_to(self) -> tuple[int | None, int | None]:
         """`max_num_seqs` and the token budget, each if it is below its bound."""
+        if self.current.author != AUTOPILOT:
+            return None, None
         config, bounds = self.current.config, self.bounds
         seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
         return (
@@ -49,7 +56,7 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
         """Put the autopilot's limits in force. None stands for the operator's value."""
         bounds = self.bounds
         if (config := self.limits.lowered(bounds, seqs, budget)) != self.current.config:
-            self._put_in_force(config, bounds, START if bounds == self.start else OPERATOR)
+            self._put_in_force(config, bounds, START if self._is_untouched else OPERATOR)
 
     def check(self, config: LiveConfig) -> None:
         self.limits.check(config)
@@ -65,6 +72,8 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
         self.limits, self.start = engine.limits, start
         if self.current.version == 0:
             self.current = replace(self.current, config=start)
+        elif self._is_untouched:
+            self.lower(*self.lowered_to)
         try:
             self.check(self.bounds)
             self.check(self.current.config)
@@ -86,8 +95,9 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
     def _put_in_force(self, config: LiveConfig, bounds: LiveConfig, author_of_bounds: str) -> None:
         if config == bounds:
             super()._advance(config, author_of_bounds)
-        else:
-            super()._advance(config, AUTOPILOT)
+            return
+        super()._advance(config, AUTOPILOT)
+        if author_of_bounds != START:
             self.current = replace(self.current, bounds=bounds)
 
 

@@ -67,14 +67,15 @@ class Rank:
         deltas = self._core.generate(request)
         if request.on_trial:
             deltas = self._trials.run(request.id, deltas)
-        # A request that has failed over is not waiting for its first token, but for the next.
-        is_new = request.lane is Lane.NORMAL and not request.failover
-        first_token = self.autopilot.expect(request.core.arrival_time if is_new else None)
-        with self.load.add(pool, request.new_prompt_tokens) as claim, first_token:
+        request_id = request.id
+        with (
+            self.load.add(pool, request.new_prompt_tokens) as claim,
+            self.autopilot.expecting(request),
+        ):
             async with aclosing(deltas):
                 async for delta in deltas:
                     claim.prefilled()
-                    first_token.came()
+                    self.autopilot.note_token(request_id)
                     if delta.output.prefill_stats and request.lane is Lane.NORMAL:
                         self._prefixes.count(delta.output.prefill_stats)
                     yield delta

@@ -160,6 +160,17 @@ def sets_own_rule(body: Mapping[str, Any]) -> bool:
     return has_rule or body.get("dynasor") is not None
 
 
+def says_how_long_to_think(body: Mapping[str, Any]) -> bool:
+    """Whether a request has a budget or an effort of its own, in a field or for its template."""
+    template = body.get("chat_template_kwargs") or {}
+    cohere = template.get("thinking")
+    budgets = [body.get("thinking_token_budget"), template.get("thinking_budget")]
+    budgets.append(cohere.get("token_budget") if isinstance(cohere, dict) else None)
+    efforts = body.get("reasoning_effort"), template.get("reasoning_effort")
+    has_effort = any(effort not in (None, "medium") for effort in efforts)
+    return has_effort or any(budget is not None for budget in budgets)
+
+
 def steering_of(body: Mapping[str, Any]) -> Literal["less", "more"] | None:
     """Whether its `reasoning_effort` asks for less or more thought than the server's settings."""
     effort = str(body.get("reasoning_effort"))

@@ -50,6 +50,11 @@ spec:
                 # HAProxy reloads when a Gateway comes or goes. Open streams may last this long
                 # after that, where Ray's default would cut a chain of thought after two minutes.
                 - &long-streams {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
+                # While HAProxy splices a request, it misses a client that gives up on a whole reply,
+                # whose request then keeps its slot. Ray has no variable for that, so this adds a line.
+                - &no-splicing
+                  name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+                  value: "leastconn\n    no option splice-request"
                 # More threads than its traffic needs only cost HAProxy time in waking them.
                 - &threads {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "2"}
                 # Ray's default ranks the engines below its own agents for the CPU.
@@ -121,6 +126,7 @@ spec:
                   - *drain
                   - *haproxy
                   - *long-streams
+                  - *no-splicing
                   - *threads
                   - *priority
                   - *control-loop

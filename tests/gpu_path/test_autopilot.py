@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
     words = [*EXPERT_PARALLEL, "--enable-autopilot", "--scheduler-max-num-seqs", 100]
-    with serving(Rehearsal(gpus=2), words, tmp_path_factory.mktemp("autopilot")) as server:
+    with serving(Rehearsal(gpus=2, speed=2), words, tmp_path_factory.mktemp("autopilot")) as server:
         yield server
 
 
@@ -50,8 +50,8 @@ def test_a_target_that_one_request_misses_is_reported(started, admin, capsys):
 
 
 def test_it_lowers_the_limit_resumes_after_a_restart_and_restores_it(started, admin):
-    # A step of 80 requests takes 55 ms, and one of a single request 30.
-    admin.set("autopilot", {"itl_ms": 50})
+    # A step of 80 requests takes 27 ms, and one of a single request 15.
+    admin.set("autopilot", {"itl_ms": 25})
     with traffic(started, 160, 30_000, adaptive_compute=False):
         wait_until(lambda: admin.get_scheduler()["author"] == "autopilot")
         assert admin.get_scheduler()["config"]["max_num_seqs"] < 80
@@ -62,7 +62,7 @@ def test_it_lowers_the_limit_resumes_after_a_restart_and_restores_it(started, ad
     controller.kill()
     assert len(complete(started, "meanwhile", 8)["token_ids"]) == 8
     state = wait_until(lambda: is_gone(controller) and state_of(admin))
-    assert (state["config"]["itl_ms"], state["decisions"][0]) == (50, first)
+    assert (state["config"]["itl_ms"], state["decisions"][0]) == (25, first)
     assert admin.get_scheduler()["bounds"]["max_num_seqs"] == 100
 
     admin.set("autopilot", {"enabled": False})

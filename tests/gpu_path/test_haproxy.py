@@ -44,6 +44,11 @@ def started(overlay, tmp_path_factory):
         yield server
 
 
+def config_of(server):
+    (path,) = server.folder.glob("*/haproxy.cfg")
+    return path.read_text()
+
+
 def test_a_workers_readiness_probe_passes_and_requests_come_through_haproxy(started, overlay):
     probe = overlay.workers.container["readinessProbe"]["httpGet"]
     assert started.http.get(probe["path"]).status_code == 200
@@ -54,7 +59,7 @@ def test_a_workers_readiness_probe_passes_and_requests_come_through_haproxy(star
 
 
 def test_haproxy_has_no_open_statistics_page_and_spares_long_streams(started):
-    config = (started.folder / "haproxy.cfg").read_text()
+    config = config_of(started)
     binds = [line.split()[1] for line in config.splitlines() if line.strip().startswith("bind ")]
     assert [bind for bind in binds if not bind.startswith("unix@")] == [started.url.split("/")[-1]]
     assert "hard-stop-after 7200s" in config
@@ -71,7 +76,7 @@ def test_a_client_that_leaves_frees_its_slot(started):
 
 def test_streams_outlive_the_coming_and_the_going_of_a_gateway(started):
     def gateways_in_haproxy():
-        return (started.folder / "haproxy.cfg").read_text().count("Gateway")
+        return config_of(started).count("Gateway")
 
     def keeps_streaming(streams):
         so_far = [len(stream.token_ids) + 100 for stream in streams]

@@ -26,7 +26,7 @@ def test_steps_count_clients_prompts_but_not_probes(is_async):
     rig.add("probe", prompt=10, tokens=1, lane=Lane.PROBE)
     rig.step(1 + is_async)
     log = rig.scheduler.step_log
-    assert [step[1:] for step in log.take(100)] == [
+    assert [step[1:-1] for step in log.take(100)] == [
         # Seconds, streams, tokens, prompt tokens and new prompts.
         (0, 0, 4, 4, 1),
         (1, 1, 1, 0, 0),
@@ -41,7 +41,7 @@ def test_with_two_pipeline_stages_a_token_takes_two_steps():
     log = step_log.StepLog(tokens_per_decode=1)
     for sizes in [{"a": 1}, {"b": 1}] * 3:
         log.add(sizes, {})
-    assert [step.seconds for step in log.take(max_age_s=4.5)] == [2] * 4
+    assert [(step.seconds, step.batch) for step in log.take(max_age_s=4.5)] == [(2, 2)] * 4
 
 
 @pytest.mark.parametrize(

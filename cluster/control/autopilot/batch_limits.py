@@ -9,7 +9,6 @@ sizes that steps really had, so they hold while a batch is still draining to a n
 import math
 from collections import deque
 from collections.abc import Sequence
-from statistics import median
 
 from cluster.control.autopilot.observations import Window, p90_step
 from scheduler_plugin.step_log import Step
@@ -26,9 +25,10 @@ _PROMPT_MEMORY_S = 60
 
 _TRUSTED_SHARE = 0.75
 """Of the estimate of a step's fixed part. One that is too high would make a limit overshoot."""
-_APART = 1.25
+_APART = 2
 """The least ratio of two batches' sizes from which a line is drawn to one request."""
-_REMEMBER_A_MISS_S = 300
+_TRIAL = 4
+"""If steps of this many times fewer tokens do not halve the excess, no budget will remove it."""
 
 
 class Limit:
@@ -70,29 +70,44 @@ class StepAlone:
     """Estimates how long a step of one request takes, from the lightest steps that were seen."""
 
     def __init__(self) -> None:
-        # Each is a step's typical seconds, and its requests.
-        self._quickest, self._heavier = (math.inf, 0.0), (0.0, 0.0)
-        self._estimate_s = 0.0
-        self._missed = -math.inf, 0.0
-
-    def seconds(self, now: float) -> float:
+        self.seconds = 0.0
         """0 until batches of different sizes have been seen."""
-        at, measured_s = self._missed
-        return measured_s if now - at < _REMEMBER_A_MISS_S else self._estimate_s
+        # Each is the seconds of a step at the 90th percentile, and its requests.
+        self._quickest, self._heavier = (math.inf, 0), (0.0, 0)
 
-    def learn(self, decodes: Sequence[Step]) -> None:
-        typical = median(s.seconds for s in decodes), median(s.streams for s in decodes)
-        self._quickest = quick_s, few = min(self._quickest, typical)
-        if typical[1] >= min(self._heavier[1], _APART * few):
-            self._heavier = typical
+    def learn(self, step: Step) -> None:
+        seen = step.seconds, step.batch
+        self._quickest = quick_s, few = min(self._quickest, seen)
+        if step.batch >= min(self._heavier[1], _APART * few):
+            self._heavier = seen
         seconds, many = self._heavier
         if few <= 1:
-            self._estimate_s = quick_s
+            self.seconds = quick_s
         elif many >= _APART * few:
-            self._estimate_s = max(0, quick_s - (few - 1) * (seconds - quick_s) / (many - few))
+            self.seconds = max(0, quick_s - (few - 1) * (seconds - quick_s) / (many - few))
 
-    def measured(self, now: float, seconds: float) -> None:
-        self._missed = now, seconds
+    def measured(self, seconds: float) -> None:
+        """One request took this long with the rank to itself, whatever was seen earlier."""
+        self._quickest, self.seconds = (seconds, 1), seconds
+
+
+class PromptCost:
+    """Notices when a step with a prompt is slow whatever its size, as without a CUDA graph."""
+
+    def __init__(self) -> None:
+        self.least_s = 0.0
+        self._reference: Step | None = None
+
+    def learn(self, step: Step, target_s: float) -> None:
+        self.least_s = min(self.least_s, step.seconds)
+        if step.seconds <= target_s:
+            self._reference = None
+        elif (reference := self._reference) is None:
+            self._reference = step
+        elif _TRIAL * step.tokens <= reference.tokens:
+            if 2 * (step.seconds - target_s) > reference.seconds - target_s:
+                self.least_s = step.seconds
+            self._reference = step
 
 
 class PromptShare:
@@ -119,7 +134,7 @@ class BatchLimits:
         self.seqs, self.budget = Limit(seqs), Limit(budget)
         self.alone = StepAlone()
         self._decodes, self._prefills = Window(), Window()
-        self._prompt_share = PromptShare()
+        self._prompt_share, self._prompt_cost = PromptShare(), PromptCost()
 
     def release(self) -> None:
         self.seqs, self.budget = Limit(), Limit()
@@ -133,25 +148,24 @@ class BatchLimits:
         prefills = self._prefills.add(now, [step for step in timed if step.prompt_tokens])
         share = self._prompt_share.add(now, steps, bounds[1])
         if decodes:
-            self.alone.learn(decodes)
+            self.alone.learn(p90_step(decodes))
         if target_s is None:
             self.release()
             return {}
 
         reasons = {}
-        fixed_s = _TRUSTED_SHARE * min(self.alone.seconds(now), target_s)
+        fixed_s = _TRUSTED_SHARE * min(self.alone.seconds, target_s)
         if decodes:
             reasons["max_num_seqs"] = self._follow_decodes(now, decodes, target_s, fixed_s)
         if share < _RARE_PROMPTS and decodes:
             self.budget = Limit()
             reasons["max_num_batched_tokens"] = f"only {share:.1%} of tokens wait behind a prompt"
         elif prefills and (share > _FREQUENT_PROMPTS or self.budget.value):
-            step = p90_step(prefills)
-            self.budget.follow(now, step.tokens, step.seconds, target_s, fixed_s)
-            what = f"steps of {step.tokens} tokens with a prompt"
-            reasons["max_num_batched_tokens"] = _took(what, step.seconds, target_s)
+            reasons["max_num_batched_tokens"] = self._follow_prefills(
+                now, prefills, target_s, fixed_s
+            )
 
-        if (alone_s := self.alone.seconds(now)) > target_s:
+        if (alone_s := self.alone.seconds) > target_s:
             self.release()
             return dict.fromkeys(_NAMES, _took("steps of even one request", alone_s, target_s))
         for limit, bound in zip((self.seqs, self.budget), bounds, strict=True):
@@ -163,11 +177,22 @@ class BatchLimits:
         self, now: float, decodes: Sequence[Step], target_s: float, fixed_s: float
     ) -> str:
         step = p90_step(decodes)
-        if step.streams > 1 or step.seconds <= target_s:
-            self.seqs.follow(now, step.streams, step.seconds, target_s, fixed_s)
+        if step.batch > 1 or step.seconds <= target_s:
+            self.seqs.follow(now, step.batch, step.seconds, target_s, fixed_s)
         elif self.seqs.value == 1:
-            self.alone.measured(now, step.seconds)
-        return _took(f"steps of {step.streams} requests", step.seconds, target_s)
+            self.alone.measured(step.seconds)
+        return _took(f"steps of {step.batch} requests", step.seconds, target_s)
+
+    def _follow_prefills(
+        self, now: float, prefills: Sequence[Step], target_s: float, fixed_s: float
+    ) -> str:
+        step = p90_step(prefills)
+        self._prompt_cost.learn(step, target_s)
+        if (least_s := self._prompt_cost.least_s) > target_s:
+            self.budget = Limit()
+            return _took("even small steps with a prompt", least_s, target_s)
+        self.budget.follow(now, step.tokens, step.seconds, target_s, fixed_s)
+        return _took(f"steps of {step.tokens} tokens with a prompt", step.seconds, target_s)
 
 
 _NAMES = ("max_num_seqs", "max_num_batched_tokens")

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Container
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,10 +19,13 @@ from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
 from cluster.messages import AUTOPILOT, OPERATOR, START, AdminReply, Chains, Versioned
+from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import Peer, Reply, Service
+from cluster.transport.rpc import Peer, PeerLost, Reply, Service
 
 logger = logging.getLogger("ray.serve")
+
+_LONGEST_WAIT_S = 5
 
 
 class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotStatus]):
@@ -37,6 +42,8 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         self._scheduler, self._loops = scheduler, loops
         self._pilot: Pilot | None = None
         self._state: PilotState | None = None
+        self._ranks = 0
+        self._silent: set[str] = set()
 
     @property
     def desired(self) -> DesiredConfig[AutopilotSettings]:
@@ -79,7 +86,8 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         reply = await super().change(change, if_version, author)
         if reply.status >= 400 or self._desired.current.config.enabled:
             return reply
-        await self._decide(None, Chains())
+        self._decide(None, Chains())
+        await self._scheduler.send_to_those_behind()
         return AdminReply(reply.status, reply.body | self.extra_reply_fields())
 
     async def converge(self) -> None:
@@ -97,13 +105,22 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         is_fresh = 2 * len(by_rank) >= max(1, len(self._fleet.listed))
         lengths = [length for _, chains in by_loop for length in chains.lengths]
         chains = Chains(lengths, sum(chains.cut for _, chains in by_loop))
-        await self._decide(combined(groups.values()) if is_fresh else None, chains)
+        if self._pilot and len(self._fleet.listed) > self._ranks:
+            self._pilot.note_new_ranks()
+        self._ranks = len(self._fleet.listed)
+        self._decide(combined(groups.values()) if is_fresh else None, chains)
+        with suppress(TimeoutError):  # The change is on its way, and the scheduler repeats it.
+            await asyncio.wait_for(self._scheduler.send_to_those_behind(), PERIOD_S)
 
     async def _fly(self) -> None:
         while True:
-            await asyncio.gather(self.tick(), asyncio.sleep(PERIOD_S))
+            try:
+                await asyncio.gather(self.tick(), asyncio.sleep(PERIOD_S))
+            except Exception:  # The other resources need the Controller to stay up.
+                logger.exception("The autopilot could not decide.")
+                await asyncio.sleep(_LONGEST_WAIT_S)
 
-    async def _decide(self, seen: Observation | None, chains: Chains) -> None:
+    def _decide(self, seen: Observation | None, chains: Chains) -> None:
         if (scheduler := self._scheduler.desired) is None:
             return
         pilot = self._pilot = self._pilot or Pilot(scheduler, self._state)
@@ -117,17 +134,21 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
             rank.tell(PilotedService.store_pilot_state, pilot.state)
         for _, loop in self._loops.linked.values():
             loop.tell(CutService.apply_cut, pilot.state.cut)
-        await self._scheduler.send_to_those_behind()
 
     async def _answers(
         self, fleet: Fleet[Service], method: Callable[[Service], Awaitable[Reply]]
     ) -> list[tuple[Member, Reply]]:
-        """Those of the replicas that answer in time."""
-        linked = list(fleet.linked.values())
-        calls = (asyncio.wait_for(peer.call(method), self._timeout_s) for _, peer in linked)
-        replies = await asyncio.gather(*calls, return_exceptions=True)
-        return [
-            (member, reply)
-            for (member, _), reply in zip(linked, replies, strict=True)
-            if not isinstance(reply, BaseException)
-        ]
+        """Those of the replicas that answer in time. One that is stuck is waited for only once."""
+
+        async def ask(member: Member, peer: Peer[Service]) -> list[tuple[Member, Reply]]:
+            wait_s = PERIOD_S if member.id in self._silent else _LONGEST_WAIT_S
+            self._silent.add(member.id)
+            with suppress(TimeoutError, PeerLost, GenerationFailed):
+                reply = await asyncio.wait_for(peer.call(method), wait_s)
+                self._silent.discard(member.id)
+                return [(member, reply)]
+            return []
+
+        self._silent &= self._fleet.linked.keys() | self._loops.linked.keys()
+        replies = await asyncio.gather(*(ask(*each) for each in fleet.linked.values()))
+        return list(chain.from_iterable(replies))

@@ -25,8 +25,8 @@ _RUNGS: Mapping[Effort, tuple[Cut, ...]] = {
     ),
 }
 
-_CLEAR, _LONG = 0.1, 0.4
-"""Waits in the queue, as shares of the target."""
+_CLEAR, _LONG, _LATE = 0.05, 0.2, 0.4
+"""Waits in the queue, as shares of the target: for no cut, for looser thresholds, and for a cap."""
 _ANSWER_S = 60
 """With a long target, the cap waits until only this is left: time for a cut request to finish."""
 _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
@@ -52,8 +52,12 @@ class Ladder:
         chains: Chains,
         target_s: float | None,
         max_effort: Effort | None,
+        served: int = 0,
     ) -> str:
-        """Move `cut`, and return the reason to give if it has changed."""
+        """Move `cut`, and return the reason to give if it has changed.
+
+        `served` requests have had their first token lately.
+        """
         if target_s is None or max_effort is None or not is_allowed(self.cut, max_effort):
             self.cut = Cut()
             return "the settings no longer allow it"
@@ -64,8 +68,10 @@ class Ladder:
             return "the queue has cleared"
 
         rungs, long_s = _RUNGS[max_effort], _LONG * target_s
-        late_s = max(long_s, target_s - _ANSWER_S)
+        late_s = max(_LATE * target_s, target_s - _ANSWER_S)
         long, late = (sum(wait_s > limit_s for wait_s in queued_s) for limit_s in (long_s, late_s))
+        if 10 * long <= served + len(queued_s):  # The target lets a tenth of them wait.
+            long = late = 0
         is_capped, cut = self.cut.thinking_cap is not None, self.cut
         if late if is_capped else long:
             self._needed_at = now

@@ -101,6 +101,11 @@ class Latencies:
         self._steps = Window()
         self._first_tokens: deque[tuple[float, float]] = deque()
 
+    @property
+    def served(self) -> int:
+        """How many requests got their first token lately."""
+        return len(self._first_tokens)
+
     def add(self, now: float, seen: Observation) -> Observed:
         steps = self._steps.add(now, [step for step in seen.steps if step.streams])
         first_tokens = self._first_tokens

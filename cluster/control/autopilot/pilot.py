@@ -80,6 +80,10 @@ class Pilot:
         )
         return decisions
 
+    def note_new_ranks(self) -> None:
+        """Whether another group is needed must be found out anew."""
+        self._share_cutting = 0.0
+
     def _follow(
         self, now: float, settings: AutopilotSettings, seen: Observation | None, chains: Chains
     ) -> dict[str, str]:
@@ -93,7 +97,9 @@ class Pilot:
         reasons = self._limits.follow(now, seen.steps if seen else (), itl_s, upper)
         if seen or ttft_s is None or not is_allowed(self._ladder.cut, settings.max_effort):
             queued_s = seen.queued_s if seen else ()
-            why = self._ladder.follow(now, queued_s, chains, ttft_s, settings.max_effort)
+            why = self._ladder.follow(
+                now, queued_s, chains, ttft_s, settings.max_effort, self._latencies.served
+            )
             reasons |= dict.fromkeys(vars(self._ladder.cut), why)
         return reasons if settings.enabled else dict.fromkeys(self._in_force(), "it was turned off")
 
@@ -110,7 +116,7 @@ class Pilot:
     ) -> dict[Unmet, str]:
         unmet: dict[Unmet, str] = {}
         misses_itl = self._has_missed(now, "itl", observed.itl_ms, settings.itl_ms)
-        alone_ms = 1000 * self._limits.alone.seconds(now)
+        alone_ms = 1000 * self._limits.alone.seconds
         if alone_ms > (settings.itl_ms or math.inf):
             unmet["itl_unreachable"] = (
                 f"itl_ms cannot be met: even one request takes about {alone_ms:.1f} ms a token. "
@@ -119,12 +125,12 @@ class Pilot:
         elif misses_itl:
             unmet["itl_missed"] = (
                 "itl_ms is missed. Requests that are already running keep their slots, "
-                "and a prompt that the engine cannot split takes a whole step."
+                "and on some models any step with a prompt is slow."
             )
         if not self._has_missed(now, "ttft", observed.ttft_ms, settings.ttft_ms):
             return unmet
         remedy = self._remedy(settings, observed, chains)
-        if any(self._scheduler.lowered_to):
+        if observed.queued and any(self._scheduler.lowered_to):
             unmet["conflict"] = (
                 "The targets conflict: ttft_ms is missed with the batches that itl_ms allows, "
                 f"and itl_ms comes first. {remedy}"

@@ -3,9 +3,9 @@
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Self
 
 from prometheus_client.core import Metric
 
@@ -15,39 +15,22 @@ from cluster.control.autopilot.pilot import PilotState
 from cluster.control.autopilot.series import series_of
 from cluster.control.autopilot.service import LEASE_S, PilotStatus
 from cluster.messages import START, Versioned
+from cluster.stream import GenerationRequest
+from scheduler_plugin.hints import Lane
 from scheduler_plugin.step_log import Step
 
 _FRESH_S = 5
 """Older steps and first tokens, as from while the Controller was down, are not reported."""
 _MOST_FIRST_TOKENS = 4096
 
-
-class FirstToken:
-    """One request's wait, which counts as going on for the length of a `with` block."""
-
-    def __init__(self, rank: "PilotedRank", arrived_at: float | None) -> None:
-        self._rank, self._arrived_at = rank, arrived_at
-
-    def __enter__(self) -> Self:
-        if self._arrived_at is not None:
-            # The Gateway's clock may be ahead of this node's.
-            self._rank.waiting[self] = min(self._arrived_at, time.time())
-        return self
-
-    def came(self) -> None:
-        if (since := self._rank.waiting.pop(self, None)) is not None:
-            now = time.time()
-            self._rank.first_tokens.append((now, now - since))
-
-    def __exit__(self, *_: object) -> None:
-        self._rank.waiting.pop(self, None)
+TakeSteps = Callable[[float], Awaitable[tuple[list[Step], list[str]]]]
 
 
 class PilotedRank:
-    def __init__(self, take_steps: Callable[[float], Awaitable[tuple[list[Step], int]]]) -> None:
-        self.waiting: dict[FirstToken, float] = {}
-        self.first_tokens: deque[tuple[float, float]] = deque(maxlen=_MOST_FIRST_TOKENS)
+    def __init__(self, take_steps: TakeSteps) -> None:
         self._take_steps = take_steps
+        self._waiting_since: dict[str, float] = {}
+        self._first_tokens: deque[tuple[float, float]] = deque(maxlen=_MOST_FIRST_TOKENS)
         self._status = PilotStatus(Versioned(0, AutopilotSettings(), START), AutopilotSettings())
         self._state, self._stored_at = PilotState(), -math.inf
 
@@ -55,9 +38,21 @@ class PilotedRank:
     def hides_demand(self) -> bool:
         return (state := self._fresh_state()) is not None and state.hides_demand
 
-    def expect(self, arrived_at: float | None) -> FirstToken:
-        """`arrived_at` is None for a request whose first token no client waits for."""
-        return FirstToken(self, arrived_at)
+    @contextmanager
+    def expecting(self, request: GenerationRequest) -> Iterator[None]:
+        """Wrap a request's stream in this. After a failover, no client waits for a first token."""
+        if request.lane is Lane.NORMAL and not request.failover:
+            # The Gateway's clock may be ahead of this node's.
+            self._waiting_since[request.id] = min(request.core.arrival_time, time.time())
+        try:
+            yield
+        finally:
+            self._waiting_since.pop(request.id, None)
+
+    def note_token(self, request_id: str) -> None:
+        if (since := self._waiting_since.pop(request_id, None)) is not None:
+            now = time.time()
+            self._first_tokens.append((now, now - since))
 
     def series(self) -> list[Metric]:
         return series_of(self._status.applied.config, self._fresh_state())
@@ -74,11 +69,10 @@ class PilotedRank:
 
     async def observe(self) -> Observation:
         steps, queued = await self._take_steps(_FRESH_S)
-        now = time.time()
-        first_tokens_s = [seconds for at, seconds in self.first_tokens if now - at < _FRESH_S]
-        self.first_tokens.clear()
-        # Of those with no token yet, the ones that came first are being prefilled.
-        queued_s = sorted(now - since for since in self.waiting.values())[:queued]
+        now, since = time.time(), self._waiting_since
+        first_tokens_s = [seconds for at, seconds in self._first_tokens if now - at < _FRESH_S]
+        self._first_tokens.clear()
+        queued_s = [now - since[request_id] for request_id in queued if request_id in since]
         return Observation(steps, first_tokens_s, queued_s)
 
     async def store_pilot_state(self, state: PilotState) -> None:

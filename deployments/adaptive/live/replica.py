@@ -17,8 +17,10 @@ from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.scoring import unscored
 from deployments.adaptive.audit.thresholds import level_of
 from deployments.adaptive.config import (
+    USUAL_AUDIT_SHARE,
     AdaptiveSettings,
     resolve,
+    says_how_long_to_think,
     sets_own_rule,
     steering_of,
     values_under_load,
@@ -54,8 +56,10 @@ class LiveLoop:
             return options
         if steering := steering_of(body):
             return self._policy.apply_to_steered(options, thinks_more=steering == "more")
-        options = self._policy.apply(options, self._random.random())
-        if self._policy.is_shadow or body.get("thinking_token_budget") is not None:
+        options = self._policy.apply(options, draw := self._random.random())
+        # A few audits run in full under any load, or the threshold would wait for the load to end.
+        is_spared = draw < min(settings.audit_share, USUAL_AUDIT_SHARE)
+        if is_spared or self._policy.is_shadow or says_how_long_to_think(body):
             return options
         return replace(options, under_load=self._under_load)
 

@@ -21,6 +21,7 @@ FIELD = "adaptive_compute"
 MAX_DEADLINE_MS = 10**12
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
+_ABOUT_THINKING = ("thinking_token_budget", "chat_template_kwargs")
 _LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
@@ -54,10 +55,8 @@ class Extensions:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
             fields = request.model_extra or claim.extra_fields
-            standard = {
-                "reasoning_effort": _effort_of(request),
-                "thinking_token_budget": getattr(request, "thinking_token_budget", None),
-            }
+            standard = {name: getattr(request, name, None) for name in _ABOUT_THINKING}
+            standard["reasoning_effort"] = _effort_of(request)
             context = self._context_for({**fields, **standard})
             context.keeps_chunks = _needs_single_tokens(request)
             is_needed = context.options or context.deadline or context.keeps_chunks

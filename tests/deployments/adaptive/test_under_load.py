@@ -68,6 +68,9 @@ async def test_a_heavier_cut_loosens_the_threshold(cut, probability, reason):
         ({}, {"reasoning_effort": "high"}),
         ({}, {"reasoning_effort": "xhigh"}),
         ({}, {"thinking_token_budget": 5000}),
+        ({}, {"adaptive_compute": True, "reasoning_effort": "xhigh"}),
+        ({}, {"chat_template_kwargs": {"thinking_budget": 5000}}),
+        ({}, {"chat_template_kwargs": {"thinking": {"token_budget": 5000}}}),
         ({"audit_share": 1}, {}),
     ],
     ids=str,
@@ -89,7 +92,10 @@ async def test_under_max_changed_only_the_cap_applies():
 )
 async def test_requests_under_a_cap_stay_out_of_the_audit(cut, reason, audits):
     gateway = live(max_changed=0.05)
-    options = gateway.options_for({}, Task())
+    drawn = [gateway.options_for({}, Task()) for _ in range(500)]
+    cuttable = [options for options in drawn if options.under_load is not None]
+    assert 425 < len(cuttable) < 500  # The others keep the audit going.
+    options = cuttable[0]
     report = (await under(cut, options, fairly_sure)).report
     gateway.record(options, report, index=0)
     assert (report.reason, len((await gateway.loop_status()).new_audits)) == (reason, audits)

@@ -1,4 +1,4 @@
-"""Overload a running server, turn the autopilot on, and time how soon it holds itl_ms.
+"""Raise the load on a running server at once, and time how soon the autopilot holds itl_ms.
 
 The figures are the client's. Fixed limits can then be tried under the same load. The server's
 settings are restored at the end. It loads the server heavily, so use one that nobody depends on.
@@ -30,7 +30,7 @@ _PERIODS = 15
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser)
     add("--itl-ms", "The target.", positive, 50, metavar="MS")
-    add("--streams", "How many requests are open at a time.", count, 200)
+    add("--streams", "How many requests are open once the load has risen.", count, 200)
     add("--prompt-tokens", "The length of each prompt.", count, 16)
     add("--tokens", "The mean length of a reply.", count, 200)
     add("--settle-s", "How long a setting runs before it is measured.", positive, 45, metavar="S")
@@ -63,12 +63,17 @@ def seconds_to_hold(timeline: list[Result], itl_ms: float) -> float | None:
 async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[str, Any]) -> Result:
     async with connect(args) as client:
         model = client.model.name
-    sizes = args.streams, args.prompt_tokens, args.tokens
-    async with SteadyLoad(args.url, args.api_key, model, *sizes) as load:
+    load = SteadyLoad(args.url, args.api_key, model, args.prompt_tokens, args.tokens)
+    async with load:
+        await load.keep_open(args.streams)
         await load.measure(args.measure_s / 2)
         before = await load.measure(args.measure_s / 2)
+        await load.keep_open(1 + args.streams // 20)
+        await load.measure(args.measure_s / 4)
         targets = {"enabled": True, "itl_ms": args.itl_ms, "ttft_ms": None}
         await asyncio.to_thread(admin.set, AUTOPILOT, targets)
+        await load.measure(args.measure_s / 4)
+        await load.keep_open(args.streams)
         timeline, held = await _follow(load, admin, args)
         decisions = (await asyncio.to_thread(admin.set, AUTOPILOT, {"enabled": False}))["decisions"]
         fixed = []
@@ -81,7 +86,7 @@ async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[st
         "itl_ms": args.itl_ms,
         "streams": args.streams,
         "requests": load.requests,
-        "before": asdict(before),
+        "untuned": asdict(before),
         "autopilot": asdict(held),
         "seconds_to_hold": seconds_to_hold(timeline, args.itl_ms),
         "fixed": fixed,
@@ -120,7 +125,7 @@ def _fixed_limits(args: argparse.Namespace, bounds: dict[str, Any]) -> list[dict
 def _show(result: Result, console: Console) -> None:
     title = f"{result['streams']} streams, with a target of {result['itl_ms']:g} ms"
     rows = reporting.table("", "between tokens, p90 ms", "tokens/s", title=title)
-    named = [("before", result["before"]), ("autopilot", result["autopilot"])]
+    named = [("untuned", result["untuned"]), ("autopilot", result["autopilot"])]
     for name, row in [*named, *((describe(row["change"]), row) for row in result["fixed"])]:
         rows.add_row(name, f"{row['itl_ms']:,.1f}", f"{row['tokens_per_s']:,.1f}")
     console.print(rows)
@@ -141,6 +146,6 @@ def _plot(result: Result, figure: Any) -> None:
             axes.plot([row["at_s"] for row in rows], [row[name] for row in rows], ".-", label=name)
         if names == ["itl_ms"]:
             axes.axhline(result["itl_ms"], color="black", linestyle="--", label="target")
-        axes.set(xlabel="Seconds with the autopilot on")
+        axes.set(xlabel="Seconds since the load rose")
         axes.set(**{"yscale": "log"} if len(names) > 1 else {"ylim": (0, None)})
         axes.legend()

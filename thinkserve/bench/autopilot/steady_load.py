@@ -25,17 +25,12 @@ class Period:
 
 class SteadyLoad:
     def __init__(
-        self,
-        url: str,
-        api_key: str | None,
-        model: str,
-        streams: int,
-        prompt_tokens: int,
-        tokens: int,
+        self, url: str, api_key: str | None, model: str, prompt_tokens: int, tokens: int
     ) -> None:
         self.requests = 0
         self._url, self._headers = server_root(url), authorization(api_key)
-        self._streams, self._prompt_tokens, self._tokens = streams, prompt_tokens, tokens
+        self._prompt_tokens, self._tokens = prompt_tokens, tokens
+        self._lanes: list[asyncio.Task[None]] = []
         self._fields = {"model": model, "stream_interval": 1, "adaptive_compute": False}
         self._random = random.Random()
         self._gaps_s: list[float] = []
@@ -45,14 +40,19 @@ class SteadyLoad:
         self._http = aiohttp.ClientSession(
             connector=connector, timeout=timeout, headers=self._headers
         )
-        self._lanes = [asyncio.create_task(self._send_for_ever()) for _ in range(self._streams)]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for lane in self._lanes:
-            lane.cancel()
-        await asyncio.gather(*self._lanes, return_exceptions=True)
+        await self.keep_open(0)
         await self._http.close()
+
+    async def keep_open(self, streams: int) -> None:
+        self._lanes, extra = self._lanes[:streams], self._lanes[streams:]
+        for lane in extra:
+            lane.cancel()
+        await asyncio.gather(*extra, return_exceptions=True)
+        while len(self._lanes) < streams:
+            self._lanes.append(asyncio.create_task(self._send_for_ever()))
 
     async def measure(self, seconds: float) -> Period:
         """Raises `UserError` as soon as a request fails."""

@@ -91,8 +91,24 @@ def test_a_target_that_one_request_misses_shrinks_nothing_and_is_reported():
 def test_with_no_light_step_to_go_by_it_soon_takes_its_cut_back():
     samples = flown(backlog(3000, 16, 200), holding(20))
     assert {sample.config.max_num_seqs for sample in samples[45:]} == {256}
-    assert min(sample.running for sample in samples) > 100
+    assert min(sample.running for sample in samples) > 64
     assert samples[-1].state.unmet.keys() == {"itl_unreachable"}
+
+
+def test_prompts_that_are_slow_at_any_size_get_their_budget_back():
+    def seconds_for(decodes, prompt_tokens):
+        return step_seconds(decodes, prompt_tokens) + 0.04 * bool(prompt_tokens)
+
+    last = flown(backlog(2000, 300, 200), holding(50), seconds_for)[-100:]
+    assert {sample.config.max_num_batched_tokens for sample in last} == {8192}
+    assert min(sample.config.max_num_seqs for sample in last) > 50
+
+
+def test_a_target_that_one_request_misses_by_its_jitter_is_not_tried_again_and_again():
+    rng = random.Random(0)
+    requests = [Request(0, 16, 100), *backlog(9000, 16, 200, at_s=10)]
+    samples = flown(requests, holding(32), lambda *size: step_seconds(*size) * rng.gauss(1, 0.1))
+    assert {sample.config.max_num_seqs for sample in samples[len(samples) // 4 :]} == {256}
 
 
 def test_targets_that_conflict_are_reported_and_itl_comes_first():

@@ -42,7 +42,7 @@ def test_thresholds_come_first_and_then_caps_down_to_max_effort(max_effort, lowe
     "case",
     [
         {"wait_s": 20, "max_effort": None},
-        {"wait_s": 3},
+        {"wait_s": 1},
         {"wait_s": 0},
         {"wait_s": 20, "lengths": ()},
         {"wait_s": 20, "cut": 5},
@@ -51,6 +51,12 @@ def test_thresholds_come_first_and_then_caps_down_to_max_effort(max_effort, lowe
 )
 def test_thinking_is_left_alone(case):
     assert cuts(Ladder(), 60, **case) == [Cut()]
+
+
+def test_a_few_starved_requests_among_many_served_cut_nothing():
+    ladder = Ladder()
+    ladder.follow(0, [60] * 5, Chains(LENGTHS), TARGET_S, "heavy", served=50)
+    assert ladder.cut == Cut()
 
 
 def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
@@ -68,7 +74,7 @@ def test_with_a_long_target_the_cap_waits_until_a_minute_is_left():
 def test_a_short_queue_gets_the_effort_back_step_by_step():
     ladder = Ladder()
     capped = cuts(ladder, 20, wait_s=20)[-1]
-    found = cuts(ladder, 600, wait_s=3, start=20)
+    found = cuts(ladder, 600, wait_s=1, start=20)
     assert found[:2] == [capped, replace(capped, thinking_cap=int(1.1 * capped.thinking_cap))]
     assert found[-4:] == [Cut("heavy"), Cut("medium"), Cut("light"), Cut()]
 

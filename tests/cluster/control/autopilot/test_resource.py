@@ -1,6 +1,7 @@
 """`/admin/autopilot` and its share of `/admin/scheduler`, with ranks behind real links."""
 
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import httpx
@@ -13,8 +14,10 @@ from cluster.control.autopilot.fanout import AutopilotFanout
 from cluster.control.autopilot.replica import PilotedRank
 from cluster.control.scheduler import SchedulerFanout
 from cluster.messages import OPERATOR, Chains, Cut
+from cluster.stream import GenerationRequest
 from deployments.gateway.http.live_resources import resource_router
 from scheduler_plugin.config import SchedulerReconfigure
+from scheduler_plugin.hints import Lane
 from scheduler_plugin.step_log import Step
 from tests.cluster.control.test_fanout import START, Core
 from tests.cluster.stand_ins import Replicas, eventually
@@ -29,7 +32,7 @@ class Rank(Core):
 
     def __init__(self):
         super().__init__()
-        self.autopilot, self.queued = PilotedRank(self._take_steps), 0
+        self.autopilot, self.queued = PilotedRank(self._take_steps), []
 
     async def reconfigure(self, config, version, author=OPERATOR, bounds=None):
         await super().reconfigure(config, version)
@@ -47,6 +50,11 @@ class Rank(Core):
             for s in samples
             if (s.name, s.labels) == (f"thinkserve_autopilot_{name}", labels)
         )
+
+
+def arrived(name, seconds_ago, **fields):
+    core = SimpleNamespace(request_id=name, arrival_time=time.time() - seconds_ago)
+    return GenerationRequest(core, **fields)
 
 
 class Loop:
@@ -69,9 +77,9 @@ class Cluster:
     async def call(self, method, *args):
         return await getattr(self.fanout, method.__name__)(*args[:-1])
 
-    async def start_controller(self, start=OFF):
+    async def start_controller(self, start=OFF, values=START):
         engines, loops = await self.engines.fleet(), await self.loops.fleet()
-        self.scheduler = SchedulerFanout(engines, START, timeout_s=60)
+        self.scheduler = SchedulerFanout(engines, values, timeout_s=60)
         self.fanout = AutopilotFanout(start, self.scheduler, engines, loops, timeout_s=60)
         await self.scheduler.recover()
         await self.fanout.recover()
@@ -159,8 +167,9 @@ async def test_a_lower_value_of_the_operators_wins(cluster):
 
 async def test_a_new_controller_resumes_and_can_still_restore(cluster):
     for rank in cluster.ranks:
-        rank.queued = 1
-        rank.autopilot.expect(time.time() - 5).__enter__()
+        rank.queued = ["late"]
+        rank.waiting = rank.autopilot.expecting(arrived("late", 5))
+        rank.waiting.__enter__()
     before = await cluster.fly()
     assert before["limits"]["effort"] == "light"
     await cluster.start_controller()
@@ -200,13 +209,27 @@ async def test_a_silent_controller_shows_in_the_series(cluster, monkeypatch):
     assert cluster.ranks[0].gauge("unmet", reason="stale") == 1
 
 
-async def test_a_prompt_that_is_being_prefilled_is_not_queued():
-    rank = Rank()
-    rank.queued = 1
-    waits = [rank.autopilot.expect(at) for at in (time.time() - 500, time.time() - 100, None)]
-    with waits[0], waits[1], waits[2]:
+@pytest.mark.parametrize("turned_off", [False, True])
+async def test_its_moves_do_not_keep_a_redeploys_scheduler_values_out(cluster, turned_off):
+    await cluster.fly()
+    await cluster.http.patch(PATH, json={"enabled": not turned_off})
+    await cluster.start_controller(values=SchedulerReconfigure(max_num_seqs=8))
+    joined = cluster.scheduler.join(cluster.engines.members["a"], Core().status)
+    assert (joined.config.max_num_seqs, joined.author) == (8, "start")
+
+
+async def test_only_clients_who_wait_for_a_first_token_are_timed():
+    rank, requests = Rank(), [arrived("prefilling", 500), arrived("queued", 100)]
+    requests += [
+        arrived("probe", 900, lane=Lane.PROBE),
+        arrived("moved", 900, failover="link_reset"),
+    ]
+    rank.queued = ["queued", "probe", "moved"]
+    with ExitStack() as streams:
+        for request in requests:
+            streams.enter_context(rank.autopilot.expecting(request))
         assert (await rank.autopilot.observe()).queued_s == [pytest.approx(100, abs=50)]
-        for wait in (waits[0], waits[0], waits[2]):
-            wait.came()
+        for name in ("prefilling", "prefilling", "probe", "moved"):
+            rank.autopilot.note_token(name)
     seen = await rank.autopilot.observe()
     assert (seen.first_tokens_s, seen.queued_s) == ([pytest.approx(500, abs=50)], [])
