@@ -26,9 +26,10 @@ _RUNGS: Mapping[Effort, tuple[Cut, ...]] = {
 }
 
 _CLEAR, _LONG, _LATE = 0.05, 0.2, 0.4
-"""Waits in the queue, as shares of the target: for no cut, for looser thresholds, and for a cap."""
+"""Waits in the queue, as shares of the target: for no cut, for mild cuts, and for any cut."""
 _ANSWER_S = 60
-"""With a long target, the cap waits until only this is left: time for a cut request to finish."""
+"""With a long target, a request is late when only this is left: time for a cut one to finish."""
+_MILD_CAP = LOWEST_CAP["medium"]
 _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
 _LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.1
 
@@ -72,27 +73,30 @@ class Ladder:
         long, late = (sum(wait_s > limit_s for wait_s in queued_s) for limit_s in (long_s, late_s))
         if 10 * long <= served + len(queued_s):  # The target lets a tenth of them wait.
             long = late = 0
-        is_capped, cut = self.cut.thinking_cap is not None, self.cut
-        if late if is_capped else long:
-            self._needed_at = now
-            if chains.lengths and long > chains.cut and cut in rungs[:-1]:
-                cut = rungs[rungs.index(cut) + 1]
-            elif chains.lengths and late > chains.cut and now - self._moved_at >= _STAY_S:
-                cap = _lower_cap(cut.thinking_cap, late - chains.cut, chains.lengths)
-                cut = replace(cut, thinking_cap=max(cap, LOWEST_CAP[max_effort]))
-        elif now - max(self._moved_at, self._needed_at) >= _STAY_BEFORE_RISING_S:
-            cut = _milder(cut, rungs, chains.lengths)
+        cut, lengths = self.cut, chains.lengths
+        if lengths and long > chains.cut and cut in rungs[:-1]:
+            cut = rungs[rungs.index(cut) + 1]
+        elif lengths and long > chains.cut and now - self._moved_at >= _STAY_S:
+            is_urgent = late > chains.cut
+            lowest = max(LOWEST_CAP[max_effort], 0 if is_urgent else _MILD_CAP)
+            cut = _with_lower_cap(cut, (late if is_urgent else long) - chains.cut, lengths, lowest)
 
-        count, limit_s = (late, late_s) if is_capped or cut.thinking_cap else (long, long_s)
+        is_harsh = (cut.thinking_cap or _MILD_CAP) < _MILD_CAP
+        count, limit_s = (late, late_s) if is_harsh else (long, long_s)
+        if count:
+            self._needed_at = now
+        elif now - max(self._moved_at, self._needed_at) >= _STAY_BEFORE_RISING_S:
+            cut = _milder(cut, rungs, lengths)
         if cut != self.cut:
             self.cut, self._moved_at = cut, now
         return f"{count} of {len(queued_s)} queued requests have waited over {1000 * limit_s:g} ms"
 
 
-def _lower_cap(cap: int | None, slots: int, lengths: Sequence[int]) -> int:
-    longest = sorted(lengths, reverse=True)[:slots]
+def _with_lower_cap(cut: Cut, slots: int, lengths: Sequence[int], lowest: int) -> Cut:
+    longest, cap = sorted(lengths, reverse=True)[:slots], cut.thinking_cap or math.inf
     enough = max(longest[-1], _MOST_FALL * longest[0])
-    return int(min(enough, _LEAST_FALL * (cap or math.inf)))
+    lower = max(lowest, int(min(enough, _LEAST_FALL * cap)))
+    return replace(cut, thinking_cap=lower) if lower < cap and lower <= longest[0] else cut
 
 
 def _milder(cut: Cut, rungs: Sequence[Cut], lengths: Sequence[int]) -> Cut:

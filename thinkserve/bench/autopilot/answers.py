@@ -145,10 +145,12 @@ class Scenario:
 
     def _run(self, arm: Arm, rate: float, seed: str) -> tuple[float, list[Sample]]:
         """Every arm and rate gets the same runs, and the same Poisson arrivals, scaled."""
-        rng, chains, at_s = random.Random(seed), {}, 0.0
+        rng, chains = random.Random(seed), {}
+        # With their number given, Poisson arrivals are uniform, and the mean rate is exact.
+        times_s = sorted(rng.uniform(0, self.requests / rate) for _ in range(self.requests))
         copies = [math.ceil(self.requests / len(self.runs))] * len(self.runs)
-        for run in rng.sample(self.runs, self.requests, counts=copies):
-            at_s += rng.expovariate(1) / rate
+        runs = rng.sample(self.runs, self.requests, counts=copies)
+        for at_s, run in zip(times_s, runs, strict=True):
             budget = arm.thinking_budget
             fixed = scoring.fixed_budget(run.trace, budget) if budget else None
             tokens = fixed.tokens if fixed else run.trace.tokens

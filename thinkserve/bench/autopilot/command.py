@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", "How many arrive at each rate.", count, 1500)
     add("--draws", "Take the mean over N draws of those requests.", count, 3)
     add("--deadline-s", "When each answer is due.", positive, 300, metavar="S")
-    add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 150, metavar="S")
+    add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 200, metavar="S")
     add("--max-effort", "The autopilot's.", default="heavy", choices=get_args(Effort))
     add("--method", "The stop rule.", default="answer", choices=list(METHODS))
     add("--budgets", "The fixed thinking budgets to try.", counts, "1024,2048,2304,2560,3072,4096")

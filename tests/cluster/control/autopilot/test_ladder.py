@@ -63,12 +63,12 @@ def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
     assert cuts(Ladder(), 7, wait_s=20, cut=2)[-1] == Cut("heavy", 19_000, confidence=0.5)
 
 
-def test_with_a_long_target_the_cap_waits_until_a_minute_is_left():
+@pytest.mark.parametrize(("wait_s", "lowest"), [(239, 2048), (241, 128)])
+def test_with_a_long_target_a_harsh_cap_waits_until_a_minute_is_left(wait_s, lowest):
     ladder = Ladder()
-    for now, wait_s in enumerate([200] * 20 + [241]):
-        assert ladder.cut.thinking_cap is None
-        ladder.follow(now, [wait_s], Chains(LENGTHS), 300, "heavy")
-    assert ladder.cut == Cut("heavy", 20_000, confidence=0.5)
+    for now in range(300):
+        ladder.follow(now, [wait_s], Chains([ladder.cut.thinking_cap or 9000]), 300, "heavy")
+    assert ladder.cut.thinking_cap == lowest
 
 
 def test_a_short_queue_gets_the_effort_back_step_by_step():
