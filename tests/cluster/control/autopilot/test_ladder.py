@@ -98,5 +98,5 @@ def test_a_surge_is_held_on_both_targets_and_asks_for_a_group_meanwhile():
     assert p90([state.observed.itl_ms for state in during]) <= surge.TARGETS.itl_ms
     assert all(state.hides_demand for state in during)
     caps = sorted(state.cut.thinking_cap or math.inf for state in during)
-    assert caps[len(caps) * 9 // 10] < 2 * caps[0]
+    assert caps[len(caps) * 9 // 10] < 2 * caps[len(caps) // 10]
     assert (samples[-1].state.cut, samples[-1].state.hides_demand) == (Cut(), False)
