@@ -9,12 +9,16 @@ from cluster.routing.prefixes import Match
 _SLACK_TOKENS = 4 * TOKENS_PER_REQUEST
 _PREFILL_WEIGHT = 8
 """A needless prefill delays its own request and the rest of the batch, and evicts prefixes."""
+_MOST_REQUESTS_AHEAD = 64
+"""A rank that is further ahead may have no slot left, and a request would wait out a chain."""
 
 
 class Candidate(NamedTuple):
     id: str
     load: int
     match: Match
+    requests: int = 0
+    """Those that this pool has open there, such as the other choices of the same prompt."""
 
 
 def choose(candidates: Sequence[Candidate], turn: int) -> Candidate:
@@ -27,6 +31,8 @@ def _not_too_busy(candidates: Sequence[Candidate]) -> list[Candidate]:
 
     A prefix that many prompts share is worth copying elsewhere, so they divide that allowance.
     """
+    most_requests = min(each.requests for each in candidates) + _MOST_REQUESTS_AHEAD
+    candidates = [each for each in candidates if each.requests <= most_requests]
     lightest = min(candidates, key=lambda each: (each.load, -each.match.tokens))
 
     def allowance(match: Match) -> float:

@@ -35,8 +35,12 @@ class CacheView:
         core = request.core
         if request.lane is not Lane.NORMAL or not core.prompt_token_ids:
             return request
-        adapter = core.lora_request and core.lora_request.lora_name
-        return replace(request, keys=keys_of(core.prompt_token_ids, core.cache_salt, adapter))
+        if core.sampling_params.skip_reading_prefix_cache:
+            return replace(request, keys=None)
+        adapter, salt = core.lora_request and core.lora_request.lora_name, core.cache_salt
+        if core.mm_features:  # All images of one size have the same tokens.
+            salt = ascii((salt, core.mm_features[0].identifier))
+        return replace(request, keys=keys_of(core.prompt_token_ids, salt, adapter))
 
     def match(self, engine: str, request: GenerationRequest) -> Match:
         index = self._indexes.get(engine)

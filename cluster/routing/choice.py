@@ -16,6 +16,7 @@ class Load:
 
     def __init__(self) -> None:
         self.tokens: Counter[str] = Counter()
+        self.requests: Counter[str] = Counter()
 
     def add(self, owner: str, prompt_tokens: int) -> "Claim":
         return Claim(self, owner, prompt_tokens)
@@ -36,6 +37,7 @@ class Claim:
 
     def __enter__(self) -> "Claim":
         self._load.shift(self._owner, TOKENS_PER_REQUEST + self._prompt_tokens)
+        self._load.requests[self._owner] += 1
         return self
 
     def prefilled(self) -> None:
@@ -45,6 +47,10 @@ class Claim:
 
     def __exit__(self, *_: object) -> None:
         self._load.shift(self._owner, -TOKENS_PER_REQUEST - self._prompt_tokens)
+        requests = self._load.requests
+        requests[self._owner] -= 1
+        if not requests[self._owner]:
+            del requests[self._owner]
 
 
 class _Rank(Protocol):

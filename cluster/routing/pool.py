@@ -92,7 +92,9 @@ class EnginePool:
         if (caches := self._caches) is None:
             return least_loaded(asked_for or ranks, self._load_of, next(self._turns)).id
         candidates = [
-            Candidate(m.id, self._load_of(m), caches.match(m.id, request))
+            Candidate(
+                m.id, self._load_of(m), caches.match(m.id, request), self._sent.requests[m.id]
+            )
             for m in asked_for or ranks
         ]
         return choose(candidates, next(self._turns)).id

@@ -50,11 +50,13 @@ spec:
                 # HAProxy reloads when a Gateway comes or goes. Open streams may last this long
                 # after that, where Ray's default would cut a chain of thought after two minutes.
                 - &long-streams {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
-                # While HAProxy splices a request, it misses a client that gives up on a whole reply,
-                # whose request then keeps its slot. Ray has no variable for that, so this adds a line.
-                - &no-splicing
+                # Ray has no variables for these two options, so they follow this one's value. With
+                # splicing, HAProxy misses a client that gives up, whose request keeps its slot.
+                - &options
                   name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
-                  value: "leastconn\n    no option splice-request"
+                  value: "leastconn\n    no option splice-request\n    option forwardfor"
+                # Above gateway.max_requests. A full HAProxy would fail the readiness probe too.
+                - &connections {name: RAY_SERVE_HAPROXY_MAXCONN, value: "8192"}
                 # More threads than its traffic needs only cost HAProxy time in waking them.
                 - &threads {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "2"}
                 # Ray's default ranks the engines below its own agents for the CPU.
@@ -126,7 +128,8 @@ spec:
                   - *drain
                   - *haproxy
                   - *long-streams
-                  - *no-splicing
+                  - *options
+                  - *connections
                   - *threads
                   - *priority
                   - *control-loop
@@ -141,7 +144,7 @@ spec:
                   allowPrivilegeEscalation: false
                 startupProbe: *startup
                 livenessProbe: *liveness
-                # Passes once this pod's HAProxy reaches a Gateway, and fails while the pod drains.
+                # Passes once this pod's HAProxy has known a Gateway, and fails while the pod drains.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: serve}
                   periodSeconds: 5

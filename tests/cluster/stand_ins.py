@@ -21,6 +21,7 @@ class CoreRequest(msgspec.Struct):
     block_hashes: Any = None
     cache_salt: str | None = None
     lora_request: Any = None
+    mm_features: Any = None
 
 
 def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **fields):
@@ -32,6 +33,7 @@ def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **field
             "presence_penalty",
             "bad_words",
             "prompt_logprobs",
+            "skip_reading_prefix_cache",
             "thinking_token_budget",
             "repetition_detection",
         ]

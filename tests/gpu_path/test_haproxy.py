@@ -49,7 +49,7 @@ def config_of(server):
     return path.read_text()
 
 
-def test_a_workers_readiness_probe_passes_and_requests_come_through_haproxy(started, overlay):
+def test_the_readiness_path_answers_and_requests_come_through_haproxy(started, overlay):
     probe = overlay.workers.container["readinessProbe"]["httpGet"]
     assert started.http.get(probe["path"]).status_code == 200
     assert "Requests come through Serve's HAProxy" in started.log

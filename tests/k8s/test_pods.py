@@ -90,6 +90,11 @@ def test_bench_overhead_measures_the_settings_that_are_shipped(overlay):
     assert dict(one_gateway) == dict(GatewaySettings())
 
 
+def test_a_gateway_is_full_before_a_pods_haproxy_is(overlay):
+    connections = int(overlay.workers.environment["RAY_SERVE_HAPROXY_MAXCONN"])
+    assert connections > overlay.settings.gateway.max_requests
+
+
 def test_a_stopping_pod_outlasts_its_streams(overlay):
     for pods in overlay.pods:
         ray_drains_for = int(pods.environment["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])

@@ -41,7 +41,7 @@ async def build_openai_app(
     usage: UsageReporter,
 ) -> FastAPI:
     init_parser_plugin(args)
-    parser_patch.forget_tokens_that_are_not_markers()
+    parser_patch.read_only_new_tokens()
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, settings)
 

@@ -107,10 +107,20 @@ async def test_choices_share_a_prefill_only_where_that_is_cheaper(cluster, token
     assert len({await cluster.send(pool, text(0, tokens)) for _ in range(20)}) == ranks
 
 
+async def test_very_many_choices_of_a_long_prompt_do_not_queue_on_one_rank(cluster):
+    pool, prompt = await cluster.pool(), text(0, 16_000)
+    assert max(Counter([await cluster.send(pool, prompt) for _ in range(200)]).values()) < 100
+
+
 @pytest.mark.parametrize(
-    "other", [{"cache_salt": "theirs"}, {"lora_request": SimpleNamespace(lora_name="maths")}]
+    "other",
+    [
+        {"cache_salt": "theirs"},
+        {"lora_request": SimpleNamespace(lora_name="maths")},
+        {"mm_features": [SimpleNamespace(identifier="a cat")]},
+    ],
 )
-async def test_another_salt_or_adapter_is_another_cache(cluster, other):
+async def test_another_salt_adapter_or_image_is_another_cache(cluster, other):
     pool = await cluster.pool()
     home = await cluster.send(pool, text(0, 4000))
     elsewhere = await cluster.send(pool, text(0, 4000), **other)

@@ -21,7 +21,10 @@ _AS_K8S_SHIPS = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "7200",
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "330",
-    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n    no option splice-request",
+    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": (
+        "leastconn\n    no option splice-request\n    option forwardfor"
+    ),
+    "RAY_SERVE_HAPROXY_MAXCONN": "8192",
     "RAY_SERVE_HAPROXY_NBTHREAD": "2",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",

@@ -40,10 +40,15 @@ def comparisons(servers: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """Each case as a ratio to bare vLLM, or, if vLLM lacks it, to the server's own 32 streams."""
+    """At each server's defaults: to bare vLLM at 1 and 32 streams, and else to its own 32 streams.
+
+    Ours merge their chunks by default, so `comparisons` is what compares like with like.
+    """
     found: dict[str, dict[str, float]] = {name: {} for name in servers}
     for name, server in servers.items():
         for label, case in server["cases"].items():
+            if label.startswith("burst"):
+                continue
             if label not in ("1 stream", "32 streams"):
                 base = server["cases"]["32 streams"]
             elif _BASELINE in servers:
