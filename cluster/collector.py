@@ -21,3 +21,15 @@ def collect_as_usual() -> None:
     """What the start made is left out, or each full collection would pause every stream."""
     gc.freeze()
     gc.set_threshold(*_USUAL)
+
+
+def collect_rarely_until_frozen() -> None:
+    """For vLLM's own processes, which freeze their heap once they have started."""
+
+    def restore(*_: object) -> None:
+        if gc.get_freeze_count():
+            gc.set_threshold(*_USUAL)
+            gc.callbacks.remove(restore)
+
+    collect_rarely()
+    gc.callbacks.append(restore)

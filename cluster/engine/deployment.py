@@ -19,7 +19,7 @@ from vllm.v1.executor import Executor
 
 from cluster import autoscaling, lora, vllm_options
 from cluster.config import ENGINE, EngineSpec
-from cluster.engine import boot, gang
+from cluster.engine import boot, child_main, gang
 from cluster.engine.coordinator_patch import run_coordinator_on_a_thread
 from cluster.engine.core import Core
 from cluster.engine.drain import wait_until_drained
@@ -114,6 +114,7 @@ class Engine:
     async def _boot(self, placement: gang.Placement, dense_rank: int) -> tuple[Any, Any]:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        child_main.use_for_spawned_processes()
         options = dict(placement.options)
         if self._spec.device == "gpu":
             options["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])

@@ -56,7 +56,7 @@ spec:
                   name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
                   value: "leastconn\n    no option splice-request\n    option forwardfor"
                 # Above gateway.max_requests. A full HAProxy would fail the readiness probe too.
-                - &connections {name: RAY_SERVE_HAPROXY_MAXCONN, value: "8192"}
+                - &connections {name: RAY_SERVE_HAPROXY_MAXCONN, value: "7500"}
                 # More threads than its traffic needs only cost HAProxy time in waking them.
                 - &threads {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "2"}
                 # Ray's default ranks the engines below its own agents for the CPU.

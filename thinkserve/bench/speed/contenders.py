@@ -24,7 +24,7 @@ _AS_K8S_SHIPS = {
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": (
         "leastconn\n    no option splice-request\n    option forwardfor"
     ),
-    "RAY_SERVE_HAPROXY_MAXCONN": "8192",
+    "RAY_SERVE_HAPROXY_MAXCONN": "7500",
     "RAY_SERVE_HAPROXY_NBTHREAD": "2",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
