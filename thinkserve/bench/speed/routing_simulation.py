@@ -71,6 +71,7 @@ class _Gateway:
                 rank,
                 self.sent.tokens[rank] + self.others[rank],
                 index.match(keys) if keys else Match(),
+                self.sent.requests[rank],
             )
             for rank, index in self.indexes.items()
         ]
@@ -99,12 +100,14 @@ class Simulation:
     def _serve(self, request: Request, number: int) -> float:
         self._advance_to(request.arrival_s)
         gateway = self._gateways[number]
-        rank, _, match = gateway.route(request.keys if self._by_cache else None)
+        chosen = gateway.route(request.keys if self._by_cache else None)
+        rank, match = chosen.id, chosen.match
         if self._by_cache:
             gateway.indexes[rank].add(request.keys)
             self._unreported.append((gateway, rank, request.keys))
         expected = request.prompt_tokens - match.tokens
         gateway.sent.shift(rank, TOKENS_PER_REQUEST + expected)
+        gateway.sent.requests[rank] += 1
         first, last = self._ranks[rank].serve(request)
         heapq.heappush(self._events, (first, number, rank, expected, False))
         heapq.heappush(self._events, (last, number, rank, TOKENS_PER_REQUEST, True))
@@ -114,6 +117,7 @@ class Simulation:
         while self._events and self._events[0][0] <= now:
             _, number, rank, tokens, is_over = heapq.heappop(self._events)
             self._gateways[number].sent.shift(rank, -tokens)
+            self._gateways[number].sent.requests[rank] -= is_over
             self._ranks[rank].running -= is_over
         if now >= self._reported_at + REPORT_PERIOD_S:
             self._reported_at = now
