@@ -8,6 +8,7 @@ free one slot for each request that is late, and the slots that are on their way
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from cluster.messages import Chains, Cut, Effort
 
@@ -25,11 +26,11 @@ _RUNGS: Mapping[Effort, tuple[Cut, ...]] = {
     ),
 }
 
-_CLEAR, _LONG, _LATE = 0.05, 0.2, 0.4
-"""Waits in the queue, as shares of the target: for no cut, for mild cuts, and for any cut."""
+_CLEAR, _LONG, _LATE = 0.05, 0.1, 0.4
+"""Waits in the queue, as shares of the target: for no cut, for mild cuts, and for harsher ones."""
 _ANSWER_S = 60
-"""With a long target, a request is late when only this is left: time for a cut one to finish."""
-_MILD_CAP = LOWEST_CAP["medium"]
+"""With a long target, the harshest cuts wait until only this is left: time to write an answer."""
+_MILD_CAP = 4096
 _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
 _LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.1
 
@@ -39,6 +40,23 @@ def is_allowed(cut: Cut, max_effort: Effort | None) -> bool:
         return cut == Cut()
     is_a_rung = replace(cut, thinking_cap=None) in _RUNGS[max_effort]
     return is_a_rung and (cut.thinking_cap or math.inf) >= LOWEST_CAP[max_effort]
+
+
+class _Stage(NamedTuple):
+    wait_s: float
+    lowest_cap: int
+    requests: int
+    """Those that have waited longer."""
+
+
+def _stages(queued_s: Sequence[float], served: int, target_s: float) -> list[_Stage]:
+    """The longer requests wait, the lower the cap may go."""
+    waits_s = _LONG * target_s, _LATE * target_s, max(_LATE * target_s, target_s - _ANSWER_S)
+    caps = _MILD_CAP, LOWEST_CAP["medium"], LOWEST_CAP["heavy"]
+    counts = [sum(each > wait_s for each in queued_s) for wait_s in waits_s]
+    if 10 * counts[0] <= served + len(queued_s):  # The target lets a tenth of them wait.
+        counts = [0] * len(counts)
+    return list(map(_Stage, waits_s, caps, counts))
 
 
 class Ladder:
@@ -68,28 +86,24 @@ class Ladder:
             self.cut = Cut()
             return "the queue has cleared"
 
-        rungs, long_s = _RUNGS[max_effort], _LONG * target_s
-        late_s = max(_LATE * target_s, target_s - _ANSWER_S)
-        long, late = (sum(wait_s > limit_s for wait_s in queued_s) for limit_s in (long_s, late_s))
-        if 10 * long <= served + len(queued_s):  # The target lets a tenth of them wait.
-            long = late = 0
+        rungs, stages = _RUNGS[max_effort], _stages(queued_s, served, target_s)
         cut, lengths = self.cut, chains.lengths
-        if lengths and long > chains.cut and cut in rungs[:-1]:
+        reached = [stage for stage in stages if lengths and stage.requests > chains.cut]
+        if reached and cut in rungs[:-1]:
             cut = rungs[rungs.index(cut) + 1]
-        elif lengths and long > chains.cut and now - self._moved_at >= _STAY_S:
-            is_urgent = late > chains.cut
-            lowest = max(LOWEST_CAP[max_effort], 0 if is_urgent else _MILD_CAP)
-            cut = _with_lower_cap(cut, (late if is_urgent else long) - chains.cut, lengths, lowest)
+        elif reached and now - self._moved_at >= _STAY_S:
+            lowest = max(LOWEST_CAP[max_effort], reached[-1].lowest_cap)
+            cut = _with_lower_cap(cut, reached[-1].requests - chains.cut, lengths, lowest)
 
-        is_harsh = (cut.thinking_cap or _MILD_CAP) < _MILD_CAP
-        count, limit_s = (late, late_s) if is_harsh else (long, long_s)
+        cap = cut.thinking_cap or math.inf
+        wait_s, _, count = next(stage for stage in stages if cap >= stage.lowest_cap)
         if count:
             self._needed_at = now
         elif now - max(self._moved_at, self._needed_at) >= _STAY_BEFORE_RISING_S:
             cut = _milder(cut, rungs, lengths)
         if cut != self.cut:
             self.cut, self._moved_at = cut, now
-        return f"{count} of {len(queued_s)} queued requests have waited over {1000 * limit_s:g} ms"
+        return f"{count} of {len(queued_s)} queued requests have waited over {1000 * wait_s:g} ms"
 
 
 def _with_lower_cap(cut: Cut, slots: int, lengths: Sequence[int], lowest: int) -> Cut:

@@ -42,7 +42,7 @@ def test_thresholds_come_first_and_then_caps_down_to_max_effort(max_effort, lowe
     "case",
     [
         {"wait_s": 20, "max_effort": None},
-        {"wait_s": 1},
+        {"wait_s": 0.8},
         {"wait_s": 0},
         {"wait_s": 20, "lengths": ()},
         {"wait_s": 20, "cut": 5},
@@ -63,8 +63,11 @@ def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
     assert cuts(Ladder(), 7, wait_s=20, cut=2)[-1] == Cut("heavy", 19_000, confidence=0.5)
 
 
-@pytest.mark.parametrize(("wait_s", "lowest"), [(239, 2048), (241, 128)])
-def test_with_a_long_target_a_harsh_cap_waits_until_a_minute_is_left(wait_s, lowest):
+@pytest.mark.parametrize(
+    ("wait_s", "lowest"),
+    [(29, None), (31, 4096), (119, 4096), (121, 2048), (239, 2048), (241, 128)],
+)
+def test_the_longer_the_wait_the_lower_the_cap_may_go(wait_s, lowest):
     ladder = Ladder()
     for now in range(300):
         ladder.follow(now, [wait_s], Chains([ladder.cut.thinking_cap or 9000]), 300, "heavy")
@@ -74,7 +77,7 @@ def test_with_a_long_target_a_harsh_cap_waits_until_a_minute_is_left(wait_s, low
 def test_a_short_queue_gets_the_effort_back_step_by_step():
     ladder = Ladder()
     capped = cuts(ladder, 20, wait_s=20)[-1]
-    found = cuts(ladder, 600, wait_s=1, start=20)
+    found = cuts(ladder, 600, wait_s=0.8, start=20)
     assert found[:2] == [capped, replace(capped, thinking_cap=int(1.1 * capped.thinking_cap))]
     assert found[-4:] == [Cut("heavy"), Cut("medium"), Cut("light"), Cut()]
 
