@@ -25,7 +25,8 @@ def settings_under(
         raise SettingsError(*problems.found, str(error)) from None
 
     spellings = {_plain(name): name for name in declared if name != "model"}
-    spellings["enable_adaptive_compute"] = "adaptive_compute.enabled"
+    switches = (name for name in declared if name.endswith(".enabled"))
+    spellings |= {f"enable_{name.removesuffix('.enabled')}": name for name in switches}
     sections = {"engine", *(name.partition(".")[0] for name in declared if "." in name)}
     ours: dict[str, Entry] = {}
     for_vllm = []

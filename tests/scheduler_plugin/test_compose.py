@@ -114,4 +114,5 @@ def test_our_names_shadow_nothing_of_vllms():
     stock = Rig(AsyncScheduler, vllm_config(async_scheduling=True)).scheduler
     mixin = type(live_rig().scheduler).__bases__[0]
     overridden = {name for name in vars(mixin) if hasattr(stock, name) and "__" not in name}
-    assert overridden - {"_abc_impl"} == {"add_request", "schedule", "_next_waiting_queue"}
+    meant = {"add_request", "schedule", "update_from_output", "_next_waiting_queue"}
+    assert overridden - {"_abc_impl"} == meant

@@ -81,7 +81,7 @@ async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[st
             await asyncio.to_thread(admin.set_scheduler, bounds | change)
             await load.measure(args.settle_s / 3)
             fixed.append({"change": change, **asdict(await load.measure(args.measure_s))})
-    on_target = [row["tokens_per_s"] for row in fixed if row["itl_ms"] <= args.itl_ms]
+    on_target = [row["tokens_per_s"] for row in fixed if row["itl_ms"] <= _TOLERANCE * args.itl_ms]
     return {
         "itl_ms": args.itl_ms,
         "streams": args.streams,
@@ -134,7 +134,7 @@ def _show(result: Result, console: Console) -> None:
     else:
         console.print(f"It was within 10% of the target from {seconds:.0f} s on.")
     if share := result["of_best_fixed"]:
-        console.print(f"It gave {share:.0%} of the tokens/s of the best fixed limit on target.")
+        console.print(f"It gave {share:.0%} of the tokens/s of the best fixed limit within 10%.")
     console.print(f"None of {result['requests']:,} requests failed.")
 
 
