@@ -14,6 +14,7 @@ from cluster.messages import Chains, Cut
 
 PERIOD_S = 1
 
+_BY_THE_OPERATOR = "the settings changed"
 _DECISIONS_KEPT = 20
 _MISSED_FOR_S = 12
 """How long a target must be missed before that is reported. One slow request shows for less."""
@@ -67,6 +68,8 @@ class Pilot:
         observed = self._latencies.add(now, seen or Observation())
         reasons = self._follow(now, settings, seen, chains)
         self._scheduler.lower(self._limits.seqs.value, self._limits.budget.value)
+        if "max_num_seqs" not in reasons or self._is_held_down_by_the_budget():
+            reasons["max_num_seqs"] = reasons.get("max_num_batched_tokens", _BY_THE_OPERATOR)
         decisions = _decisions(now, before, self._in_force(), reasons)
         self._decisions += decisions
 
@@ -102,6 +105,11 @@ class Pilot:
             )
             reasons |= dict.fromkeys(vars(self._ladder.cut), why)
         return reasons if settings.enabled else dict.fromkeys(self._in_force(), "it was turned off")
+
+    def _is_held_down_by_the_budget(self) -> bool:
+        """A step's token budget must hold every running request."""
+        wanted = self._limits.seqs.value or self._scheduler.bounds.max_num_seqs
+        return self._scheduler.current.config.max_num_seqs < wanted
 
     def _in_force(self) -> dict[str, Any]:
         config, cut = self._scheduler.current.config, self._ladder.cut
@@ -162,12 +170,10 @@ class Pilot:
 def _decisions(
     now: float, before: dict[str, Any], after: dict[str, Any], reasons: dict[str, str]
 ) -> list[Decision]:
-    """One for each reason. `max_num_seqs` also moves with the budget, which must hold it."""
-    if after["max_num_seqs"] != before["max_num_seqs"] and "max_num_seqs" not in reasons:
-        reasons["max_num_seqs"] = reasons.get("max_num_batched_tokens", "the settings changed")
+    """One for each reason."""
     changes: dict[str, dict[str, Any]] = {}
     for name, value in after.items():
         if value != before[name]:
-            reason = reasons.get(name, "the settings changed")
+            reason = reasons.get(name, _BY_THE_OPERATOR)
             changes.setdefault(reason, {})[name] = {"from": before[name], "to": value}
     return [Decision(now, change, reason) for reason, change in changes.items()]

@@ -65,9 +65,6 @@ async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[st
         model = client.model.name
     load = SteadyLoad(args.url, args.api_key, model, args.prompt_tokens, args.tokens)
     async with load:
-        await load.keep_open(args.streams)
-        await load.measure(args.measure_s / 2)
-        before = await load.measure(args.measure_s / 2)
         await load.keep_open(1 + args.streams // 20)
         await load.measure(args.measure_s / 4)
         targets = {"enabled": True, "itl_ms": args.itl_ms, "ttft_ms": None}
@@ -76,6 +73,9 @@ async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[st
         await load.keep_open(args.streams)
         timeline, held = await _follow(load, admin, args)
         decisions = (await asyncio.to_thread(admin.set, AUTOPILOT, {"enabled": False}))["decisions"]
+        # Only now, as the autopilot would have learnt from these steps even while it was off.
+        await load.measure(args.measure_s / 2)
+        untuned = await load.measure(args.measure_s / 2)
         fixed = []
         for change in _fixed_limits(args, bounds):
             await asyncio.to_thread(admin.set_scheduler, bounds | change)
@@ -86,7 +86,7 @@ async def _measure(args: argparse.Namespace, admin: AdminClient, bounds: dict[st
         "itl_ms": args.itl_ms,
         "streams": args.streams,
         "requests": load.requests,
-        "untuned": asdict(before),
+        "untuned": asdict(untuned),
         "autopilot": asdict(held),
         "seconds_to_hold": seconds_to_hold(timeline, args.itl_ms),
         "fixed": fixed,

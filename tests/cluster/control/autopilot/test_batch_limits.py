@@ -133,6 +133,14 @@ def test_stale_or_too_few_observations_change_nothing(seen):
     assert "steps of 200 requests take" in decision.reason
 
 
+def test_a_batch_that_the_budget_holds_down_gives_the_budgets_reason():
+    slow = [step._replace(new_prompts=1) for step in steps(20, 0.1, 12, prompt_tokens=270)]
+    seen = Observation([*steps(20, 0.03, 12), *slow])
+    (decision,) = Pilot(scheduler_for(256, 8192)).decide(0, holding(50), seen, Chains())
+    assert set(decision.change) == {"max_num_seqs", "max_num_batched_tokens"}
+    assert "tokens with a prompt take 100.0 ms" in decision.reason
+
+
 def test_one_ranks_prompts_are_not_taken_for_slow_decoding_on_its_peers():
     prefilling = [step._replace(new_prompts=1) for step in steps(30, 0.2, 8, prompt_tokens=2000)]
     peers = [step._replace(ended_at=step.ended_at + 0.003) for step in steps(30, 0.2, 8)]
