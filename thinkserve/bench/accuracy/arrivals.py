@@ -9,10 +9,18 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from thinkserve.errors import UserError
 
 _COLUMNS = ("timestamp", "time", "arrival", "seconds")
+
+
+class Row(NamedTuple):
+    seconds: float
+    line: int
+    cells: dict[str, str]
+    """By their column's name, in lower case."""
 
 
 def poisson(requests: int, seed: int) -> list[float]:
@@ -31,7 +39,7 @@ def at_rate(times: Sequence[float], rate: float) -> list[float]:
 
 def read_arrivals(path: Path, requests: int) -> list[float]:
     """The first `requests` times in a CSV file's time column, or in a plain list of times."""
-    times = sorted(_times(path))[:requests]
+    times = sorted(row.seconds for row in timed_rows(path))[:requests]
     if len(times) < requests:
         raise UserError(f"{path} holds {len(times)} arrivals, fewer than --requests {requests}")
     if times[0] == times[-1]:
@@ -39,9 +47,10 @@ def read_arrivals(path: Path, requests: int) -> list[float]:
     return [time - times[0] for time in times]
 
 
-def _times(path: Path) -> Iterator[float]:
+def timed_rows(path: Path) -> Iterator[Row]:
     lines = _lines(path)
     header, delimiter, column = _layout(path, lines)
+    names = _cells(lines[header - 1].lower(), delimiter) if header else []
     for number, line in enumerate(lines[header:], start=header + 1):
         cells = _cells(line, delimiter)
         if line.startswith("#") or not any(cells):
@@ -52,7 +61,7 @@ def _times(path: Path) -> Iterator[float]:
                 f"{path}, line {number}: {cell!r} is neither seconds, as 12.5, "
                 "nor an ISO date, as 2023-11-16 18:15:46.68"
             )
-        yield time
+        yield Row(time, number, dict(zip(names, cells, strict=False)))
 
 
 def _layout(path: Path, lines: Sequence[str]) -> tuple[int, str, int]:

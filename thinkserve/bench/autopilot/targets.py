@@ -1,17 +1,14 @@
 """Recorded arrivals at several loads: how many requests meet both latency targets."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 from cluster.control.autopilot.config import AutopilotSettings
+from thinkserve.bench.accuracy.arrivals import Row, timed_rows
 from thinkserve.bench.autopilot.simulation import Request, Sample, Simulation, scheduler_for
-from thinkserve.bench.common.jsonl import read_text
 from thinkserve.errors import UserError
 from thinkserve.reporting import Result
 
@@ -22,7 +19,7 @@ FIXED = tuple(
     for seqs, budget in product((32, 64, 256), (*range(128, 1025, 64), 2048, 8192))
     if seqs <= budget
 )
-_COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
+_SIZES = "ContextTokens", "GeneratedTokens"
 _MOST_TOKENS = 2**20
 
 
@@ -35,25 +32,21 @@ class Arrival:
 
 def read_arrivals(path: Path) -> list[Arrival]:
     """A file in the format of Azure's LLM inference traces. Times count from its first request."""
-    text = read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").lstrip()
-    rows, arrivals = csv.DictReader(io.StringIO(text, newline=None)), []
-    try:
-        for row in rows:
-            at, prompt, tokens = (row[column].strip() for column in _COLUMNS)
-            sizes = [max(1, int(size)) for size in (prompt, tokens)]
-            if max(sizes) > _MOST_TOKENS:
-                raise ValueError(f"a request has over {_MOST_TOKENS:,} tokens")
-            arrivals.append((datetime.fromisoformat(at).timestamp(), *sizes))
-    except (KeyError, AttributeError):
-        raise UserError(f"{path}, line {rows.line_num}: needs {', '.join(_COLUMNS)}") from None
-    except (ValueError, csv.Error) as error:
-        raise UserError(f"{path}, line {rows.line_num}: {error}") from None
-    if not arrivals:
+    rows = sorted(timed_rows(path))
+    if not rows:
         raise UserError(f"{path} holds no requests")
-    first = min(arrivals)[0]
     return [
-        Arrival(at - first, int(prompt), int(tokens)) for at, prompt, tokens in sorted(arrivals)
+        Arrival(row.seconds - rows[0].seconds, *(_size(path, row, name) for name in _SIZES))
+        for row in rows
     ]
+
+
+def _size(path: Path, row: Row, column: str) -> int:
+    cell = row.cells.get(column.lower(), "")
+    if cell.isdecimal() and float(cell) <= _MOST_TOKENS:
+        return max(1, int(cell))
+    wanted = f"{column} must be a whole number up to {_MOST_TOKENS:,}"
+    raise UserError(f"{path}, line {row.line}: {wanted}, not {cell!r}")
 
 
 def after(arrivals: Sequence[Arrival], start_s: float) -> list[Arrival]:

@@ -25,7 +25,7 @@ def test_a_prompt_is_split_to_fit_the_budget_and_the_next_waits_for_its_slot():
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     (clean := tmp_path / "clean.csv").write_text("\n".join([HEADER, *ROWS]))
     (saved := tmp_path / "saved.csv").write_text(
-        "\r\n\r\n".join(["\ufeff", HEADER, *ROWS[::-1], ""])
+        "\r\n\r\n".join(["\ufeff", HEADER, *ROWS[::-1], "  "]).replace(",", "; ")
     )
     assert read_arrivals(saved) == read_arrivals(clean)
     assert [each.at_s for each in read_arrivals(clean)] == pytest.approx([0, 3.5])
@@ -34,8 +34,10 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "holds no requests"),
-        ("a,b\n1,2", "line 2: needs TIMESTAMP"),
+        (HEADER, "holds no requests"),
+        ("a,b\n1,2", "needs a column named"),
+        ("time,b\n1,2", "line 2: ContextTokens must be a whole number"),
+        (f"{HEADER}\n1,2,1.396", "line 2: GeneratedTokens must be a whole number"),
         (f"{HEADER}\nnow,1,1", "line 2"),
     ],
 )
