@@ -11,6 +11,15 @@ stay_on_this_machine()
 forks.speed_up_new_processes()
 os.environ["THINKSERVE_VERBOSE"] = "1"  # Otherwise each start leaves a log in the home folder.
 
+# These slow tests start no server and load no real weights, so there is memory for them beside one.
+_LIGHT = (
+    "tests/ubatch/",
+    "tests/cpu_platform/test_generation.py",
+    "tests/gpu_path/test_configs.py",
+    "tests/thinkserve/bench/overlap/",
+    "tests/thinkserve/bench/traces/",
+)
+
 
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
@@ -36,6 +45,14 @@ def pytest_collection_modifyitems(items):
     # Last, so that the shared deployment does not hold memory and cores while others boot.
     items.sort(key=lambda item: "_shared_server" in item.fixturenames)
     for item in items:
-        # Tests that share a deployment, or their folder's engines, go to the same process.
-        group = "server" if "_shared_server" in item.fixturenames else item.path.parent
-        item.add_marker(pytest.mark.xdist_group(str(group)))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    """The tests of one group run in turn, in the same process."""
+    if "_shared_server" in item.fixturenames:
+        return "server"
+    if not item.get_closest_marker("slow"):
+        return str(item.path.parent)  # They share their folder's engines.
+    is_light = item.nodeid.startswith(_LIGHT) and "granite" not in item.nodeid
+    return "light" if is_light else "server"
