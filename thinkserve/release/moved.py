@@ -45,7 +45,7 @@ MODULES = {
     "thinkserve.agreement": "thinkserve.commands.agreement",
     "thinkserve.api_key": "thinkserve.client.connection",
     "thinkserve.bench.arms": "thinkserve.bench.accuracy.arms",
-    "thinkserve.bench.arrivals": "thinkserve.bench.accuracy.arrivals",
+    "thinkserve.bench.arrivals": "thinkserve.bench.common.arrivals",
     "thinkserve.bench.batch": "thinkserve.bench.accuracy.batch",
     "thinkserve.bench.batch_figures": "thinkserve.bench.accuracy.batch_figures",
     "thinkserve.bench.batch_output": "thinkserve.bench.accuracy.batch_output",

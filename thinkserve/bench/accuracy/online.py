@@ -13,7 +13,7 @@ from typing import Any
 
 from thinkserve.bench.accuracy import online_output
 from thinkserve.bench.accuracy.arms import Arm, add_arm_arguments, parse_arms, try_out
-from thinkserve.bench.accuracy.arrivals import at_rate, mean_rate, poisson, read_arrivals
+from thinkserve.bench.common.arrivals import at_rate, mean_rate, poisson, read_arrivals
 from thinkserve.bench.common.journal import Journal
 from thinkserve.bench.common.publishing import Result, publish
 from thinkserve.bench.common.running import Bar, progress_bar

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from cluster.control.autopilot.config import AutopilotSettings
-from thinkserve.bench.accuracy.arrivals import Row, timed_rows
 from thinkserve.bench.autopilot.simulation import Request, Sample, Simulation, scheduler_for
+from thinkserve.bench.common.arrivals import Row, timed_rows
 from thinkserve.errors import UserError
 from thinkserve.reporting import Result
 

@@ -15,7 +15,7 @@ from tests.thinkserve.scripted_openai import (
     scripted_openai,
     write_problems,
 )
-from thinkserve.bench.accuracy.arrivals import at_rate, poisson, read_arrivals
+from thinkserve.bench.common.arrivals import at_rate, poisson, read_arrivals
 from thinkserve.errors import UserError
 
 
