@@ -6,6 +6,7 @@ from typing import Any
 
 from cluster import vllm_config_file, vllm_options, yaml_file
 from cluster.yaml_file import Entry
+from deployments.flag_names import flag_for
 from deployments.problems import Problems, SettingsError
 
 _ENGINE = "engine."
@@ -25,8 +26,7 @@ def settings_under(
         raise SettingsError(*problems.found, str(error)) from None
 
     spellings = {_plain(name): name for name in declared if name != "model"}
-    switches = (name for name in declared if name.endswith(".enabled"))
-    spellings |= {f"enable_{name.removesuffix('.enabled')}": name for name in switches}
+    spellings |= {_plain(flag_for(name)): name for name in spellings.values()}
     sections = {"engine", *(name.partition(".")[0] for name in declared if "." in name)}
     ours: dict[str, Entry] = {}
     for_vllm = []

@@ -5,15 +5,10 @@ import os
 from typing import Any
 
 from cluster import collector
+from deployments.flag_names import flag_for
 from deployments.problems import Problems, SettingsError
 from deployments.settings import declared_fields
 from thinkserve.errors import UserError
-
-
-def flag_for(setting: str) -> str:
-    if setting.endswith(".enabled"):
-        setting = "enable." + setting.removesuffix(".enabled")
-    return "--" + setting.replace(".", "-").replace("_", "-")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
