@@ -1,6 +1,5 @@
 """One vLLM engine core, offered as token streams."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -11,17 +10,16 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import AsyncMPClient, DPAsyncMPClient
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from cluster.mailbox import Mailbox
 from cluster.stream import Delta, GenerationRequest
 from scheduler_plugin.hints import Lane, with_hints
-
-_RECORD_DELAY_S = 0.001
 
 
 class Core:
     def __init__(self, client: AsyncMPClient, engine_id: str) -> None:
         self.client = client
         self._engine_id = engine_id
-        self._inboxes: dict[str, asyncio.Queue[Delta]] = {}
+        self._inboxes: dict[str, Mailbox[Delta]] = {}
         if isinstance(client, DPAsyncMPClient):
             # The client was built off the event loop, so it has not started the task that
             # receives its data-parallel group's state.
@@ -37,7 +35,7 @@ class Core:
             full = EngineCoreOutput(request.id, [], finish_reason=FinishReason.LENGTH)
             yield Delta(full, self._engine_id, time.time())
             return
-        inbox: asyncio.Queue[Delta] = asyncio.Queue()
+        inbox: Mailbox[Delta] = Mailbox()
         self._inboxes[request.id] = inbox
         finished = False
         try:
@@ -67,17 +65,15 @@ class Core:
         """
         # A stream may move between nodes, whose monotonic clocks have nothing in common.
         to_epoch = time.time() - time.monotonic()
-        loop = asyncio.get_running_loop()
         while True:
             step = await self.client.get_output_async()
             for output in step.outputs:
                 for event in output.events or ():
                     event.timestamp += to_epoch
                 if inbox := self._inboxes.get(output.request_id):
-                    inbox.put_nowait(Delta(output, self._engine_id, step.timestamp + to_epoch))
+                    inbox.put(Delta(output, self._engine_id, step.timestamp + to_epoch))
             if step.scheduler_stats is not None:
-                # Later, so that the step's tokens do not wait for Prometheus.
-                loop.call_later(_RECORD_DELAY_S, record, step.scheduler_stats)
+                record(step.scheduler_stats)
 
 
 def _for_the_scheduler(request: GenerationRequest) -> EngineCoreRequest:

@@ -13,6 +13,7 @@ import psutil
 import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from vllm import envs
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
@@ -54,6 +55,7 @@ class Engine:
             config, client = await self._boot(placement, dense_rank)
             await _load_adapters(client, vllm_options.parse(spec.options))
         gang.forget_arrival()
+        envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
 
         self._core = Core(client, discovery.replica_id())
         self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))

@@ -13,7 +13,6 @@ from ray import cloudpickle
 from vllm import envs
 from vllm.config import KVEventsConfig, VllmConfig
 from vllm.lora.request import LoRARequest
-from vllm.v1.metrics.loggers import StatLoggerManager, load_stat_logger_plugin_factories
 from vllm.v1.metrics.stats import IterationStats
 
 from cluster import metrics
@@ -21,6 +20,7 @@ from cluster.control.autopilot.replica import PilotedRank
 from cluster.engine.cached_prefixes import CachedPrefixes
 from cluster.engine.core import Core
 from cluster.engine.trials import Trials
+from cluster.engine.vllm_stats import VllmStats
 from cluster.messages import OPERATOR, AdaptiveOutcome, Crash, Failover, ProfilerCall, Rejection
 from cluster.routing.choice import Load
 from cluster.routing.prefixes import PrefixIndex, PromptKeys
@@ -46,10 +46,7 @@ class Rank:
         self._trials = Trials()
         self._prefixes = CachedPrefixes(_cache_capacity(config))
         (self._index,) = core.client.engine_ranks_managed
-        self._vllm_stats = StatLoggerManager(
-            config, [self._index], load_stat_logger_plugin_factories(), log_stats
-        )
-        self._vllm_stats.log_engine_initialized()
+        self._vllm_stats = VllmStats(config, self._index, log_stats)
         self._adaptive = metrics.AdaptiveMetrics()
         self._failovers: Counter[str] = Counter()
         self._ubatch_steps: list[tuple[int, str, int]] = []
@@ -142,6 +139,7 @@ class Rank:
     async def metrics(self) -> list[Metric]:
         with suppress(TimeoutError):  # During a long step, the scrape gets the last values.
             await asyncio.wait_for(self.read_counters(), _FRESH_METRICS_WAIT_S)
+        self._vllm_stats.flush()
         return [
             *metrics.vllm_metrics(),
             *self._adaptive.registry.collect(),
@@ -155,22 +153,22 @@ class Rank:
     async def record_usage(self, usage: list[UsageEntry]) -> None:
         for entry in usage:
             if isinstance(entry, IterationStats):
-                self._vllm_stats.record(None, entry, engine_idx=self._index)
+                self._vllm_stats.add_usage(entry)
             elif isinstance(entry, AdaptiveOutcome):
                 self._adaptive.record(entry)
             elif isinstance(entry, Failover):
                 self._failovers[entry.cause] += 1
             elif isinstance(entry, Rejection):
-                self._vllm_stats.record_admission_rejection(entry.reason)
+                self._vllm_stats.loggers.record_admission_rejection(entry.reason)
 
     def record_step(self, scheduler_stats: Any) -> None:
         self.kv_cache_usage = scheduler_stats.kv_cache_usage
-        self._vllm_stats.record(scheduler_stats, None, engine_idx=self._index)
+        self._vllm_stats.add_step(scheduler_stats)
 
     async def log_throughput(self) -> None:
         while True:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
-            self._vllm_stats.log()
+            self._vllm_stats.loggers.log()
 
     def _remember(self, status: SchedulerStatus) -> SchedulerStatus:
         if status.version == self._authored_version:

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
+from cluster.mailbox import Mailbox
 from cluster.messages import Crash, LoadByPool
 from cluster.stream import GenerationFailed
 from cluster.transport.link import Address, Link, listen
@@ -118,7 +119,7 @@ class Peer(Generic[Service]):
         self.crash: Crash | None = None
         self._link = link
         self._call_ids = itertools.count(1)
-        self._inboxes: dict[int, asyncio.Queue[tuple[_Kind, Any]]] = {}
+        self._inboxes: dict[int, Mailbox[tuple[_Kind, Any]]] = {}
 
     async def run(self) -> None:
         """Deliver replies until the link closes."""
@@ -128,10 +129,10 @@ class Peer(Generic[Service]):
                     if kind == _Kind.NOTICE:
                         self._take_notice(payload)
                     elif inbox := self._inboxes.get(call_id):
-                        inbox.put_nowait((kind, payload))
+                        inbox.put((kind, payload))
         finally:
             for inbox in self._inboxes.values():
-                inbox.put_nowait((_Kind.ERROR, PeerLost()))
+                inbox.put((_Kind.ERROR, PeerLost()))
 
     def close(self) -> None:
         self._link.abort()
@@ -178,11 +179,11 @@ class Peer(Generic[Service]):
 
     def _open(
         self, kind: _Kind, method: str, args: tuple[Any, ...]
-    ) -> tuple[int, asyncio.Queue[tuple[_Kind, Any]]]:
+    ) -> tuple[int, Mailbox[tuple[_Kind, Any]]]:
         if self._link.closed:
             raise PeerLost
         call_id = next(self._call_ids)
-        self._inboxes[call_id] = asyncio.Queue()
+        self._inboxes[call_id] = Mailbox()
         self._link.send((kind, call_id, (method, args)))
         return call_id, self._inboxes[call_id]
 

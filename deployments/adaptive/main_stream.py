@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Self, TypeVar
 
+from cluster.mailbox import Wakeup
 from cluster.messages import Probe
 from cluster.stream import Delta
 from deployments.adaptive.chain import Chain
@@ -33,7 +34,7 @@ class MainStream:
         self._stream = stream
         self._chain = chain
         self._held: deque[Delta] = deque()
-        self._changed = asyncio.Event()
+        self._changed = Wakeup()
         self.position = len(chain.token_ids)
         """How many tokens have been released to the client."""
         self.engine: str | None = None
@@ -59,7 +60,7 @@ class MainStream:
     async def has_more(self) -> bool:
         """Wait for a delta or the end. If the stream failed, raise once nothing is held."""
         while not self._held and not self._reader.done():
-            await self._next_change()
+            await self._changed.wait()
         if not self._held:
             self._reader.result()
         return bool(self._held)
@@ -98,10 +99,10 @@ class MainStream:
     async def while_thinking(self, work: Awaitable[T]) -> T | None:
         """The result of `work`. If the thinking ends first, cancel `work` and return None."""
         task = asyncio.ensure_future(work)
-        task.add_done_callback(lambda _: self._changed.set())
+        task.add_done_callback(lambda _: self._changed.wake())
         try:
             while not task.done() and not self._chain.is_over:
-                await self._next_change()
+                await self._changed.wait()
             return None if self._chain.is_over else task.result()
         finally:
             await _cancel(task)
@@ -109,7 +110,7 @@ class MainStream:
     async def keeps_thinking_for(self, tokens: int) -> bool:
         """Wait to see whether the thinking lasts at least `tokens` tokens beyond `position`."""
         while self.held_tokens < tokens and not self._chain.is_over:
-            await self._next_change()
+            await self._changed.wait()
         return not self._chain.is_over
 
     async def _read(self) -> None:
@@ -123,15 +124,11 @@ class MainStream:
                 self._on_step(delta.timestamp, len(delta.output.new_token_ids))
                 self._chain.is_over |= delta.output.finished
                 self._held.append(delta)
-                self._changed.set()
+                self._changed.wake()
 
     def _on_end(self, reader: asyncio.Task[None]) -> None:
         self._chain.is_over = True
-        self._changed.set()
-
-    async def _next_change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
+        self._changed.wake()
 
 
 async def _cancel(task: asyncio.Future[T]) -> None:

@@ -7,6 +7,7 @@ from pydantic import SecretStr
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
+from vllm import envs
 
 from cluster import autoscaling, vllm_options
 from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, EngineSpec
@@ -53,6 +54,7 @@ class Gateway:
         await adaptive.wait_until(dispatcher.loop_replicas)
         way_in = ingress.describe(direct.is_direct(serve.get_replica_context().app_name))
         self._greeting = Greeting(args.model, way_in, bool(api_keys(args)), parts.can_chat)
+        envs.enable_envs_cache()  # vLLM would read its variables anew for each request.
         logger.info("thinkserve is ready to serve %s. %s", args.model, way_in)
 
     async def greeting(self) -> Greeting:

@@ -4,8 +4,11 @@ If one of vLLM's non-streaming routes is cancelled, its handler runs on and keep
 """
 
 import asyncio
+from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_DISCONNECT = "thinkserve.disconnect"
 
 
 async def run_until_disconnect(
@@ -14,7 +17,7 @@ async def run_until_disconnect(
     """Run `app` on a request whose body has been read already."""
     unread = [{"type": "http.request", "body": body, "more_body": False}]
     # With the body read, the only message left to receive is the disconnect.
-    disconnect = asyncio.ensure_future(receive())
+    disconnect = scope[_DISCONNECT] = asyncio.ensure_future(receive())
 
     async def replay() -> Message:
         if unread:
@@ -22,9 +25,8 @@ async def run_until_disconnect(
         await asyncio.wait([disconnect])
         return {"type": "http.disconnect"}
 
-    async def send_while_connected(message: Message) -> None:
-        if not disconnect.done():
-            await send(message)
+    def send_while_connected(message: Message) -> Awaitable[None]:
+        return asyncio.sleep(0) if disconnect.done() else send(message)
 
     # From ASGI 2.4 on, Starlette's streaming responses do not listen for the disconnect.
     scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
@@ -32,3 +34,12 @@ async def run_until_disconnect(
         await asyncio.shield(app(scope, replay, send_while_connected))
     finally:
         disconnect.cancel()
+
+
+def take_over_from_starlette(scope: Scope) -> asyncio.Future[Message]:
+    """The caller must now end its stream once the returned future is done.
+
+    Starlette's own watch costs each stream a task group and two more tasks.
+    """
+    scope["asgi"] = {"version": "3.0", "spec_version": "2.4"}
+    return scope[_DISCONNECT]

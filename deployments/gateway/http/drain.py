@@ -1,6 +1,7 @@
 """Before a shutdown: fail the health check, refuse new work, and let open requests finish."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from starlette._utils import get_route_path
@@ -50,15 +51,18 @@ class Drain:
         is_complete = False
         timeout = asyncio.timeout(None)
 
-        async def follow(message: Message) -> None:
+        def follow(message: Message) -> Awaitable[None]:
+            if timeout.expired():  # The guard shields the app, which learns of this a moment later.
+                return asyncio.sleep(0)
+            return send(message) if message.get("more_body") else start_or_end(message)
+
+        async def start_or_end(message: Message) -> None:
             nonlocal content_type, is_complete
-            if timeout.expired():
-                return  # The guard shields the app, which learns of the end a moment later.
             await send(message)
             if message["type"] == "http.response.start":
                 content_type = Headers(raw=message.get("headers", [])).get("content-type", "")
             else:
-                is_complete = not message.get("more_body")
+                is_complete = True
 
         try:
             async with timeout:

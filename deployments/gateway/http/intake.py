@@ -6,7 +6,7 @@ Its body is validated off the event loop, and its response starts only once the 
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any, NoReturn, get_args
@@ -26,6 +26,7 @@ from deployments.adaptive.reading.task import task_of
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body import fields, off_loop
 from deployments.gateway.http.body.validator import RequestValidator
+from deployments.gateway.http.disconnect import take_over_from_starlette
 from deployments.gateway.http.errors import shorten_vllms_messages
 from deployments.gateway.http.routes import Kind, route_for
 from deployments.gateway.openai import admission
@@ -71,7 +72,7 @@ class _Handler:
             except json.JSONDecodeError as error:  # Each route has its own words for this.
                 request.json = partial(_raise, error)  # type: ignore[method-assign]
         try:
-            return await self._handle(request)
+            return _closing_its_stream(await self._handle(request), request)
         except _MALFORMED as error:
             if admission.current_claim().decided.is_set() or str(error).startswith(_NOT_OFFERED):
                 raise
@@ -91,6 +92,13 @@ class _Handler:
             raise
         except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+
+
+def _closing_its_stream(response: Response, request: Request) -> Response:
+    """Starlette only drops a stream that is cancelled in a write, and its request would run on."""
+    if isinstance(stream := getattr(response, "body_iterator", None), AsyncGenerator):
+        request.scope["fastapi_inner_astack"].push_async_callback(stream.aclose)
+    return response
 
 
 def _unless_validated(validate: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,13 +128,16 @@ async def _hold_response(
     """vLLM starts a stream before it submits the request, so a refusal would come after a 200."""
     held: list[Message] = []
     holding = True
+    disconnect = take_over_from_starlette(scope)
 
-    async def send_or_hold(message: Message) -> None:
-        claim.response_started = True
-        if holding:
-            held.append(message)
-        else:
-            await send(message)
+    async def hold(message: Message) -> None:
+        held.append(message)
+
+    def send_or_hold(message: Message) -> Awaitable[None]:
+        if not claim.response_started:  # Until now, vLLM's handler watched for the disconnect.
+            claim.response_started = True
+            disconnect.add_done_callback(lambda _: responding.cancel())
+        return hold(message) if holding else send(message)
 
     with admission.new_claim(limits) as claim:
         responding = asyncio.ensure_future(app(scope, receive, send_or_hold))
@@ -137,9 +148,12 @@ async def _hold_response(
                 responding.cancel()
                 await asyncio.wait([responding])
                 raise claim.refusal
+            await asyncio.sleep(0)  # The request is written to its engine before the headers are.
             while held:
                 await send(held.pop(0))
             holding = False
-            await responding
+            await asyncio.wait([responding])
+            if not responding.cancelled():
+                responding.result()
         finally:
             responding.cancel()

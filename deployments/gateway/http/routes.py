@@ -98,5 +98,6 @@ _PATTERNS = [(compile_path(route.path)[0], route) for route in ROUTES if "{" in 
 
 
 def route_for(path: str) -> Route | None:
-    matching = (route for pattern, route in _PATTERNS if pattern.match(path))
-    return _LITERAL.get(path) or next(matching, None)
+    if path in _LITERAL:
+        return _LITERAL[path]
+    return next((route for pattern, route in _PATTERNS if pattern.match(path)), None)

@@ -96,9 +96,10 @@ def _check_arrival(params: SamplingParams, reasoning_parser_kwargs: Any) -> None
     params = copy(params)
     args = (params.extra_args or {}).items()
     params.extra_args = {k: v for k, v in args if not isinstance(v, RequestContext)}
+    encoder = MsgpackEncoder()
     try:
-        _PARAMS_DECODER.decode(MsgpackEncoder().encode(params))
-        MsgpackEncoder().encode(reasoning_parser_kwargs)
+        _PARAMS_DECODER.decode(encoder.encode(params))
+        encoder.encode(reasoning_parser_kwargs)
     except _UNSENDABLE as error:
         fields = msgspec.structs.asdict(params) | {"chat_template_kwargs": reasoning_parser_kwargs}
         name = next((name for name, value in fields.items() if not _encodes(value)), "The request")

@@ -6,8 +6,10 @@ Input checks, detokenising, stop strings, `n>1` and logprobs all stay vLLM's own
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import fields
 from functools import partial
 from http import HTTPStatus
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +20,7 @@ from vllm.exceptions import GracefulHTTPError, QueueOverflowError
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine import EngineCoreRequest, async_llm, detokenizer
 from vllm.v1.engine.detokenizer import get_decode_stream_seed
+from vllm.v1.metrics.stats import RequestStateStats
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
 from cluster.stream import GenerationFailed
@@ -36,6 +39,7 @@ _DEAD_END = (
 )
 _DECODE_SEED_TOKENS = 1024
 _PREPARED = "engine_request"
+_values_of_stats = attrgetter(*(field.name for field in fields(RequestStateStats)))
 
 
 class FrontEnd(async_llm.AsyncLLM):
@@ -51,7 +55,8 @@ class FrontEnd(async_llm.AsyncLLM):
         self._pool = pool
         self._chunks = chunks
         self._places = Places()
-        # These patches are never undone, because vLLM uses both for each request.
+        # These patches are never undone, because vLLM uses them for each request.
+        RequestStateStats.__copy__ = _copy_stats
         async_llm.RequestOutputCollector = PacedCollector
         detokenizer.get_decode_stream_seed = _short_decode_seed
         with _patch_collaborators(core, usage):
@@ -133,6 +138,11 @@ async def _blame_grammar(outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[A
 def _short_decode_seed(tokenizer: Any, prompt: list[int] | None, skip_special: bool) -> Any:
     """After a prompt that ends inside a character, vLLM would decode all of it for each choice."""
     return get_decode_stream_seed(tokenizer, prompt and prompt[-_DECODE_SEED_TOKENS:], skip_special)
+
+
+def _copy_stats(stats: RequestStateStats) -> RequestStateStats:
+    """vLLM copies these for each token, and `copy`'s general way is several times slower."""
+    return RequestStateStats(*_values_of_stats(stats))
 
 
 def _is_slow(params: Any) -> bool:

@@ -4,14 +4,13 @@ A chunk costs many times what a token does, above all as a Ray message to Serve'
 a limit, a busy Gateway spends its core on them and its streams fall behind the engines.
 """
 
-import asyncio
 import time
-from contextlib import suppress
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
+from cluster.mailbox import Wakeup
 from deployments.gateway.openai.request_context import CONTEXT_KEY, RequestContext
 
 MAX_HOLD_S = 0.5
@@ -55,7 +54,8 @@ class PacedCollector(RequestOutputCollector):
         super().__init__(output_kind, request_id)
         self.budget: ChunkBudget | None = None
         self._turn = -float("inf")
-        self._ended = asyncio.Event()
+        self._changed = Wakeup()
+        self._is_holding = self._has_ended = False
         self._error: Exception | None = None
 
     def put(self, output: Any) -> None:
@@ -64,18 +64,21 @@ class PacedCollector(RequestOutputCollector):
             self._error = output  # vLLM would replace the held tokens with the error.
         else:
             super().put(output)
-        if failed or output.finished:
-            self._ended.set()
+        self._has_ended |= failed or output.finished
+        if self._has_ended or not self._is_holding:
+            self._changed.wake()
 
     def get_nowait(self) -> None:
         """Returns nothing, so that vLLM calls `get`."""
 
     async def get(self) -> Any:
-        if (wait_s := self._turn - time.monotonic()) > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
-                    await self._ended.wait()
-        output = await super().get()
+        if not self._has_ended and (wait_s := self._turn - time.monotonic()) > 0:
+            self._is_holding = True
+            await self._changed.wait_at_most(wait_s)
+        self._is_holding = False
+        while self.output is None:
+            await self._changed.wait()
+        output = super().get_nowait()
         if self._error is not None:
             super().put(self._error)
         if self.budget is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 
+from cluster.mailbox import Wakeup
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
 from deployments.gateway.openai.failures import engine_failure, request_error
 from deployments.gateway.openai.request_context import CONTEXT_KEY, Choice, RequestContext
@@ -31,7 +32,7 @@ class RemoteCore:
         self._source = source
         self._streams: dict[str, asyncio.Task[None]] = {}
         self._deltas: deque[Delta] = deque()
-        self._arrived = asyncio.Event()
+        self._arrived = Wakeup()
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)
@@ -50,7 +51,6 @@ class RemoteCore:
         """The deltas of one step of one engine, whose id stands in for vLLM's engine index."""
         deltas = self._deltas
         while not deltas:
-            self._arrived.clear()
             await self._arrived.wait()
         engine, timestamp, outputs = deltas[0].engine, deltas[0].timestamp, []
         while deltas and deltas[0].timestamp == timestamp and deltas[0].engine == engine:
@@ -80,7 +80,7 @@ class RemoteCore:
 
     def _deliver(self, delta: Delta) -> None:
         self._deltas.append(delta)
-        self._arrived.set()
+        self._arrived.wake()
 
 
 def _unpack_context(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:

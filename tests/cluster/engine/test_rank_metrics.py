@@ -6,7 +6,7 @@ from cluster.messages import Failover
 
 
 async def test_failovers_are_counted_by_cause_from_zero(monkeypatch):
-    monkeypatch.setattr(rank, "StatLoggerManager", Mock())
+    monkeypatch.setattr(rank, "VllmStats", Mock())
     monkeypatch.setattr(metrics, "scheduler_metrics", lambda *_: [])
     engine = rank.Rank(Mock(client=Mock(engine_ranks_managed=[0])), Mock(), log_stats=False)
     engine.status, engine.read_counters = None, AsyncMock()
