@@ -48,6 +48,13 @@ def read_arrivals(path: Path, requests: int) -> list[float]:
 
 
 def timed_rows(path: Path) -> Iterator[Row]:
+    try:
+        yield from _rows(path)
+    except csv.Error as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _rows(path: Path) -> Iterator[Row]:
     lines = _lines(path)
     header, delimiter, column = _layout(path, lines)
     names = _cells(lines[header - 1].lower(), delimiter) if header else []

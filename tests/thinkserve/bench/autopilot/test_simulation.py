@@ -34,7 +34,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "needs a column named"),
         (HEADER, "holds no requests"),
+        pytest.param(f"{HEADER}\n1,2,{'3' * 2**18}", "larger than field limit", id="a huge cell"),
         ("a,b\n1,2", "needs a column named"),
         ("time,b\n1,2", "line 2: ContextTokens must be a whole number"),
         (f"{HEADER}\n1,2,1.396", "line 2: GeneratedTokens must be a whole number"),
