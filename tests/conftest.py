@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 
@@ -10,14 +12,24 @@ from tests.support.server import Server, free_port, running
 stay_on_this_machine()
 forks.speed_up_new_processes()
 os.environ["THINKSERVE_VERBOSE"] = "1"  # Otherwise each start leaves a log in the home folder.
+# Otherwise each of the hundreds of processes that the tests start compiles our source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # These slow tests start no server and load no real weights, so there is memory for them beside one.
 _LIGHT = (
-    "tests/ubatch/",
+    "tests/test_docs.py",
+    "tests/cluster/",
     "tests/cpu_platform/test_generation.py",
+    "tests/cpu_platform/test_tensor_parallel.py::Test",
+    "tests/deployments/",
     "tests/gpu_path/test_configs.py",
+    "tests/scheduler_plugin/test_plain_vllm.py::test_an_",
     "tests/thinkserve/bench/overlap/",
+    "tests/thinkserve/bench/speed/test_routing.py",
     "tests/thinkserve/bench/traces/",
+    "tests/thinkserve/commands/test_dry_run.py",
+    "tests/ubatch/",
 )
 
 
@@ -46,6 +58,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "_shared_server" in item.fixturenames)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # vLLM often asks for a full collection, which would walk every imported module.
 
 
 def _group_of(item):

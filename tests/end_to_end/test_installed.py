@@ -59,9 +59,8 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
     command = [python.parent / "thinkserve", "serve", tiny_dense(), "-dp", "2", "--port", port]
     command += ["--api-key", key, "--scheduler-max-num-seqs", "3", "--gateway-replicas", "2"]
     command += ["--gateway-ingress", "proxy"]
-    environment = server_environment(tmp_path, forked=False)
 
-    with running(command, port, tmp_path, environment=environment, cwd=tmp_path) as server:
+    with running(command, port, tmp_path, cwd=tmp_path) as server:
         assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 401
         server.http.headers["Authorization"] = f"Bearer {key}"
         assert len(complete(server, "Hello", 8)["token_ids"]) == 8

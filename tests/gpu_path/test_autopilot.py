@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.gpu_path.test_live import EXPERT_PARALLEL, ask
+from tests.gpu_path.test_live import EXPERT_PARALLEL, ask, check_an_moe
 from tests.rehearsal.server import serving
 from tests.rehearsal.settings import Rehearsal
 from tests.support.actors import is_gone, replica_process
@@ -38,6 +38,11 @@ def state_of(admin):
         return admin.get("autopilot")
     except UserError:
         return {}
+
+
+def test_with_the_autopilot_off_an_moe_serves_in_two_microbatches(started, admin):
+    admin.set("autopilot", {"enabled": False})
+    check_an_moe(started, 2, "Worker")
 
 
 def test_a_target_that_one_request_misses_is_reported(started, admin, capsys):

@@ -73,6 +73,14 @@ def check_that_steps_split(server, count):
         wait_until(lambda: server.metric("thinkserve_ubatch_steps_total", ubatches=str(count)))
 
 
+def check_an_moe(server, microbatches, worker):
+    """For two ranks on one node."""
+    check_serving(server, ranks=2)
+    check_that_steps_split(server, microbatches)
+    assert gpus_of(server) == [([0], 0), ([1], 1)]
+    assert [(w["rank"], w["worker"]) for w in workers_of(server)] == [(0, worker), (1, worker)]
+
+
 def test_the_default_on_one_small_gpu(tmp_path):
     with serving(Rehearsal(gpus=1, kind="A10", speed=FAST), [LOOP], tmp_path) as server:
         check_serving(server, ranks=1)
@@ -178,14 +186,10 @@ def test_tensor_parallel_2(tmp_path):
         assert gpus_of(server) == [([0, 1], 0), ([0, 1], 1)]
 
 
-@pytest.mark.parametrize(("count", "worker"), [(2, "Worker"), (3, "MicrobatchWorker")])
-def test_an_moe_on_deepep(tmp_path, count, worker):
-    words = [*EXPERT_PARALLEL, "--ubatch-size", count]
+def test_an_moe_on_deepep_with_three_microbatches(tmp_path):
+    words = [*EXPERT_PARALLEL, "--ubatch-size", 3]
     with serving(Rehearsal(gpus=2, speed=FAST), words, tmp_path) as server:
-        check_serving(server, ranks=2)
-        check_that_steps_split(server, count)
-        assert gpus_of(server) == [([0], 0), ([1], 1)]
-        assert [(w["rank"], w["worker"]) for w in workers_of(server)] == [(0, worker), (1, worker)]
+        check_an_moe(server, 3, "MicrobatchWorker")
 
 
 def test_the_expert_parallel_overlay_on_a_head_with_no_gpu_and_two_gpu_nodes(tmp_path):

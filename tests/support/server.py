@@ -110,7 +110,7 @@ class Server:
             os.killpg(int((self.folder / "server.pid").read_text()), signal.SIGINT)
 
 
-def server_environment(folder, offline=True, forked=True):
+def server_environment(folder, offline=True):
     """A new user's: an empty home folder, but the model cache of whoever runs the tests."""
     environment = os.environ | {
         "HOME": str(folder),
@@ -127,8 +127,6 @@ def server_environment(folder, offline=True, forked=True):
     for name in ("THINKSERVE_ADMIN_KEY", "VLLM_API_KEY", "RAY_AUTH_TOKEN_PATH"):
         environment.pop(name, None)
     environment["PYTHONPATH"] = str(forks.STARTUP)
-    if not forked:
-        environment[forks.VARIABLE] = ""
     if offline:
         environment["OFF_MACHINE_LOG"] = str(folder / "off-machine.log")
     return environment

@@ -1,6 +1,7 @@
 """vLLM's own coordinator, on a thread. These fail if vLLM comes to start it in another way."""
 
 import os
+import threading
 
 import msgspec
 import psutil
@@ -48,5 +49,8 @@ def test_it_wakes_an_idle_group_from_within_this_process():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_coordinator_that_cannot_listen_fails_the_start(monkeypatch):
     monkeypatch.setattr(coordinator, "get_engine_client_zmq_addr", lambda *_, **__: "ipc:///no/dir")
+    before = set(threading.enumerate())
     with pytest.raises(RuntimeError, match="failed during startup"):
         start()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)  # Or its exception would be reported in a later test.

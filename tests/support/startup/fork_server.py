@@ -2,8 +2,8 @@
 
 A server's start is otherwise six or more of these imports. Ray, vLLM and our own code are not
 preloaded: each fork imports them in its own order, with its own environment. Forks do share a hash
-seed, and none is the child of the process that asked for it. `server_environment(forked=False)`
-gives a test ordinary processes.
+seed, and none is the child of the process that asked for it. The test of `bench overhead`
+starts a server of ordinary processes.
 """
 
 import fcntl
@@ -30,7 +30,8 @@ PRELOADED = """
     transformers.models.auto.image_processing_auto transformers.models.auto.modeling_auto
     transformers.models.auto.processing_auto transformers.models.auto.tokenization_auto
     xgrammar ml_dtypes openai openai.types.responses fastapi aiohttp networkx
-    torchaudio cv2 requests opentelemetry.sdk.trace
+    torchaudio cv2 requests opentelemetry.sdk.trace scipy.signal b12x._lib.intrinsics
+    torch.utils.cpp_extension
 """.split()  # noqa: SIM905
 
 # vLLM and `cpu_platform` set these before the libraries that read them are loaded.

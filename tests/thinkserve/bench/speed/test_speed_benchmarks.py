@@ -11,7 +11,7 @@ from deployments.settings import load
 from tests.support import forks
 from tests.support.server import wait_until
 from tests.thinkserve.scripted_openai import run_json
-from thinkserve.bench.speed import overhead_output
+from thinkserve.bench.speed import overhead, overhead_output
 from thinkserve.bench.speed.contenders import CONTENDERS
 from thinkserve.bench.speed.serve_config import config_for
 from thinkserve.bench.speed.stream_load import StreamLoad
@@ -97,6 +97,10 @@ def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(
     tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setenv(forks.VARIABLE, "")  # A fork would be outside the session that it measures.
+    for cases in (overhead._CASES, overhead._OUR_CASES):
+        for label, case in cases.items():
+            short = case._replace(requests=case.streams, tokens=min(case.tokens, 24))
+            monkeypatch.setitem(cases, label, short)
     options = "--servers=thinkserve", "--repeats=1", "--passes=1", "--memory-requests=20"
     result = run_json(capsys, "bench", "overhead", *options, f"--output={tmp_path}")
     ours = result["servers"]["thinkserve"]
