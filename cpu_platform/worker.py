@@ -19,7 +19,7 @@ from cpu_platform.patches import install_ops
 from cpu_platform.runner import TorchCpuRunner
 from ubatch.cpu.timeline import Span
 
-HIDDEN_SIZE_PER_THREAD = 64
+HIDDEN_SIZE_PER_THREAD = 128
 """Limits the threads of a narrow model, whose ops take less time than waking more threads."""
 
 
