@@ -50,11 +50,16 @@ spec:
                 # HAProxy reloads when a Gateway comes or goes. Open streams may last this long
                 # after that, where Ray's default would cut a chain of thought after two minutes.
                 - &long-streams {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "7200"}
-                # Ray has no variables for these two options, so they follow this one's value. With
-                # splicing, HAProxy misses a client that gives up, whose request keeps its slot.
+                # Ray has no variables for these options, so they follow this one's value. With
+                # splicing, HAProxy misses a client that gives up, whose request keeps its slot,
+                # and each chunk costs more to pass on and to read.
                 - &options
                   name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
-                  value: "leastconn\n    no option splice-request\n    option forwardfor"
+                  value: |-
+                    leastconn
+                      no option splice-request
+                      no option splice-response
+                      option forwardfor
                 # Above gateway.max_requests. A full HAProxy would fail the readiness probe too.
                 - &connections {name: RAY_SERVE_HAPROXY_MAXCONN, value: "7500"}
                 # More threads than its traffic needs only cost HAProxy time in waking them.

@@ -22,7 +22,7 @@ _AS_K8S_SHIPS = {
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "7200",
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "330",
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": (
-        "leastconn\n    no option splice-request\n    option forwardfor"
+        "leastconn\n  no option splice-request\n  no option splice-response\n  option forwardfor"
     ),
     "RAY_SERVE_HAPROXY_MAXCONN": "7500",
     "RAY_SERVE_HAPROXY_NBTHREAD": "2",
