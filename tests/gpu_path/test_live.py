@@ -196,7 +196,7 @@ def test_the_expert_parallel_overlay_on_a_head_with_no_gpu_and_two_gpu_nodes(tmp
     port, overlay = free_port(), Overlay("expert-parallel")
     config = overlay.serve_config
     config["http_options"] = {"host": "127.0.0.1", "port": port}
-    config["proxy_location"] = "HeadOnly"  # All the nodes have the one address.
+    config["proxy_location"] = "HeadOnly"  # It saves starting two more.
     # Sixteen ranks would not fit this machine's memory.
     (application,) = config["applications"]
     application["args"] |= {"model": QWEN3_MOE, "gateway": {"replicas": 1}}
