@@ -24,6 +24,7 @@ _LIGHT = (
     "tests/cpu_platform/test_tensor_parallel.py::Test",
     "tests/deployments/",
     "tests/gpu_path/test_configs.py",
+    "tests/scheduler_plugin/test_async_llm.py",
     "tests/scheduler_plugin/test_plain_vllm.py::test_an_",
     "tests/thinkserve/bench/overlap/",
     "tests/thinkserve/bench/speed/test_routing.py",

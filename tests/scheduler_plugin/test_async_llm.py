@@ -16,7 +16,7 @@ from scheduler_plugin.install import build_config
 from tests.scheduler_plugin.packages import install_example
 from tests.support.models import CONTEXT, tiny_dense
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -24,7 +24,7 @@ from scheduler_plugin.install import build_config
 from tests.deployments.adaptive.scripted import receive
 from tests.support.models import tiny_dense
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 BLOCK, INTERVAL, SUFFIX = 16, 37, " Well?"
 

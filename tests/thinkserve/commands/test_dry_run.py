@@ -26,6 +26,7 @@ def dry_run(folder, words):
     return run, plan
 
 
+@pytest.mark.slow
 def test_it_prints_the_plan_and_starts_nothing(tmp_path):
     run, plan = dry_run(
         tmp_path,

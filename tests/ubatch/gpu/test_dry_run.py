@@ -23,7 +23,7 @@ UNEVEN = ([2] * 12, [2] * 8)
 ONE_IDLE = ([5], [])
 LONG = ([30], [17])
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,9 @@ def serve(dry_host, tmp_path):
     ("name", "count", "options"),
     [
         ("deepseek-fp8", 3, {}),
-        pytest.param("deepseek", 3, MTP, marks=slow),
-        pytest.param("deepseek", 4, FIXED_CACHE, marks=slow),
-        pytest.param("qwen", 2, {}, marks=slow),
+        ("deepseek", 3, MTP),
+        ("deepseek", 4, FIXED_CACHE),
+        ("qwen", 2, {}),
     ],
     ids=["fp8", "mtp", "fixed cache", "two"],
 )
@@ -79,7 +79,6 @@ def test_a_step_can_split_though_none_of_vllms_warm_up_did(serve, name, count, o
     assert rank.steps[count] == 1
 
 
-@slow
 def test_without_our_warm_up_that_step_finds_the_workspace_locked(serve):
     with pytest.raises(RankFailed, match=r"Workspace is locked but .*marlin_locks"):
         serve("deepseek-awq", MARLIN | FEW_SLOTS | {"ubatch_size": 3}, [LONG], our_warm_up=False)

@@ -32,7 +32,13 @@ THINKERS = {
 }
 
 
-@pytest.fixture(params=THINKERS)
+# Only SmolLM3 has a tokenizer of full size, which takes seconds to load.
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=pytest.mark.slow) if name == "smollm3" else name
+        for name in THINKERS
+    ]
+)
 def thinker(request, model):
     family = request.param
     return SMOLLM3 if family == "smollm3" else model(family), *THINKERS[family]

@@ -168,6 +168,7 @@ def test_closing_the_thinking_in_time_reproduces_the_reference_figures(name, cut
     assert never_settles.correct.mean() == pytest.approx(closed, abs=0.02)
 
 
+@pytest.mark.slow
 def test_under_one_in_200_right_runs_is_taken_for_a_loop():
     right = [run for run in recorded("r1-qwen-7b-prompting") if run.correct]
     loops = [run for run in right if Repetition().find(encode(run.text))]
