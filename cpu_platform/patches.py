@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from vllm import _cpu_ops
+from vllm.model_executor.layers import utils as layer_utils
 
 from cpu_platform.ops import batch, sampling
 from thinkserve.release import versions
@@ -25,3 +26,5 @@ def install_ops() -> None:
         raise RuntimeError(problem)
     for name, op in OPS.items():
         setattr(_cpu_ops, name, op)
+    # On a CPU with AMX, vLLM would choose a compiled kernel for 16-bit weights.
+    layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
