@@ -71,5 +71,6 @@ def _group_of(item):
         return "server"
     if not item.get_closest_marker("slow"):
         return str(item.path.parent)  # They share their folder's engines.
-    is_light = item.nodeid.startswith(_LIGHT) and "granite" not in item.nodeid
+    needs_memory = "granite" in item.nodeid or "start_for_cpus" in item.nodeid
+    is_light = item.nodeid.startswith(_LIGHT) and not needs_memory
     return "light" if is_light else "server"

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
-    words = [*EXPERT_PARALLEL, "--enable-autopilot", "--scheduler-max-num-seqs", 100]
+    words = [*EXPERT_PARALLEL, "--ubatch-size", 2]
+    words += ["--enable-autopilot", "--scheduler-max-num-seqs", 100]
     with serving(Rehearsal(gpus=2, speed=2), words, tmp_path_factory.mktemp("autopilot")) as server:
         yield server
 
