@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM
 from vllm import LLM
 
@@ -25,8 +26,11 @@ def generate_offline(model, prompts, params, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def test_a_real_dense_model_matches_transformers():
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def test_a_real_dense_model_matches_transformers(tmp_path):
+    # A folder, so that both sides read the same files.
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name))
+    model = str(tmp_path)
     prompts = ["The capital of France is", "def fibonacci(n):", "Count with me: one, two, " * 20]
     assert_greedy_matches(model, generate_offline(model, prompts, greedy(12), max_model_len=512))
 
