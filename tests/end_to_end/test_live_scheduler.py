@@ -73,6 +73,7 @@ def test_if_match_takes_the_etag(server, admin):
     assert patch(server, '{"max_num_seqs": 7}', **{"If-Match": etag}).status_code == 412
 
 
+@pytest.mark.slow
 def test_a_hundred_changes_under_streams_fail_nothing_and_change_no_token(server, admin):
     prompts = [f"stream {index}: " + "word " * 3 * index for index in range(8)]
     body = GREEDY | {"prompt": prompts, "max_tokens": 32, "return_token_ids": True}
