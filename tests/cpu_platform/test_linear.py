@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+from vllm.model_executor.layers import utils as layer_utils
 
-from cpu_platform import linear
+from cpu_platform import linear, patches
 from cpu_platform.experts import LocalExperts
 from cpu_platform.linear import MAX_KERNEL_ROWS, GroupedLinear, in_place_linear, packed_linear
-from cpu_platform.patches import install_ops
 
 
 @pytest.fixture(autouse=True, params=[1, 2])
@@ -55,10 +54,13 @@ def test_a_layer_of_any_size_gives_the_same_product_once_sped_up(
 def test_a_16_bit_layer_needs_no_compiled_kernel_on_a_cpu_with_amx(monkeypatch, dtype):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_amx_fp16_supported", lambda: True)
-    install_ops()
+    # Other tests need vLLM as it was.
+    monkeypatch.setattr(patches, "OPS", {})
+    monkeypatch.setattr(layer_utils, "check_cpu_sgl_kernel", layer_utils.check_cpu_sgl_kernel)
+    patches.install_ops()
     layer, x = torch.nn.Linear(32, 16, dtype=dtype), torch.randn(3, 32, dtype=dtype)
     expected = layer(x)
-    dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
+    layer_utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
     torch.testing.assert_close(layer.cpu_linear(x, layer.weight, layer.bias), expected)
 
 
