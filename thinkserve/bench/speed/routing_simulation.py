@@ -7,11 +7,11 @@ at once, and the others' as the ranks last reported them.
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cluster.routing.cache_aware import Candidate, choose
-from cluster.routing.choice import TOKENS_PER_REQUEST, Load
+from cluster.routing.choice import Claim, Load
 from cluster.routing.prefixes import Match, PrefixIndex, PromptKeys, keys_of
 from thinkserve.bench.common.step_times import PREFILL_TOKEN_S, step_seconds
 
@@ -85,8 +85,9 @@ class Simulation:
         self._by_cache = by_cache
         self._unreported: list[tuple[_Gateway, str, PromptKeys]] = []
         self._reported_at = -REPORT_PERIOD_S
-        # The time, the Gateway's number, the rank, the tokens of load that end, and if it is over.
-        self._events: list[tuple[float, int, str, int, bool]] = []
+        self._arrivals = itertools.count()
+        # When each open request next changes, its place in the trace, and the rest of its life.
+        self._open: list[tuple[float, int, Iterator[float]]] = []
 
     def run(self, requests: Sequence[Request]) -> dict[str, float]:
         waits = [self._serve(each, n % len(self._gateways)) for n, each in enumerate(requests)]
@@ -105,20 +106,27 @@ class Simulation:
         if self._by_cache:
             gateway.indexes[rank].add(request.keys)
             self._unreported.append((gateway, rank, request.keys))
-        expected = request.prompt_tokens - match.tokens
-        gateway.sent.shift(rank, TOKENS_PER_REQUEST + expected)
-        gateway.sent.requests[rank] += 1
-        first, last = self._ranks[rank].serve(request)
-        heapq.heappush(self._events, (first, number, rank, expected, False))
-        heapq.heappush(self._events, (last, number, rank, TOKENS_PER_REQUEST, True))
+        life = self._life(
+            request, rank, gateway.sent.add(rank, request.prompt_tokens - match.tokens)
+        )
+        first = next(life)
+        heapq.heappush(self._open, (first, next(self._arrivals), life))
         return first - request.arrival_s
 
+    def _life(self, request: Request, rank: str, claim: Claim) -> Iterator[float]:
+        """Hold the load as the pool does. Yields the times of the first token and the last."""
+        with claim:
+            first, last = self._ranks[rank].serve(request)
+            yield first
+            claim.prefilled()
+            yield last
+        self._ranks[rank].running -= 1
+
     def _advance_to(self, now: float) -> None:
-        while self._events and self._events[0][0] <= now:
-            _, number, rank, tokens, is_over = heapq.heappop(self._events)
-            self._gateways[number].sent.shift(rank, -tokens)
-            self._gateways[number].sent.requests[rank] -= is_over
-            self._ranks[rank].running -= is_over
+        while self._open and self._open[0][0] <= now:
+            _, place, life = heapq.heappop(self._open)
+            if (when := next(life, None)) is not None:
+                heapq.heappush(self._open, (when, place, life))
         if now >= self._reported_at + REPORT_PERIOD_S:
             self._reported_at = now
             for gateway in self._gateways:
