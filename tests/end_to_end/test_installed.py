@@ -79,9 +79,11 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
         wait_until(lambda: server.metric("vllm:request_success_total") == 10)
         assert {server.metric("vllm:request_success_total") for _ in range(8)} == {10}
 
-        stream = Stream(server, "Hello", 400)
-        wait_until(lambda: stream.token_ids)
+        # Found first: a search of every process is slow, and the stream would run on meanwhile.
         cores = processes_titled(server, "EngineCore")
+        assert len(cores) == 2
+        stream = Stream(server, "Hello", 2000)
+        wait_until(lambda: stream.token_ids)
         for core in cores:
             core.suspend()  # So that the stream is open for as long as the checks take.
         send_signal(server, signal.SIGTERM)
@@ -89,7 +91,7 @@ def test_a_wheel_serves_replicas_of_a_dense_model_behind_an_api_key(tmp_path):
         assert stream.is_alive()
         for core in cores:
             core.resume()
-        assert len(stream.result()) == 400
+        assert len(stream.result()) == 2000
         wait_until(lambda: not server.processes())
 
 
