@@ -59,8 +59,9 @@ def test_it_lowers_the_limit_resumes_after_a_restart_and_restores_it(started, ad
     # A step of 80 requests takes 27 ms, and one of a single request 15.
     admin.set("autopilot", {"itl_ms": 25})
     with traffic(started, 160, 30_000, adaptive_compute=False):
-        wait_until(lambda: admin.get_scheduler()["author"] == "autopilot")
-        assert admin.get_scheduler()["config"]["max_num_seqs"] < 80
+        # The token budget may be lowered first, to a value that still holds all 80.
+        wait_until(lambda: admin.get_scheduler()["config"]["max_num_seqs"] < 80)
+        assert admin.get_scheduler()["author"] == "autopilot"
     first = admin.get("autopilot")["decisions"][0]
     wait_until(lambda: first["reason"] in started.log)
 
