@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import deque
 from contextlib import aclosing
 from copy import copy
 from types import SimpleNamespace
@@ -10,10 +9,10 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 
-from cluster.mailbox import Wakeup
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
 from deployments.gateway.openai.failures import engine_failure, request_error
 from deployments.gateway.openai.request_context import CONTEXT_KEY, Choice, RequestContext
+from deployments.gateway.openai.steps import StepQueue
 
 logger = logging.getLogger("ray.serve")
 
@@ -31,8 +30,7 @@ class RemoteCore:
     def __init__(self, source: TokenSource) -> None:
         self._source = source
         self._streams: dict[str, asyncio.Task[None]] = {}
-        self._deltas: deque[Delta] = deque()
-        self._arrived = Wakeup()
+        self._steps = StepQueue()
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)
@@ -49,19 +47,14 @@ class RemoteCore:
 
     async def get_output_async(self) -> EngineCoreOutputs:
         """The deltas of one step of one engine, whose id stands in for vLLM's engine index."""
-        deltas = self._deltas
-        while not deltas:
-            await self._arrived.wait()
-        engine, timestamp, outputs = deltas[0].engine, deltas[0].timestamp, []
-        while deltas and deltas[0].timestamp == timestamp and deltas[0].engine == engine:
-            outputs.append(deltas.popleft().output)
+        _, engine, timestamp, outputs = await self._steps.get()
         return EngineCoreOutputs(engine, outputs, timestamp=timestamp, weight_version=_WEIGHTS)
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Serve stops the engines."""
 
     async def _relay(self, request: GenerationRequest, choice: Choice) -> None:
-        request_id = request.id
+        request_id, place = request.id, 0
         try:
             async with aclosing(self._source.generate(request)) as deltas:
                 async for delta in deltas:
@@ -71,16 +64,13 @@ class RemoteCore:
                     output.request_id = request_id
                     choice.engine = delta.engine
                     choice.report = delta.report or choice.report
-                    self._deliver(delta)
+                    place = self._steps.put(delta, place)
         except GenerationFailed as failure:
-            self._deliver(_failed(request_id, failure))
+            self._steps.put(_failed(request_id, failure), place)
         except Exception:
             logger.exception("A stream failed.")
-            self._deliver(_failed(request_id, GenerationFailed("Internal error.", "internal")))
-
-    def _deliver(self, delta: Delta) -> None:
-        self._deltas.append(delta)
-        self._arrived.wake()
+            internal = GenerationFailed("Internal error.", "internal")
+            self._steps.put(_failed(request_id, internal), place)
 
 
 def _unpack_context(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:
