@@ -16,6 +16,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import psutil
+
 from thinkserve.bench.common.server_process import Started
 from thinkserve.bench.speed import one_layer, overhead_output
 from thinkserve.bench.speed.contenders import API_KEY, CONTENDERS, serving
@@ -74,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = f"The servers to compare. Any of {', '.join(CONTENDERS)}."
     add("--servers", meaning, _names, _DEFAULT_SERVERS, metavar="NAME,NAME")
     add("--memory-requests", "Follow thinkserve's memory over N more requests.", count, 10_000)
-    add("--passes", "Run each case N times on each start, and take the mean.", count, 2)
+    add("--passes", "Run each case N times on each start, and take the mean.", count, 4)
     add_repeats_argument(parser)
     add_output_arguments(parser)
 
@@ -141,8 +143,9 @@ def _run_cases(
 
 def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
     before, began = process.cpu_seconds_of(_PROCESS_TITLES), time.process_time()
+    stolen = psutil.cpu_times().steal  # What the host of a virtual machine gave to others.
     figures = asdict(load.run(*case))
-    spent = {"client": time.process_time() - began}
+    spent = {"client": time.process_time() - began, "stolen": psutil.cpu_times().steal - stolen}
     spent |= {part: s - before[part] for part, s in process.cpu_seconds_of(_PROCESS_TITLES).items()}
     tokens = case.requests * case.tokens
     return figures | {f"{part}_us_per_token": 1e6 * s / tokens for part, s in spent.items()}

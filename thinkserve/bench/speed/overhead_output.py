@@ -14,7 +14,7 @@ _OWN_BASELINES = {
     "320 streams": "32 streams",
 }
 """For a case that only thinkserve runs, the case of its own that it is compared with."""
-_PARTS = ("server", "core", "engine", "loop", "gateway", "proxy", "client")
+_PARTS = ("server", "core", "engine", "loop", "gateway", "proxy", "client", "stolen")
 
 
 def _figure_of(label: str) -> str:
