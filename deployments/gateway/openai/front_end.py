@@ -4,6 +4,8 @@ Input checks, detokenising, stop strings, `n>1` and logprobs all stay vLLM's own
 """
 
 import asyncio
+import os
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import fields
@@ -59,6 +61,9 @@ class FrontEnd(async_llm.AsyncLLM):
         RequestStateStats.__copy__ = _copy_stats
         async_llm.RequestOutputCollector = PacedCollector
         detokenizer.get_decode_stream_seed = _short_decode_seed
+        # vLLM would pause within each large step. Streams would then send a backlog token by
+        # token, where one merged chunk each lets the Gateway catch up.
+        os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", str(sys.maxsize))
         with _patch_collaborators(core, usage):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=log_requests)
         # vLLM would process each input on the event loop. `add_request` has done it by then.
