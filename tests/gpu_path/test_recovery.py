@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.gpu_path.test_live import ask
@@ -55,16 +54,21 @@ def test_a_request_that_crashes_cores_is_stopped_and_the_other_group_never_dies(
 
 
 def test_streams_outlive_a_gateway_that_was_paused_until_the_engines_gave_up_on_it(server):
-    def has_lost_links(gateway):
-        return sum(each.status == psutil.CONN_CLOSE_WAIT for each in gateway.net_connections()) >= 4
+    def sockets_of(processes):
+        return [each for process in processes for each in process.net_connections()]
 
-    gateways = deployment.replicas(server, "Gateway")
+    def links_that_engines_hold():
+        return [each for each in sockets_of(engines) if (each.raddr, each.laddr) in of_gateways]
+
+    gateways, engines = (deployment.replicas(server, name) for name in ("Gateway", "Engine"))
     resets = server.metric(FAILOVERS, cause="link_reset")
     with traffic(server, 4, 30_000, adaptive_compute=False) as streams:
         wait_until(lambda: all(stream.token_ids for stream in streams))
+        of_gateways = {(each.laddr, each.raddr) for each in sockets_of(gateways)}
+        assert links_that_engines_hold()
         for gateway in gateways:
             gateway.suspend()
-        wait_until(lambda: all(map(has_lost_links, gateways)), period_s=1)
+        wait_until(lambda: not links_that_engines_hold(), period_s=1)
         for gateway in gateways:
             gateway.resume()
         wait_until(lambda: server.metric(FAILOVERS, cause="link_reset") >= resets + 4)
