@@ -5,12 +5,11 @@ steps of one stream and then those of the next, so taking them as they come woul
 """
 
 import itertools
-from collections import deque
 from typing import NamedTuple
 
 from vllm.v1.engine import EngineCoreOutput
 
-from cluster.mailbox import Wakeup
+from cluster.mailbox import Mailbox
 from cluster.stream import Delta
 
 
@@ -24,10 +23,9 @@ class Step(NamedTuple):
 
 class StepQueue:
     def __init__(self) -> None:
-        self._steps: deque[Step] = deque()
+        self._steps: Mailbox[Step] = Mailbox()
         self._open: dict[tuple[str, float], Step] = {}
         self._places = itertools.count()
-        self._arrival = Wakeup()
 
     def put(self, delta: Delta, after: int) -> int:
         """Returns the delta's place. Pass it as `after` with the next, to keep a stream's order."""
@@ -35,15 +33,12 @@ class StepQueue:
         step = self._open.get(key)
         if step is None or step.place < after:
             step = self._open[key] = Step(next(self._places), *key, [])
-            self._steps.append(step)
-            self._arrival.wake()
+            self._steps.put(step)
         step.outputs.append(delta.output)
         return step.place
 
     async def get(self) -> Step:
-        while not self._steps:
-            await self._arrival.wait()
-        step = self._steps.popleft()
+        step = await self._steps.get()
         if self._open.get(key := (step.engine, step.timestamp)) is step:
             del self._open[key]
         return step
