@@ -6,6 +6,7 @@ These serve one waiting task, on the loop where they were made.
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -17,6 +18,10 @@ class Wakeup:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
 
     def wait(self) -> asyncio.Future[None]:
         self._waiter = self._loop.create_future()
@@ -37,14 +42,29 @@ class Wakeup:
 
 class Mailbox(Generic[Item]):
     def __init__(self) -> None:
+        self.shortcut: Callable[[Item], None] | None = None
+        """Does the reader's work for an item that is offered, which saves waking its task."""
         self._items: deque[Item] = deque()
         self._arrival = Wakeup()
+        self._failure: Exception | None = None
 
     def put(self, item: Item) -> None:
         self._items.append(item)
         self._arrival.wake()
 
+    def offer(self, item: Item) -> None:
+        """Items stay in order, as the shortcut is open only while the reader waits for the next."""
+        if self.shortcut is None or not self._arrival.is_awaited:
+            return self.put(item)
+        try:
+            return self.shortcut(item)
+        except Exception as error:  # It is the reader's, and the caller serves many other readers.
+            self._failure = error
+            return self._arrival.wake()
+
     async def get(self) -> Item:
         while not self._items:
             await self._arrival.wait()
+            if self._failure is not None:
+                raise self._failure
         return self._items.popleft()

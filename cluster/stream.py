@@ -6,10 +6,10 @@ several engine requests reads to a client like one.
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
@@ -49,6 +49,10 @@ class GenerationRequest:
     """The hashes of its prompt, if it is routed by cache."""
     cached_tokens: int = 0
     """How much of its prompt the pool expects its rank to have."""
+    shortcut: Shortcut | None = None
+    """The source may call this, and not yield, for a plain delta: one with only token ids, from the
+    same engine request as the last. It does so only while its next delta is awaited, so the order
+    holds. A decorator that must see every delta wraps this, or leaves it out."""
 
     @property
     def id(self) -> str:
@@ -78,7 +82,9 @@ class GenerationRequest:
             block_hashes=None,
         )
         length = self.own_prompt_length or len(prompt or ())
-        return replace(self, core=core, progress=None, failover=None, own_prompt_length=length)
+        return replace(
+            self, core=core, progress=None, failover=None, own_prompt_length=length, shortcut=None
+        )
 
 
 @dataclass(slots=True)
@@ -97,6 +103,19 @@ class Delta:
         """A dataclass's own way is several times slower, and each token crosses a link."""
         return Delta, (self.output, self.engine, self.timestamp, self.report)
 
+    def flattened(self) -> tuple[Any, ...]:
+        """A plain delta, in a form that pickles without its output's many empty fields."""
+        output = self.output
+        return type(output), output.request_id, output.new_token_ids, self.engine, self.timestamp
+
+    @staticmethod
+    def from_flat(fields: tuple[Any, ...]) -> Delta:
+        output_type, request_id, token_ids, engine, timestamp = fields
+        return Delta(output_type(request_id, token_ids), engine, timestamp)
+
+
+Shortcut = Callable[[Delta], None]
+"""Nearly every delta is plain, and a call costs far less than waking a task and its generators."""
 
 FailureKind = Literal["invalid", "unavailable", "internal", "fatal"]
 """Only `unavailable` is worth a retry. A `fatal` request may be what kills engines."""

@@ -48,6 +48,7 @@ class Core:
                 delta = await inbox.get()
                 finished = delta.output.finished
                 yield delta
+                inbox.shortcut = request.shortcut
         finally:
             del self._inboxes[request.id]
             if not finished:
@@ -67,13 +68,25 @@ class Core:
         to_epoch = time.time() - time.monotonic()
         while True:
             step = await self.client.get_output_async()
+            ended_at = step.timestamp + to_epoch
             for output in step.outputs:
-                for event in output.events or ():
-                    event.timestamp += to_epoch
-                if inbox := self._inboxes.get(output.request_id):
-                    inbox.put(Delta(output, self._engine_id, step.timestamp + to_epoch))
+                if (inbox := self._inboxes.get(output.request_id)) is None:
+                    continue
+                delta = Delta(output, self._engine_id, ended_at)
+                if _is_plain(output):
+                    inbox.offer(delta)
+                else:
+                    for event in output.events or ():
+                        event.timestamp += to_epoch
+                    inbox.put(delta)
             if step.scheduler_stats is not None:
                 record(step.scheduler_stats)
+
+
+def _is_plain(output: EngineCoreOutput) -> bool:
+    """Comparing the whole also covers any field that vLLM adds. An array cannot be compared."""
+    plain = EngineCoreOutput(output.request_id, output.new_token_ids)
+    return output.routed_experts is None and output == plain
 
 
 def _for_the_scheduler(request: GenerationRequest) -> EngineCoreRequest:

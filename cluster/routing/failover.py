@@ -3,9 +3,11 @@
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from cluster.stream import Delta, GenerationFailed, GenerationRequest
+from cluster.stream import Delta, GenerationFailed, GenerationRequest, Shortcut
 from cluster.transport.rpc import PeerLost
 from scheduler_plugin.hints import Lane
 
@@ -25,7 +27,14 @@ async def with_failover(
     """Stream `first(request)`. Whenever its replica is lost, stream the rest from `again`."""
     delivered: list[int] = []
     attempt, rest = first, request
+
+    def pass_on(shortcut: Shortcut, delta: Delta) -> None:
+        delivered.extend(delta.output.new_token_ids)
+        shortcut(delta)
+
     for _ in range(attempts):
+        if request.shortcut:
+            rest = replace(rest, shortcut=partial(pass_on, request.shortcut))
         with suppress(PeerLost):
             async with aclosing(attempt(rest)) as deltas:
                 async for delta in deltas:

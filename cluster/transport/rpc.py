@@ -8,12 +8,13 @@ import itertools
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from cluster.mailbox import Mailbox
 from cluster.messages import Crash, LoadByPool
-from cluster.stream import GenerationFailed
+from cluster.stream import Delta, GenerationFailed, GenerationRequest, Shortcut
 from cluster.transport.link import Address, Link, listen
 
 logger = logging.getLogger("ray.serve")
@@ -37,6 +38,19 @@ class _Kind(IntEnum):
     END = auto()
     ERROR = auto()
     NOTICE = auto()
+    PLAIN_DELTA = auto()
+    """An item that took its request's shortcut. It travels flattened."""
+
+
+@dataclass(slots=True)
+class _End:
+    kind: _Kind
+    payload: Any
+
+    def result(self) -> Any:
+        if self.kind == _Kind.ERROR:
+            raise self.payload
+        return self.payload
 
 
 class Endpoint(Generic[Service]):
@@ -92,7 +106,11 @@ class Endpoint(Generic[Service]):
     async def _answer(
         self, link: Link, kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]
     ) -> None:
+        def send_plain(delta: Delta) -> None:
+            link.send((_Kind.PLAIN_DELTA, call_id, delta.flattened()))
+
         try:
+            args, _ = _swap_shortcut(args, send_plain)
             others = (each for each in self._others if hasattr(each, method))
             reply = getattr(next(others, self._service), method)(*args)
             if kind == _Kind.CALL:
@@ -119,7 +137,8 @@ class Peer(Generic[Service]):
         self.crash: Crash | None = None
         self._link = link
         self._call_ids = itertools.count(1)
-        self._inboxes: dict[int, Mailbox[tuple[_Kind, Any]]] = {}
+        self._inboxes: dict[int, Mailbox[Any]] = {}
+        """Those of the calls that have yet to end at the endpoint."""
 
     async def run(self) -> None:
         """Deliver replies until the link closes."""
@@ -128,11 +147,17 @@ class Peer(Generic[Service]):
                 for kind, call_id, payload in frame:
                     if kind == _Kind.NOTICE:
                         self._take_notice(payload)
-                    elif inbox := self._inboxes.get(call_id):
-                        inbox.put((kind, payload))
+                    elif (inbox := self._inboxes.get(call_id)) is None:
+                        continue
+                    elif kind == _Kind.PLAIN_DELTA:
+                        inbox.offer(Delta.from_flat(payload))
+                    elif kind == _Kind.ITEM:
+                        inbox.put(payload)
+                    else:
+                        self._inboxes.pop(call_id).put(_End(kind, payload))
         finally:
             for inbox in self._inboxes.values():
-                inbox.put((_Kind.ERROR, PeerLost()))
+                inbox.put(_End(_Kind.ERROR, PeerLost()))
 
     def close(self) -> None:
         self._link.abort()
@@ -146,29 +171,23 @@ class Peer(Generic[Service]):
     ) -> Reply:
         call_id, inbox = self._open(_Kind.CALL, _name_of(method), args)
         try:
-            kind, payload = await inbox.get()
+            return (await inbox.get()).result()
         finally:
-            del self._inboxes[call_id]
-        if kind == _Kind.ERROR:
-            raise payload
-        return payload
+            self._inboxes.pop(call_id, None)
 
     async def stream(
         self, method: Callable[[Service, *Args], AsyncGenerator[Reply, None]], *args: *Args
     ) -> AsyncGenerator[Reply, None]:
         """Yield what the remote generator yields. Closing this one closes that one."""
-        call_id, inbox = self._open(_Kind.STREAM, _name_of(method), args)
-        kind = _Kind.ITEM
+        sent, shortcut = _swap_shortcut(args, None)
+        call_id, inbox = self._open(_Kind.STREAM, _name_of(method), sent)
+        inbox.shortcut = shortcut
         try:
-            while kind == _Kind.ITEM:
-                kind, payload = await inbox.get()
-                if kind == _Kind.ITEM:
-                    yield payload
-                elif kind == _Kind.ERROR:
-                    raise payload
+            while not isinstance(item := await inbox.get(), _End):
+                yield item
+            item.result()
         finally:
-            del self._inboxes[call_id]
-            if kind == _Kind.ITEM:
+            if self._inboxes.pop(call_id, None):
                 self._link.send((_Kind.CANCEL, call_id, None))
 
     def _take_notice(self, notice: LoadByPool | Crash | None) -> None:
@@ -177,15 +196,22 @@ class Peer(Generic[Service]):
         else:
             self.notice = notice
 
-    def _open(
-        self, kind: _Kind, method: str, args: tuple[Any, ...]
-    ) -> tuple[int, Mailbox[tuple[_Kind, Any]]]:
+    def _open(self, kind: _Kind, method: str, args: tuple[Any, ...]) -> tuple[int, Mailbox[Any]]:
         if self._link.closed:
             raise PeerLost
         call_id = next(self._call_ids)
         self._inboxes[call_id] = Mailbox()
         self._link.send((kind, call_id, (method, args)))
         return call_id, self._inboxes[call_id]
+
+
+def _swap_shortcut(
+    args: tuple[Any, ...], shortcut: Shortcut | None
+) -> tuple[tuple[Any, ...], Shortcut | None]:
+    """A function cannot cross a link, so each end keeps the shortcut for its own side."""
+    if not (args and isinstance(request := args[0], GenerationRequest)):
+        return args, None
+    return (replace(request, shortcut=shortcut), *args[1:]), request.shortcut
 
 
 def _name_of(method: Callable[..., object] | str) -> str:

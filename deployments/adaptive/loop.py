@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -36,11 +37,17 @@ async def think(
     """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
     prober = Prober(backend, request, chain)
     cutoffs = Cutoffs.of(request, chain, backend.token_limit(request), load)
-    thinking = backend.source.generate(remainder(request))
 
+    def may_stop_at(position: int) -> object:
+        return cutoffs.reason_at(position) or prober.is_probe_point(position)
+
+    def pass_on(delta: Delta) -> None:
+        main.pass_on(delta, request.shortcut, may_stop_at)
+
+    thinking = backend.source.generate(replace(remainder(request), shortcut=pass_on))
     async with MainStream(thinking, chain, cutoffs.follow) as main:
         while await main.has_more():
-            if delta := main.release(lambda at: cutoffs.reason_at(at) or prober.is_probe_point(at)):
+            if delta := main.release(may_stop_at):
                 yield prober.attach_report(delta)
             elif reason := cutoffs.reason_at(main.position) or await _probe(main, prober):
                 break
@@ -127,8 +134,10 @@ class AdaptiveLoop:
     async def _think(self, request: GenerationRequest, chain: Chain) -> AsyncGenerator[Delta, None]:
         backend, options = self._backend, request.adaptive
         with backend.shedding.watching(chain, options) as load:
-            deltas = think(backend, request, chain, load)
-            if options is not None and options.audit is not None:
+            if options is None or options.audit is None:
+                deltas = think(backend, request, chain, load)
+            else:
+                deltas = think(backend, replace(request, shortcut=None), chain, load)
                 deltas = audited(deltas, request, chain, backend.vocabulary, load)
             async with aclosing(deltas):
                 async for delta in deltas:

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 from cluster.mailbox import Wakeup
 from cluster.messages import Probe
-from cluster.stream import Delta
+from cluster.stream import Delta, Shortcut
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.splice import split
 
@@ -41,6 +41,7 @@ class MainStream:
         """The engine that runs the request now, and so holds its KV cache."""
         self._sent_as: str | None = None
         self._longest_pause_s = 0.0
+        self._heard_at = time.monotonic()
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
@@ -79,6 +80,19 @@ class MainStream:
         self.position += size
         return self._held.popleft()
 
+    def pass_on(
+        self, delta: Delta, shortcut: Shortcut | None, is_probe_point: Callable[[int], object]
+    ) -> None:
+        """Release a plain delta through `shortcut` at once, or hold it as any other."""
+        self._follow(delta)
+        # With nothing held, no probe runs, so the only wait is that of `has_more`.
+        if shortcut and not self._held and self._changed.is_awaited:
+            positions = range(self.position, len(self._chain.token_ids))
+            if not any(map(is_probe_point, positions)):
+                self.position = positions.stop
+                return shortcut(delta)
+        return self._hold(delta)
+
     async def probe(self, ask: Callable[[int, str | None], Awaitable[Probe]]) -> Probe | None:
         """Probe at `position`, unless the thinking ends first.
 
@@ -114,17 +128,22 @@ class MainStream:
         return not self._chain.is_over
 
     async def _read(self) -> None:
-        heard_at = time.monotonic()
         async with aclosing(self._stream) as stream:
             async for delta in stream:
                 self.engine, self._sent_as = delta.engine, delta.output.request_id
-                before, heard_at = heard_at, time.monotonic()
-                self._longest_pause_s = max(self._longest_pause_s, heard_at - before)
-                self._chain.extend(delta.output.new_token_ids)
-                self._on_step(delta.timestamp, len(delta.output.new_token_ids))
+                self._follow(delta)
                 self._chain.is_over |= delta.output.finished
-                self._held.append(delta)
-                self._changed.wake()
+                self._hold(delta)
+
+    def _follow(self, delta: Delta) -> None:
+        before, self._heard_at = self._heard_at, time.monotonic()
+        self._longest_pause_s = max(self._longest_pause_s, self._heard_at - before)
+        self._chain.extend(delta.output.new_token_ids)
+        self._on_step(delta.timestamp, len(delta.output.new_token_ids))
+
+    def _hold(self, delta: Delta) -> None:
+        self._held.append(delta)
+        self._changed.wake()
 
     def _on_end(self, reader: asyncio.Task[None]) -> None:
         self._chain.is_over = True

@@ -86,4 +86,5 @@ def _for_the_loop(stream: _Stream, rest: GenerationRequest) -> GenerationRequest
     if not (delivered := (rest.core.prompt_token_ids or [])[prompt_length:]):
         return rest
     progress = LoopProgress(delivered, list(stream.reports))
-    return replace(stream.request.continued(rest.id, []), progress=progress, engine=rest.engine)
+    whole = stream.request.continued(rest.id, [])
+    return replace(whole, progress=progress, engine=rest.engine, shortcut=rest.shortcut)

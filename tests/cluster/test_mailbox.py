@@ -27,6 +27,27 @@ async def test_a_cancelled_read_loses_no_item(put_first):
     assert await mailbox.get() == "a"
 
 
+async def test_an_offered_item_takes_the_shortcut_only_while_the_reader_waits():
+    mailbox, taken = Mailbox(), []
+    mailbox.shortcut = taken.append
+    reading = asyncio.create_task(mailbox.get())
+    await asyncio.sleep(0)
+    mailbox.offer("a")
+    mailbox.put("b")
+    mailbox.offer("c")
+    assert (taken, await reading, await mailbox.get()) == (["a"], "b", "c")
+
+
+async def test_a_reader_that_is_cancelled_takes_nothing_more():
+    mailbox, taken = Mailbox(), []
+    mailbox.shortcut = taken.append
+    reading = asyncio.create_task(mailbox.get())
+    await asyncio.sleep(0)
+    reading.cancel()
+    mailbox.offer("a")
+    assert (taken, await mailbox.get()) == ([], "a")
+
+
 async def test_a_wait_that_was_woken_early_leaves_no_timer_to_wake_the_next():
     wakeup = Wakeup()
     asyncio.get_running_loop().call_soon(wakeup.wake)

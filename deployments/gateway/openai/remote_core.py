@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import aclosing
 from copy import copy
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,22 +56,26 @@ class RemoteCore:
 
     async def _relay(self, request: GenerationRequest, choice: Choice) -> None:
         request_id, place = request.id, 0
+
+        def deliver(delta: Delta) -> None:
+            nonlocal place
+            delta.output.request_id = request_id
+            place = self._steps.put(delta, place)
+
         try:
-            async with aclosing(self._source.generate(request)) as deltas:
+            deltas = self._source.generate(replace(request, shortcut=deliver))
+            async with aclosing(deltas):
                 async for delta in deltas:
-                    output = delta.output
-                    if output.error is not None:
-                        raise engine_failure(output.error)
-                    output.request_id = request_id
+                    if delta.output.error is not None:
+                        raise engine_failure(delta.output.error)
                     choice.engine = delta.engine
                     choice.report = delta.report or choice.report
-                    place = self._steps.put(delta, place)
+                    deliver(delta)
         except GenerationFailed as failure:
-            self._steps.put(_failed(request_id, failure), place)
+            deliver(_failed(request_id, failure))
         except Exception:
             logger.exception("A stream failed.")
-            internal = GenerationFailed("Internal error.", "internal")
-            self._steps.put(_failed(request_id, internal), place)
+            deliver(_failed(request_id, GenerationFailed("Internal error.", "internal")))
 
 
 def _unpack_context(core: EngineCoreRequest) -> tuple[GenerationRequest, Choice]:

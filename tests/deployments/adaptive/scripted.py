@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, field
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -142,6 +143,23 @@ def _rows(token_ids, params, probability):
     return LogprobsLists(ids, logprobs, np.ones(len(ids), int))
 
 
+@dataclass
+class TakesTheShortcut:
+    """Sends a source's plain deltas as an Engine does."""
+
+    source: object
+
+    async def generate(self, request, *args):
+        async with aclosing(self.source.generate(replace(request, shortcut=None), *args)) as deltas:
+            async for delta in deltas:
+                output = delta.output
+                is_plain = output == EngineCoreOutput(output.request_id, output.new_token_ids)
+                if request.shortcut and is_plain:
+                    request.shortcut(delta)
+                else:
+                    yield delta
+
+
 def loop_over(source, markers=MARKERS, max_model_len=16384, probe_timeout_s=60):
     return AdaptiveLoop(Backend(source, vocabulary(markers), max_model_len, probe_timeout_s))
 
@@ -149,6 +167,7 @@ def loop_over(source, markers=MARKERS, max_model_len=16384, probe_timeout_s=60):
 @dataclass
 class Received:
     deltas: list
+    by_shortcut: int = 0
 
     @property
     def token_ids(self):
@@ -172,7 +191,21 @@ async def receive(stream):
     return Received([delta async for delta in stream])
 
 
+async def receive_with_shortcut(source, request):
+    """As a Gateway does."""
+    received = Received([])
+
+    def shortcut(delta):
+        received.deltas.append(delta)
+        received.by_shortcut += 1
+
+    async for delta in source.generate(replace(request, shortcut=shortcut)):
+        received.deltas.append(delta)
+    return received
+
+
 async def run(source, request=None, **server):
-    received = await receive(loop_over(source, **server).generate(request or make_request()))
+    loop = loop_over(TakesTheShortcut(source), **server)
+    received = await receive_with_shortcut(loop, request or make_request())
     assert not source.open
     return received

@@ -70,6 +70,17 @@ class TestExit:
         assert received.text == CUT_RUN
         assert received.finish_reason is FinishReason.STOP
 
+    async def test_most_tokens_take_the_shortcut_and_the_reply_is_as_without_it(self):
+        quick = await run(ScriptedSource(FULL_RUN, once_solved))
+        usual = await receive(
+            loop_over(ScriptedSource(FULL_RUN, once_solved)).generate(make_request())
+        )
+        assert (quick.token_ids, quick.report.as_json()) == (
+            usual.token_ids,
+            usual.report.as_json(),
+        )
+        assert quick.by_shortcut > 0.9 * len(quick.deltas)
+
     async def test_the_report_counts_what_was_spent_and_not_delivered(self):
         source = ScriptedSource(FULL_RUN, once_solved, probe_delay=50)
         report = (await run(source)).report

@@ -16,11 +16,12 @@ from tests.deployments.adaptive.scripted import (
     UNSURE,
     Received,
     ScriptedSource,
+    TakesTheShortcut,
     chat_prompt,
     encode,
     loop_over,
     make_request,
-    receive,
+    receive_with_shortcut,
     run,
 )
 from tests.deployments.adaptive.test_loop import (
@@ -91,9 +92,9 @@ class Deployment:
         self.engines, self.loops, self.struck = Replicas(), Replicas(), False
 
     async def __aenter__(self):
-        self.ranks = [
-            await self.engines.add(name, OneSlotEngine(name, self._before_token)) for name in "ab"
-        ]
+        self.ranks = [OneSlotEngine(name, self._before_token) for name in "ab"]
+        for name, rank in zip("ab", self.ranks, strict=True):
+            await self.engines.add(name, TakesTheShortcut(rank))
         for name in ("loop 1", "loop 2"):
             await self.loops.add(name, loop_over(await self._pool()))
         self.dispatcher = Dispatcher(await self._pool(), await self.loops.fleet())
@@ -136,11 +137,12 @@ async def the_link_to_the_loop_is_reset(deployment, engine):
 )
 async def test_the_reply_is_the_undisturbed_one(stage, fault):
     async with Deployment(stage, fault) as deployment, asyncio.timeout(30):
-        received = await receive(deployment.dispatcher.generate(make_request()))
+        received = await receive_with_shortcut(deployment.dispatcher, make_request())
         await eventually(lambda: not any(rank.open for rank in deployment.ranks))
     assert deployment.struck
     assert received.text == CUT_RUN
     assert received.report.exit == "early"
+    assert received.by_shortcut
 
 
 @pytest.mark.parametrize("fault", [the_engine_dies, the_loop_replica_dies])
@@ -149,7 +151,7 @@ async def test_nor_does_a_fault_move_an_exit_at_the_token_limit(stage, fault):
     cut = len(encode("<think>\n" + GUESS + SOLUTION))
     request = make_request({"threshold": 1, "answer_reserve": 100}, max_tokens=cut + 100)
     async with Deployment(stage, fault) as deployment, asyncio.timeout(30):
-        received = await receive(deployment.dispatcher.generate(request))
+        received = await receive_with_shortcut(deployment.dispatcher, request)
     assert deployment.struck
     assert (received.text, received.report.reason) == (CUT_RUN, "max_tokens")
 
