@@ -2,8 +2,11 @@
 
 import logging
 import logging.handlers
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from cluster import collector
 
@@ -26,6 +29,17 @@ def starting() -> Iterator[None]:
     except LASTING_ERRORS as error:
         raise WrongSetting(str(error)) from error
     collector.collect_as_usual()
+
+
+def stop_preempting() -> None:
+    """Have this process wait for a CPU when it wakes, and not interrupt an engine core.
+
+    A core's delay holds up every stream of its group. Our share of the CPU stays the same. Children
+    inherit this, so an Engine calls it only once its core runs.
+    """
+    for thread in psutil.Process().threads():
+        with suppress(OSError):  # The thread has ended, or a sandbox allows no other policy.
+            os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_log_file_open() -> None:

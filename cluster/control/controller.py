@@ -15,7 +15,7 @@ from cluster.control.autopilot.fanout import AutopilotFanout
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
 from cluster.messages import AUTOPILOT, OPERATOR, AdminReply, Versioned
-from cluster.replica import starting
+from cluster.replica import starting, stop_preempting
 from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -41,6 +41,7 @@ class Controller:
     async def __init__(  # type: ignore[misc]
         self, spec: EngineSpec, *others: Resource, autopilot: AutopilotSettings | None = None
     ) -> None:
+        stop_preempting()
         with starting():
             engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)

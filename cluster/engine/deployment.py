@@ -27,7 +27,7 @@ from cluster.engine.drain import wait_until_drained
 from cluster.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import Stalled, watch_steps
-from cluster.replica import WrongSetting, starting
+from cluster.replica import WrongSetting, starting, stop_preempting
 from cluster.services import ControllerService, EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -55,6 +55,7 @@ class Engine:
             config, client = await self._boot(placement, dense_rank)
             await _load_adapters(client, vllm_options.parse(spec.options))
         gang.forget_arrival()
+        stop_preempting()
         envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
 
         self._core = Core(client, discovery.replica_id())

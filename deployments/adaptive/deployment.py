@@ -8,7 +8,7 @@ from typing import Any
 from cluster.autoscaling import report
 from cluster.config import ADAPTIVE_COMPUTE as ADAPTIVE_COMPUTE
 from cluster.config import ENGINE
-from cluster.replica import starting
+from cluster.replica import starting, stop_preempting
 from cluster.routing.pool import EnginePool
 from cluster.stream import Delta, GenerationRequest, TokenSource
 from cluster.transport import discovery
@@ -41,6 +41,7 @@ class AdaptiveCompute:
             )
             config, shedding = await pool.vllm_config(), Shedding()
             self._loop = AdaptiveLoop.from_vllm_config(pool, config, settings, shedding)
+        stop_preempting()
         self._endpoint = Endpoint[TokenSource](self)
         self._endpoint.also_serve(shedding)
         await self._endpoint.start(discovery.node_ip())

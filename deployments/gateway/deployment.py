@@ -11,7 +11,7 @@ from vllm import envs
 
 from cluster import autoscaling, vllm_options
 from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, EngineSpec
-from cluster.replica import starting
+from cluster.replica import starting, stop_preempting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from cluster.transport.handle import Handle
@@ -46,6 +46,7 @@ class Gateway:
             peers = Peers(discovery.replica_id(), discovery.follow(GATEWAY))
             args.data_parallel_size = spec.data_parallel_ranks
             parts = await assemble(args, settings, dispatcher, pool, controller, key, peers)
+        stop_preempting()
         self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
         self._member = await peers.offer(discovery.node_ip())
         await parts.loop.join(Handle(controller), self._member)

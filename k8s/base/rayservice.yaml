@@ -70,6 +70,10 @@ spec:
                 - &control-loop {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.5"}
                 - &export {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "2000"}
                 - &report {name: RAY_raylet_report_resources_period_milliseconds, value: "1000"}
+                - &log-search {name: RAY_LOG_MONITOR_MANY_FILES_THRESHOLD, value: "0"}
+                # The dashboard otherwise walks every process's memory map each five seconds.
+                - &node-stats {name: REPORTER_UPDATE_INTERVAL_MS, value: "15000"}
+                - &own-stats {name: METRICS_RECORD_INTERVAL_S, value: "30"}
                 - &hf-token
                   name: HF_TOKEN
                   valueFrom:
@@ -140,6 +144,9 @@ spec:
                   - *control-loop
                   - *export
                   - *report
+                  - *log-search
+                  - *node-stats
+                  - *own-stats
                   - {name: HF_HOME, value: /models}
                   # vLLM's own 600 s does not cover a first download.
                   - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "7200"}

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.actors import processes_titled
+from tests.support.actors import engine_core, processes_titled, replica_process
 from tests.support.server import wait_until
 from tests.support.shared_server import MAX_BODY_BYTES, MAX_MODEL_LEN, MAX_REQUESTS
 from tests.support.streams import GREEDY, Stream, complete, stream
@@ -29,6 +30,15 @@ def test_the_openai_client_gets_the_same_chat_streamed_and_plain(server):
     pieces = [chunk.choices[0].delta.model_extra for chunk in chat.create(**ask, stream=True)]
     assert plain.usage.completion_tokens == 16
     assert "".join(p.get("reasoning") or "" for p in pieces) == plain.choices[0].message.reasoning
+
+
+def test_replicas_do_not_preempt_and_engine_cores_do(server):
+    def policy(process):
+        return os.sched_getscheduler(process.pid)
+
+    for deployment in ("Gateway", "AdaptiveCompute", "Controller", "Engine"):
+        assert policy(replica_process(server, deployment)) == os.SCHED_BATCH
+    assert policy(engine_core(replica_process(server, "Engine"))) == os.SCHED_OTHER
 
 
 def test_load_spreads_over_both_ranks_and_splits_without_changing_a_token(server):

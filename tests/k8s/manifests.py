@@ -45,7 +45,8 @@ class Pods:
 
     @property
     def ray_variables(self):
-        return {name: value for name, value in self.environment.items() if name.startswith("RAY_")}
+        prefixes = "RAY_", "REPORTER_", "METRICS_"  # The dashboard's have no common one.
+        return {k: value for k, value in self.environment.items() if k.startswith(prefixes)}
 
     @property
     def ports(self):

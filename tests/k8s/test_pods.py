@@ -65,14 +65,16 @@ def test_no_probe_that_kills_a_pod_waits_for_the_model(overlay):
 
 def test_the_variables_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
     from ray import _raylet
-    from ray._private import ray_constants
+    from ray._private import log_monitor, ray_constants
+    from ray.dashboard import consts
+    from ray.dashboard.modules.reporter import reporter_consts
     from ray.serve._private import constants as serve_constants
     from vllm.envs import environment_variables
 
     names = [name for pods in overlay.pods for name in pods.environment]
-    sources = _raylet, ray_constants, serve_constants
+    sources = _raylet, ray_constants, serve_constants, log_monitor, consts, reporter_consts
     read_by_ray = b"".join(Path(source.__file__).read_bytes() for source in sources)
-    for name in {name for name in names if name.startswith("RAY_")}:
+    for name in {name for pods in overlay.pods for name in pods.ray_variables}:
         assert f'"{name}"'.encode() in read_by_ray or f"{name}\0".encode() in read_by_ray
     assert all(name in environment_variables for name in names if name.startswith("VLLM_"))
     assert int(overlay.workers.environment["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 3600
