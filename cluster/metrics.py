@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from cluster.messages import AdaptiveOutcome, ExitReason, FailoverCause
 from cluster.transport.fleet import Member
 from scheduler_plugin.config import SchedulerStatus
+from ubatch.steps import Unsplit
 
 _Replica = TypeVar("_Replica")
 _Replies = Mapping[_Replica, list[Metric] | BaseException]
@@ -80,7 +81,7 @@ def scheduler_metrics(status: SchedulerStatus, seconds_since_answer: float) -> l
 def ubatch_metrics(rows: Iterable[tuple[int, str, int]]) -> list[Metric]:
     """`rows` hold a microbatch count, the reason for not splitting, and a number of steps."""
     by_count: Tally[str] = Tally({"1": 0})
-    by_reason: Tally[str] = Tally()
+    by_reason: Tally[str] = Tally({reason.value: 0 for reason in Unsplit})
     for count, reason, steps in rows:
         by_count[str(count)] += steps
         if reason:

@@ -5,6 +5,16 @@ from cluster.engine import rank
 from cluster.messages import Failover
 
 
+def test_each_reason_not_to_split_starts_at_zero_so_that_its_first_rise_shows():
+    _, unsplit = metrics.ubatch_metrics([(1, "idle_rank", 2)])
+    assert {sample.labels["reason"]: sample.value for sample in unsplit.samples} == {
+        "disabled": 0,
+        "idle_rank": 2,
+        "below_decode_threshold": 0,
+        "below_prefill_threshold": 0,
+    }
+
+
 async def test_failovers_are_counted_by_cause_from_zero(monkeypatch):
     monkeypatch.setattr(rank, "VllmStats", Mock())
     monkeypatch.setattr(metrics, "scheduler_metrics", lambda *_: [])
