@@ -1,6 +1,9 @@
 import json
 import runpy
+from functools import partialmethod
 from pathlib import Path
+
+from openai.resources.chat import AsyncCompletions, Completions
 
 from tests.support.server import EXIT_AT_FIRST_PROBE
 
@@ -8,6 +11,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run_example(name, argument, server, monkeypatch):
+    for api in (Completions, AsyncCompletions):  # A sampled token may end the thinking at once.
+        monkeypatch.setattr(api, "create", partialmethod(api.create, temperature=0))
     words = ["--base-url", f"{server.url}/v1", "--max-tokens", "64"]
     words += ["--adaptive-compute", json.dumps(EXIT_AT_FIRST_PROBE | {"answer_reserve": 0})]
     monkeypatch.setattr("sys.argv", [name, str(argument), *words])
