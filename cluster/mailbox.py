@@ -48,6 +48,10 @@ class Mailbox(Generic[Item]):
         self._arrival = Wakeup()
         self._failure: Exception | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._items
+
     def put(self, item: Item) -> None:
         self._items.append(item)
         self._arrival.wake()

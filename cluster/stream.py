@@ -52,7 +52,7 @@ class GenerationRequest:
     shortcut: Shortcut | None = None
     """The source may call this, and not yield, for a plain delta: one with only token ids, from the
     same engine request as the last. It does so only while its next delta is awaited, so the order
-    holds. A decorator that must see every delta wraps this, or leaves it out."""
+    holds. A layer that must see every delta wraps this, or sets it to None."""
 
     @property
     def id(self) -> str:
@@ -138,5 +138,6 @@ class TokenSource(Protocol):
         """Yield deltas up to one that is finished, or raise `GenerationFailed`.
 
         Nothing is sent before the first delta is awaited. Closing the stream aborts the request.
+        Plain deltas may go to the request's `shortcut` instead.
         """
         ...

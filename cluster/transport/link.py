@@ -39,6 +39,7 @@ class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._loop = asyncio.get_running_loop()
         self._outbox: list[Any] = []
         self._silent_s = 0
         self._heartbeat = asyncio.create_task(self._send_heartbeats())
@@ -47,10 +48,10 @@ class Link:
     def closed(self) -> bool:
         return self._writer.is_closing()
 
-    def send(self, message: Any) -> None:
-        """Queue a message. It is pickled when the loop next turns, so do not change it."""
+    def send(self, message: Any, turns: int = 1) -> None:
+        """Queue a message. It is pickled only after `turns` of the loop, so do not change it."""
         if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._flush_after(turns)
         self._outbox.append(message)
 
     async def frames(self) -> AsyncIterator[list[Any]]:
@@ -74,6 +75,12 @@ class Link:
     def abort(self) -> None:
         self._heartbeat.cancel()
         self._writer.transport.abort()
+
+    def _flush_after(self, turns: int) -> None:
+        if turns:
+            self._loop.call_soon(self._flush_after, turns - 1)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         messages, self._outbox = self._outbox, []

@@ -23,6 +23,9 @@ Service = TypeVar("Service")
 Args = TypeVarTuple("Args")
 Reply = TypeVar("Reply")
 
+_TURNS_OF_A_STEP = 3
+"""A step's other deltas pass through up to two tasks. Its plain ones wait, to share their frame."""
+
 
 class PeerLost(ConnectionError):
     """The link closed before the reply was complete."""
@@ -107,7 +110,7 @@ class Endpoint(Generic[Service]):
         self, link: Link, kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]
     ) -> None:
         def send_plain(delta: Delta) -> None:
-            link.send((_Kind.PLAIN_DELTA, call_id, delta.flattened()))
+            link.send((_Kind.PLAIN_DELTA, call_id, delta.flattened()), _TURNS_OF_A_STEP)
 
         try:
             args, _ = _swap_shortcut(args, send_plain)

@@ -13,7 +13,11 @@ from vllm.v1.outputs import LogprobsLists
 
 from cluster.engine.core import Core
 from cluster.routing.pool import EnginePool
-from tests.cluster.stand_ins import eventually, request
+from cluster.transport.link import Link
+from deployments.gateway.dispatch import Dispatcher
+from deployments.gateway.openai.remote_core import RemoteCore
+from tests.cluster.stand_ins import Replicas, eventually, request
+from tests.deployments.adaptive.scripted import loop_over, make_request
 
 
 class SteppedEngine:
@@ -22,7 +26,7 @@ class SteppedEngine:
     def __init__(self):
         self._steps, self.received, self.aborted = asyncio.Queue(), [], []
         client = SimpleNamespace(
-            vllm_config=SimpleNamespace(model_config=SimpleNamespace(max_model_len=100)),
+            vllm_config=SimpleNamespace(model_config=SimpleNamespace(max_model_len=1000)),
             get_output_async=self._steps.get,
             add_request_async=AsyncMock(side_effect=self.received.append),
             abort_requests_async=AsyncMock(side_effect=self.aborted.extend),
@@ -110,6 +114,32 @@ async def test_a_delta_with_more_than_tokens_arrives_whole_and_in_its_place(
     await eventually(lambda: len(client.outputs) == 5)
     assert client.token_ids == [1, 2, 3, 4, 5]
     assert repr(getattr(client.outputs[2], name)) == repr(value)
+
+
+@pytest.mark.parametrize("has_loop", [False, True])
+async def test_a_step_with_plain_and_other_deltas_stays_whole(
+    engine, replicas, has_loop, monkeypatch
+):
+    loops, options = Replicas(), make_request(has_loop).adaptive
+    await loops.add("loop", loop_over(EnginePool(await replicas.fleet())))
+    dispatcher = Dispatcher(EnginePool(await replicas.fleet()), await loops.fleet())
+    core = RemoteCore(
+        SimpleNamespace(
+            generate=lambda asked: dispatcher.generate(replace(asked, adaptive=options))
+        )
+    )
+    for name in "ab":
+        await core.add_request_async(make_request(id=name).core)
+    await eventually(lambda: len(engine.received) == 2)
+    frames, flush = [], Link._flush
+    monkeypatch.setattr(Link, "_flush", lambda link: (frames.append(link._outbox), flush(link)))
+    for ending in (None, None, FinishReason.STOP):
+        engine.step(EngineCoreOutput("a", [7]), EngineCoreOutput("b", [7], finish_reason=ending))
+        assert len((await core.get_output_async()).outputs) == 2
+    deltas = [sum(kind.name in ("ITEM", "PLAIN_DELTA") for kind, *_ in each) for each in frames]
+    assert set(deltas) - {0} == {2}
+    await core.abort_requests_async(["a"])
+    loops.close()
 
 
 async def test_a_failover_goes_on_after_the_tokens_that_took_the_shortcut(engine, start, replicas):

@@ -4,6 +4,7 @@ vLLM's front end does some of its work once a step. A Gateway that has fallen be
 steps of one stream and then those of the next, so taking them as they come would slow it further.
 """
 
+import asyncio
 import itertools
 from typing import NamedTuple
 
@@ -38,7 +39,10 @@ class StepQueue:
         return step.place
 
     async def get(self) -> Step:
+        is_new = self._steps.is_empty
         step = await self._steps.get()
+        if is_new:
+            await asyncio.sleep(0)  # The step's deltas that took no shortcut are one turn behind.
         if self._open.get(key := (step.engine, step.timestamp)) is step:
             del self._open[key]
         return step
