@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from pydantic import BaseModel
+from ray import serve
 
 from cluster.config import ADAPTIVE_COMPUTE, ENGINE, EngineSpec
+from cluster.control.abandoned_gangs import free_abandoned_gangs
 from cluster.control.autopilot.config import AutopilotSettings
 from cluster.control.autopilot.fanout import AutopilotFanout
 from cluster.control.fanout import ResourceFanout
@@ -57,6 +59,9 @@ class Controller:
         await asyncio.gather(*(fanout.recover() for fanout in fanouts))
         self._converging = asyncio.gather(*(fanout.converge() for fanout in fanouts))
         self._waiting = asyncio.create_task(_warn_while_short_of_gpus(spec))
+        if spec.group_size > 1:
+            application = serve.get_replica_context().app_name
+            self._freeing = asyncio.create_task(free_abandoned_gangs(application, engines))
 
     async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
         return self._scheduler.join(member, status)

@@ -8,13 +8,15 @@ from tests.gpu_path.test_live import ask
 from tests.rehearsal import script
 from tests.soak import deployment
 from tests.soak.run import soak
-from tests.support.actors import groups_serving, rank_actor
+from tests.support.actors import groups_serving, processes_titled, rank_actor
 from tests.support.server import wait_until
 from tests.support.streams import traffic
 
 pytestmark = pytest.mark.slow
 
 FAILOVERS = "thinkserve_failovers_total"
+RECOVERED = "Recovering target state for application"
+REMOVING = "Removing the placement group"
 ENDLESS = script.prompt_for(deployment.ENDLESS)
 
 
@@ -36,6 +38,23 @@ def test_a_short_soak(server):
     assert not result.problems()
     assert result.outcomes["the undisturbed text"] > 250
     assert result.faults.total() > 3
+
+
+def test_a_group_that_dies_while_serves_controller_recovers_gives_its_gpus_back(server):
+    spared, lost = sorted(groups_serving(server))
+    actors = [rank_actor(server, lost, rank) for rank in (0, 1)]
+    recoveries, removals = server.log.count(RECOVERED), server.log.count(REMOVING)
+    for actor in actors:
+        actor.suspend()
+    processes_titled(server, "ray::ServeController")[0].kill()
+    wait_until(lambda: server.log.count(RECOVERED) > recoveries)
+    for actor in actors:
+        actor.kill()
+
+    wait_until(lambda: server.log.count(REMOVING) > removals, what="the GPUs to be freed")
+    deployment.wait_until_whole(server)
+    assert spared in groups_serving(server)
+    assert server.log.count(REMOVING) == removals + 1
 
 
 def test_a_request_that_crashes_cores_is_stopped_and_the_other_group_never_dies(server):
