@@ -35,11 +35,17 @@ def stop_preempting() -> None:
     """Have this process wait for a CPU when it wakes, and not interrupt an engine core.
 
     A core's delay holds up every stream of its group. Our share of the CPU stays the same. Children
-    inherit this, so an Engine calls it only once its core runs.
+    inherit this.
     """
     for thread in psutil.Process().threads():
         with suppress(OSError):  # The thread has ended, or a sandbox allows no other policy.
             os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
+
+
+def preempt_as_usual() -> None:
+    """Undo an inherited `stop_preempting` in this thread, which is about to start a core."""
+    if os.sched_getscheduler(0) == os.SCHED_BATCH:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def keep_log_file_open() -> None:

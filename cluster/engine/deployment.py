@@ -25,9 +25,10 @@ from cluster.engine.coordinator_patch import run_coordinator_on_a_thread
 from cluster.engine.core import Core
 from cluster.engine.drain import wait_until_drained
 from cluster.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
+from cluster.engine.output_socket import read_directly
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import Stalled, watch_steps
-from cluster.replica import WrongSetting, starting, stop_preempting
+from cluster.replica import WrongSetting, preempt_as_usual, starting, stop_preempting
 from cluster.services import ControllerService, EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -53,6 +54,7 @@ class Engine:
         dense_rank = serve.get_replica_context().rank.rank % spec.data_parallel_ranks
         with not_repeating_a_wrong_setting(spec.settings_hash), starting():
             config, client = await self._boot(placement, dense_rank)
+            read_directly(client.resources.output_socket)
             await _load_adapters(client, vllm_options.parse(spec.options))
         gang.forget_arrival()
         stop_preempting()
@@ -127,6 +129,7 @@ class Engine:
             boot.choose_cpu_threads(self._spec)
 
         def start() -> tuple[Any, Any]:
+            preempt_as_usual()
             config = boot.engine_config(self._spec, options)
             boot.check_nodes(config, placement.nodes)
             if self._spec.group_size == 1:

@@ -9,7 +9,6 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from enum import IntEnum, auto
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from cluster.mailbox import Mailbox
@@ -31,23 +30,17 @@ class PeerLost(ConnectionError):
     """The link closed before the reply was complete."""
 
 
-class _Kind(IntEnum):
-    """A message is a plain tuple, which pickles fastest: (kind, call id, payload)."""
+class _Kind:
+    """A message is (kind, call id, payload). Plain tuples and numbers pickle fastest."""
 
-    CALL = auto()
-    STREAM = auto()
-    CANCEL = auto()
-    ITEM = auto()
-    END = auto()
-    ERROR = auto()
-    NOTICE = auto()
-    PLAIN_DELTA = auto()
+    CALL, STREAM, CANCEL, ITEM, END, ERROR, NOTICE = range(1, 8)
+    PLAIN_DELTA = 8
     """An item that took its request's shortcut. It travels flattened."""
 
 
 @dataclass(slots=True)
 class _End:
-    kind: _Kind
+    kind: int
     payload: Any
 
     def result(self) -> Any:
@@ -88,7 +81,7 @@ class Endpoint(Generic[Service]):
     async def _serve(self, link: Link) -> None:
         tasks: dict[int, asyncio.Task[None]] = {}
 
-        def start(kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]) -> None:
+        def start(kind: int, call_id: int, method: str, args: tuple[Any, ...]) -> None:
             tasks[call_id] = asyncio.create_task(self._answer(link, kind, call_id, method, args))
             tasks[call_id].add_done_callback(lambda _: tasks.pop(call_id))
 
@@ -107,7 +100,7 @@ class Endpoint(Generic[Service]):
                 task.cancel()
 
     async def _answer(
-        self, link: Link, kind: _Kind, call_id: int, method: str, args: tuple[Any, ...]
+        self, link: Link, kind: int, call_id: int, method: str, args: tuple[Any, ...]
     ) -> None:
         def send_plain(delta: Delta) -> None:
             link.send((_Kind.PLAIN_DELTA, call_id, delta.flattened()), _TURNS_OF_A_STEP)
@@ -199,7 +192,7 @@ class Peer(Generic[Service]):
         else:
             self.notice = notice
 
-    def _open(self, kind: _Kind, method: str, args: tuple[Any, ...]) -> tuple[int, Mailbox[Any]]:
+    def _open(self, kind: int, method: str, args: tuple[Any, ...]) -> tuple[int, Mailbox[Any]]:
         if self._link.closed:
             raise PeerLost
         call_id = next(self._call_ids)

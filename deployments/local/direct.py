@@ -10,6 +10,7 @@ import socket
 import ray
 from ray import serve
 
+from cluster.replica import stop_preempting
 from deployments.problems import SettingsError
 
 _ADDRESS_VARIABLE = "THINKSERVE_DIRECT_ADDRESS"
@@ -24,6 +25,7 @@ def start_serve(host: str, port: int) -> None:
         raise SettingsError(f"Cannot listen on {host}, port {port}: {error}.") from None
     # Otherwise a frozen Gateway would keep getting connections until its drain timed out.
     os.environ.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")
+    stop_preempting()  # Ray's own processes inherit this. Their timers fire all the time.
     ray.init(namespace="serve")
     serve.start(proxy_location="Disabled", http_options={"host": host, "port": port})
 

@@ -14,6 +14,7 @@ from vllm.v1.outputs import LogprobsLists
 from cluster.engine.core import Core
 from cluster.routing.pool import EnginePool
 from cluster.transport.link import Link
+from cluster.transport.rpc import _Kind
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.openai.remote_core import RemoteCore
 from tests.cluster.stand_ins import Replicas, eventually, request
@@ -136,7 +137,7 @@ async def test_a_step_with_plain_and_other_deltas_stays_whole(
     for ending in (None, None, FinishReason.STOP):
         engine.step(EngineCoreOutput("a", [7]), EngineCoreOutput("b", [7], finish_reason=ending))
         assert len((await core.get_output_async()).outputs) == 2
-    deltas = [sum(kind.name in ("ITEM", "PLAIN_DELTA") for kind, *_ in each) for each in frames]
+    deltas = [sum(kind in (_Kind.ITEM, _Kind.PLAIN_DELTA) for kind, *_ in each) for each in frames]
     assert set(deltas) - {0} == {2}
     await core.abort_requests_async(["a"])
     loops.close()

@@ -32,12 +32,13 @@ def test_the_openai_client_gets_the_same_chat_streamed_and_plain(server):
     assert "".join(p.get("reasoning") or "" for p in pieces) == plain.choices[0].message.reasoning
 
 
-def test_replicas_do_not_preempt_and_engine_cores_do(server):
+def test_replicas_and_ray_do_not_preempt_and_engine_cores_do(server):
     def policy(process):
         return os.sched_getscheduler(process.pid)
 
     for deployment in ("Gateway", "AdaptiveCompute", "Controller", "Engine"):
         assert policy(replica_process(server, deployment)) == os.SCHED_BATCH
+    assert policy(processes_titled(server, "gcs_server")[0]) == os.SCHED_BATCH
     assert policy(engine_core(replica_process(server, "Engine"))) == os.SCHED_OTHER
 
 

@@ -17,7 +17,7 @@ from deployments.gateway.http.body import off_loop
 from deployments.gateway.http.body.shape import Shape, TooLarge
 from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response
-from deployments.gateway.http.intake import add_intake
+from deployments.gateway.http.intake import SEND_CHUNK, add_intake
 from deployments.gateway.http.routes import App, Key, Route, route_for
 
 _NEEDS_ADMIN_KEY = (
@@ -56,6 +56,7 @@ class Guard:
         body = app if isinstance(app, Response) else await self._read_body(scope, receive)
         if isinstance(body, Response):  # The route check or the body check refused the request.
             return await body(scope, receive, _with_retry_after(send))
+        scope[SEND_CHUNK] = send
         return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
 
     def _choose_app(self, scope: Scope) -> ASGIApp:

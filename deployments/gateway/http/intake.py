@@ -37,6 +37,9 @@ _MALFORMED = (LookupError, AttributeError, AssertionError, NotImplementedError, 
 """What vLLM's rendering raises on a body that fits the schema and still makes no sense."""
 _NOT_OFFERED = "The model does not support"
 
+SEND_CHUNK = "thinkserve.send_chunk"
+"""Where a scope holds the guard's own `send`. The layers in between only pass a chunk on."""
+
 _INVOCATIONS = {each: RequestValidator(each) for each in (ChatCompletionRequest, CompletionRequest)}
 
 
@@ -128,12 +131,14 @@ async def _hold_response(
     """vLLM starts a stream before it submits the request, so a refusal would come after a 200."""
     held: list[Message] = []
     holding = True
-    disconnect = take_over_from_starlette(scope)
+    disconnect, send_chunk = take_over_from_starlette(scope), scope[SEND_CHUNK]
 
     async def hold(message: Message) -> None:
         held.append(message)
 
     def send_or_hold(message: Message) -> Awaitable[None]:
+        if not holding and message.get("more_body") and not disconnect.done():
+            return send_chunk(message)
         if not claim.response_started:  # Until now, vLLM's handler watched for the disconnect.
             claim.response_started = True
             disconnect.add_done_callback(lambda _: responding.cancel())
