@@ -32,8 +32,9 @@ class GatewaySettings(BaseModel):
     max_requests: int = Field(default=4096, ge=1)
     """Choices, running or queued, that one Gateway holds. Beyond that it answers 503."""
 
-    ingress: Literal["auto", "proxy"] = "auto"
-    """With auto, a plain start on one machine runs no Serve proxy: the Gateways listen."""
+    ingress: Literal["auto", "proxy", "pod"] = "auto"
+    """With auto, a plain start on one machine runs no Serve proxy: the Gateways listen. With pod,
+    they listen on a cluster too, ahead of each node's proxy."""
 
     chunks_per_s: int = Field(default=250, ge=1)
     """Stream chunks a second, from one Gateway, beyond which each carries several tokens."""

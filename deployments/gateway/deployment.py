@@ -1,5 +1,6 @@
 """The Gateway deployment."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -14,13 +15,17 @@ from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, EngineSpec
 from cluster.replica import starting, stop_preempting
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
+from cluster.transport.fleet import Fleet
 from cluster.transport.handle import Handle
 from deployments import admin_key
+from deployments.gateway import pod_port
 from deployments.gateway.assembly import api_keys, assemble
+from deployments.gateway.config import GatewaySettings
 from deployments.gateway.dispatch import Dispatcher
-from deployments.gateway.http.listener import Listener
+from deployments.gateway.http.listener import Listener, shedding_connections
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.local import direct, ingress
+from deployments.local.applications import serve_details
 from deployments.local.ready_message import Greeting
 from deployments.settings import Settings
 
@@ -43,7 +48,8 @@ class Gateway:
             adaptive = discovery.follow(ADAPTIVE_COMPUTE)
             dispatcher = Dispatcher(pool, adaptive, spec.config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
-            peers = Peers(discovery.replica_id(), discovery.follow(GATEWAY))
+            gateways = discovery.follow(GATEWAY)
+            peers = Peers(discovery.replica_id(), gateways)
             args.data_parallel_size = spec.data_parallel_ranks
             parts = await assemble(args, settings, dispatcher, pool, controller, key, peers)
         stop_preempting()
@@ -53,7 +59,7 @@ class Gateway:
         self._capacity = settings.gateway.streams_per_replica
         # Wait for AdaptiveCompute, or the first requests would be served without the loop.
         await adaptive.wait_until(dispatcher.loop_replicas)
-        way_in = ingress.describe(direct.is_direct(serve.get_replica_context().app_name))
+        way_in = await self._choose_way_in(settings.gateway, gateways)
         self._greeting = Greeting(args.model, way_in, bool(api_keys(args)), parts.can_chat)
         envs.enable_envs_cache()  # vLLM would read its variables anew for each request.
         logger.info("thinkserve is ready to serve %s. %s", args.model, way_in)
@@ -77,8 +83,28 @@ class Gateway:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve counts only the requests that come through its proxy."""
-        return autoscaling.report(self._front_end.get_num_unfinished_requests() / self._capacity)
+        return autoscaling.report(self._demand())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        bound = direct.gateway_socket(serve.get_replica_context().app_name)
-        return self._app if bound is None else Listener(self._app, bound)
+        return self._app
+
+    def _demand(self) -> float:
+        return self._front_end.get_num_unfinished_requests() / self._capacity
+
+    async def _choose_way_in(self, settings: GatewaySettings, gateways: Fleet[Any]) -> str:
+        """Has this Gateway listen if it may. Returns how requests come in, in words."""
+        application, app = serve.get_replica_context().app_name, self._app
+        if settings.may_be_several:
+            app = shedding_connections(app, lambda: self._demand() >= 1)
+        if bound := direct.gateway_socket(application):
+            self._app = Listener(app, bound)
+            return ingress.DIRECT
+        if settings.ingress != "pod":
+            return ingress.describe(is_direct=False)
+        details = await asyncio.to_thread(serve_details)
+        if obstacle := pod_port.obstacle(details, application):
+            return ingress.through_a_proxy(obstacle)
+        self._app = listener = Listener(self._app)
+        holding = pod_port.hold(pod_port.port_in(details), listener, app, self._member, gateways)
+        self._holding = asyncio.create_task(holding)
+        return ingress.ON_THE_POD

@@ -32,7 +32,7 @@ def start_serve(host: str, port: int) -> None:
 
 def reserve(host: str, port: int) -> socket.socket:
     """Keep the port for Gateways, so that a second start is refused even while this one loads."""
-    reservation = _bind(host, port, shared=False)
+    reservation = bind(host, port, shared=False)
     reservation.listen()  # Unlike the bind, this always fails if another start has the port.
     reservation.shutdown(socket.SHUT_RD)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
@@ -50,10 +50,10 @@ def gateway_socket(application: str) -> socket.socket | None:
     if not is_direct(application):
         return None
     host, port = os.environ[_ADDRESS_VARIABLE].split()
-    return _bind(host, int(port), shared=True)
+    return bind(host, int(port), shared=True)
 
 
-def _bind(host: str, port: int, shared: bool) -> socket.socket:
+def bind(host: str, port: int, shared: bool) -> socket.socket:
     """The kernel spreads connections over all the sockets that listen on the port."""
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)

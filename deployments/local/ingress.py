@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 
 DIRECT = "Requests go straight to the Gateways, with no proxy, which is the fastest way."
+ON_THE_POD = "Requests go straight to a pod's Gateways. A pod with none passes them on."
 
 _REASON_VARIABLE = "THINKSERVE_WHY_PROXY"
 """The Gateways inherit it from the process that starts Ray."""
@@ -31,7 +32,9 @@ def remember(reason: str) -> None:
 
 
 def describe(is_direct: bool) -> str:
-    if is_direct:
-        return DIRECT
+    return DIRECT if is_direct else through_a_proxy(os.getenv(_REASON_VARIABLE, _NOT_OUR_START))
+
+
+def through_a_proxy(reason: str) -> str:
     way = "Serve's HAProxy" if RAY_SERVE_ENABLE_HA_PROXY else "Serve's proxy, which is slower"
-    return f"Requests come through {way}, because {os.getenv(_REASON_VARIABLE, _NOT_OUR_START)}."
+    return f"Requests come through {way}, because {reason}."

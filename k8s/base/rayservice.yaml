@@ -45,7 +45,7 @@ spec:
                   name: VLLM_API_KEY
                   valueFrom:
                     secretKeyRef: {name: thinkserve, key: api-key}
-                # Serve's own proxy makes a Ray message of every chunk. HAProxy passes bytes on.
+                # For pods with no Gateway. Serve's own proxy makes a Ray message of every chunk.
                 - &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 # HAProxy reloads when a Gateway comes or goes. Open streams may last this long
                 # after that, where Ray's default would cut a chain of thought after two minutes.
@@ -64,6 +64,10 @@ spec:
                 - &connections {name: RAY_SERVE_HAPROXY_MAXCONN, value: "7500"}
                 # More threads than its traffic needs only cost HAProxy time in waking them.
                 - &threads {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "2"}
+                # Lets a Gateway listen on HAProxy's port, and take its pod's connections.
+                - &shared-port {name: SERVE_SOCKET_REUSE_PORT_ENABLED, value: "1"}
+                # A frozen Gateway would otherwise hold its pod's port until its drain timed out.
+                - &force-stop {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 # Ray's default ranks the engines below its own agents for the CPU.
                 - &priority {name: RAY_worker_niceness, value: "0"}
                 # Each of these otherwise runs ten times a second, busy or not.
@@ -140,6 +144,8 @@ spec:
                   - *options
                   - *connections
                   - *threads
+                  - *shared-port
+                  - *force-stop
                   - *priority
                   - *control-loop
                   - *export

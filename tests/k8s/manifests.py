@@ -45,7 +45,7 @@ class Pods:
 
     @property
     def ray_variables(self):
-        prefixes = "RAY_", "REPORTER_", "METRICS_"  # The dashboard's have no common one.
+        prefixes = "RAY_", "SERVE_", "REPORTER_", "METRICS_"  # Not all have the first.
         return {k: value for k, value in self.environment.items() if k.startswith(prefixes)}
 
     @property

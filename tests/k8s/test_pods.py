@@ -6,6 +6,7 @@ from deployments import admin_key
 from deployments.gateway.config import GatewaySettings
 from tests.k8s.manifests import render
 from thinkserve.bench.speed.contenders import CONTENDERS
+from thinkserve.bench.speed.serve_config import config_for
 
 GPU = "nvidia.com/gpu"
 
@@ -69,10 +70,11 @@ def test_the_variables_that_pods_set_are_ones_that_ray_and_vllm_read(overlay):
     from ray.dashboard import consts
     from ray.dashboard.modules.reporter import reporter_consts
     from ray.serve._private import constants as serve_constants
+    from ray.serve._private import haproxy
     from vllm.envs import environment_variables
 
     names = [name for pods in overlay.pods for name in pods.environment]
-    sources = _raylet, ray_constants, serve_constants, log_monitor, consts, reporter_consts
+    sources = _raylet, ray_constants, serve_constants, log_monitor, consts, reporter_consts, haproxy
     read_by_ray = b"".join(Path(source.__file__).read_bytes() for source in sources)
     for name in {name for pods in overlay.pods for name in pods.ray_variables}:
         assert f'"{name}"'.encode() in read_by_ray or f"{name}\0".encode() in read_by_ray
@@ -89,7 +91,8 @@ def test_bench_overhead_measures_the_settings_that_are_shipped(overlay):
     assert overlay.serve_config.keys() == {"applications"}
     assert not any("deployments" in each for each in overlay.serve_config["applications"])
     one_gateway = overlay.settings.gateway.model_copy(update={"replicas": 1, "max_replicas": 1})
-    assert dict(one_gateway) == dict(GatewaySettings())
+    (benchmarked,) = config_for({"model": "any", "port": 8000})["applications"]
+    assert dict(one_gateway) == dict(GatewaySettings(**benchmarked["args"]["gateway"]))
 
 
 def test_a_gateway_is_full_before_a_pods_haproxy_is(overlay):

@@ -1,7 +1,8 @@
-"""A Gateway's own HTTP server, for a Ray that has no Serve proxy."""
+"""A Gateway's own HTTP server, for requests that come through no proxy."""
 
 import asyncio
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
 import uvicorn
@@ -11,37 +12,67 @@ _KEEP_ALIVE_S = 90  # As Serve's proxy.
 
 
 class Listener:
-    """Serves `app` on `bound` for the length of its lifespan, which Serve runs."""
+    """Serves `app` on `bound` for the length of its lifespan, which Serve runs.
 
-    def __init__(self, app: ASGIApp, bound: socket.socket) -> None:
+    With no socket it waits for `open`. The lifespan ends only once its requests have.
+    """
+
+    def __init__(self, app: ASGIApp, bound: socket.socket | None = None) -> None:
         self._app = app
         self._socket = bound
+        self._serving: dict[uvicorn.Server, asyncio.Task[None]] = {}
+
+    def open(self, bound: socket.socket, app: ASGIApp | None = None) -> None:
         config = uvicorn.Config(
-            app,
+            app or self._app,
             interface="asgi3",
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_S,
             log_config=None,
             access_log=False,
         )
-        self._server = uvicorn.Server(config)
-        self._server.capture_signals = nullcontext  # type: ignore[assignment]
+        server = uvicorn.Server(config)
+        server.capture_signals = nullcontext  # type: ignore[assignment]
+        bound.listen()  # Here, so that the port is open before Serve says "ready".
+        self._serving[server] = asyncio.create_task(server.serve([bound]))
+        self._serving[server].add_done_callback(lambda _: self._serving.pop(server))
+
+    def close(self) -> None:
+        """Take no more connections, and close each of the others once its request has ended."""
+        for server in self._serving:
+            server.should_exit = True
+
+    async def drain(self) -> None:
+        self.close()
+        await asyncio.gather(*self._serving.values())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             return await self._app(scope, receive, send)
 
         async def listen_once_started(message: Message) -> None:
-            if message["type"] == "lifespan.startup.complete":
-                self._socket.listen()  # Here, so that the port is open before Serve says "ready".
-                self._serving = asyncio.create_task(self._server.serve([self._socket]))
+            if message["type"] == "lifespan.startup.complete" and self._socket:
+                self.open(self._socket)
             await send(message)
 
         async def drain_before_shutdown() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
-                self._server.should_exit = True
-                await self._serving
+                await self.drain()
             return message
 
         return await self._app(scope, drain_before_shutdown, listen_once_started)
+
+
+def shedding_connections(app: ASGIApp, is_crowded: Callable[[], bool]) -> ASGIApp:
+    """A client that keeps its connections would never reach a Gateway that was added for it."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        def send_and_close(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            return send(message)
+
+        await app(scope, receive, send_and_close if is_crowded() else send)
+
+    return serve

@@ -23,3 +23,5 @@ spec:
             # vLLM's thresholds suit batches that a CPU never reaches.
             dbo_decode_token_threshold: 4
             dbo_prefill_token_threshold: 16
+          gateway:
+            ingress: pod

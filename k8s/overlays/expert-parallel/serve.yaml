@@ -27,5 +27,6 @@ spec:
           adaptive_compute:
             enabled: true
           gateway:
+            ingress: pod
             replicas: 2
             max_replicas: 8

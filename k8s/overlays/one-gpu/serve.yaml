@@ -16,3 +16,5 @@ spec:
             reasoning_parser: deepseek_r1
           adaptive_compute:
             enabled: true
+          gateway:
+            ingress: pod

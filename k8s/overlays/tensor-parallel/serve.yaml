@@ -17,3 +17,5 @@ spec:
             reasoning_parser: deepseek_r1
           adaptive_compute:
             enabled: true
+          gateway:
+            ingress: pod

@@ -6,6 +6,7 @@ import zmq
 import zmq.asyncio
 
 from cluster.engine.output_socket import read_directly
+from tests.cluster.stand_ins import eventually
 
 
 @pytest.fixture
@@ -48,9 +49,7 @@ async def test_a_message_that_nobody_waits_for_is_kept_and_does_not_spin_the_loo
     core.send(b"unread")
 
     select.select([client.fileno()], [], [], 10)
-    async with asyncio.timeout(10):
-        while select.select([client.fileno()], [], [], 0)[0]:
-            await asyncio.sleep(0)
+    await eventually(lambda: not select.select([client.fileno()], [], [], 0)[0])
     assert await read(client) == [b"unread"]
 
 

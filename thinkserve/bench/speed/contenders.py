@@ -32,6 +32,8 @@ _AS_K8S_SHIPS = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
     "METRICS_RECORD_INTERVAL_S": "30",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     "RAY_worker_niceness": "0",
     "RAY_AUTH_MODE": "token",
     "VLLM_API_KEY": API_KEY,
@@ -75,6 +77,7 @@ CONTENDERS = {
     ),
     "thinkserve": Contender(_OURS),
     "thinkserve-k8s": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS),
+    "thinkserve-k8s-haproxy": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS, {"gateway_ingress": "auto"}),
     "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
     "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
 }

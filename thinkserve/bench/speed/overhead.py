@@ -2,8 +2,8 @@
 
 The model has one layer and random weights, so that the serving layer is what differs.
 Each repeat starts every server anew, so that a slow period of the machine affects them all.
-ray-llm-direct, thinkserve-k8s and thinkserve-haproxy run Ray's HAProxy, which opens ports on every
-interface.
+ray-llm-direct, and each server with k8s or haproxy in its name, runs Ray's HAProxy, which opens
+ports on every interface.
 """
 
 import argparse

@@ -11,8 +11,9 @@ from ray.serve.scripts import run
 
 def config_for(options: dict[str, Any]) -> dict[str, Any]:
     engine = dict(options)
-    address = {"host": "127.0.0.1", "port": engine.pop("port")}
-    args = {"model": engine.pop("model"), "engine": engine}
+    address = {"port": engine.pop("port"), "host": "0.0.0.0"}
+    gateway = {"ingress": engine.pop("gateway_ingress", "pod")}
+    args = {"model": engine.pop("model"), "engine": engine, "gateway": gateway}
     application = {"name": "thinkserve", "import_path": "deployments:app", "args": args}
     return {"http_options": address, "applications": [application]}
 

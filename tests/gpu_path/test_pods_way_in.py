@@ -1,4 +1,7 @@
-"""The way in that `k8s/` ships, with its pods' variables: HAProxy, under token auth."""
+"""The way in that `k8s/` ships, with its pods' variables and under token auth.
+
+The head has no Gateway, so what is sent to `started` goes through HAProxy.
+"""
 
 import re
 import subprocess
@@ -30,11 +33,12 @@ def overlay():
 @pytest.fixture(scope="module")
 def started(overlay, tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("haproxy")
-    config = overlay.serve_config | {"http_options": {"host": "127.0.0.1", "port": port}}
-    config["applications"][0]["args"] |= {
+    config = overlay.serve_config | {"http_options": {"host": "0.0.0.0", "port": port}}
+    args = config["applications"][0]["args"]
+    args |= {
         "model": R1_1_5B,
         "engine": {},
-        "gateway": {"max_replicas": 2, "streams_per_replica": 2},
+        "gateway": args["gateway"] | {"max_replicas": 2, "streams_per_replica": 2},
         "cluster": {"upscale_delay_s": 0, "downscale_delay_s": 0},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -55,7 +59,27 @@ def started(overlay, tmp_path_factory):
 
 def config_of(server):
     configs = (path.read_text() for path in server.folder.glob("*/haproxy.cfg"))
-    return next((text for text in configs if f"bind {server.url.split('/')[-1]}" in text), "")
+    return next((text for text in configs if f"bind {address_of(server)}" in text), "")
+
+
+def address_of(server):
+    return f"*:{server.http.base_url.port}"
+
+
+def pod_of(server, raylet):
+    port = raylet.environ()["RAY_SERVE_WORKER_PROXY_HTTP_PORT"]
+    return Server(f"http://127.0.0.1:{port}", server.folder)
+
+
+def gateway_has(pod, status):
+    """Whether a Gateway, and not HAProxy, has such a socket on the pod's port."""
+    sockets = (each for g in processes_titled(pod, ":Gateway") for each in g.net_connections())
+    return any((s.laddr.port, s.status) == (pod.http.base_url.port, status) for s in sockets)
+
+
+def pods_with_a_gateway(server):
+    pods = [pod_of(server, raylet_of(server, node)) for node in "ab"]
+    return [pod for pod in pods if gateway_has(pod, "LISTEN")]
 
 
 def keeps_streaming(streams, tokens=100):
@@ -77,28 +101,33 @@ def drain(raylet):
     subprocess.run(command, env=raylet.environ(), check=True)
 
 
-def test_the_readiness_path_answers_and_requests_come_through_haproxy(started, overlay):
+def test_a_pod_with_a_gateway_and_one_without_are_ready_and_serve(started, overlay):
     probe = overlay.workers.container["readinessProbe"]["httpGet"]
-    assert started.http.get(probe["path"]).status_code == 200
-    assert "Requests come through Serve's HAProxy" in started.log
+    (pod,) = wait_until(lambda: pods_with_a_gateway(started))
+    assert "Requests go straight to a pod's Gateways" in started.log
     question = {"messages": [{"role": "user", "content": "What is six times seven?"}]}
-    reply = started.http.post("/v1/chat/completions", json=question).json()
-    assert reply["choices"][0]["adaptive_compute"]["exit"] == "early"
+    for way_in in (started, pod):
+        wait_until(lambda way_in=way_in: way_in.http.get(probe["path"]).status_code == 200)
+        reply = way_in.http.post("/v1/chat/completions", json=question).json()
+        assert reply["choices"][0]["adaptive_compute"]["exit"] == "early"
+    assert gateway_has(pod, "ESTABLISHED")
 
 
 def test_haproxy_has_no_open_statistics_page_and_spares_long_streams(started):
     config = config_of(started)
     binds = [line.split()[1] for line in config.splitlines() if line.strip().startswith("bind ")]
-    assert [bind for bind in binds if not bind.startswith("unix@")] == [started.url.split("/")[-1]]
+    assert [bind for bind in binds if not bind.startswith("unix@")] == [address_of(started)]
     assert "hard-stop-after 7200s" in config
 
 
-def test_a_client_that_leaves_frees_its_slot(started):
+@pytest.mark.parametrize("through_haproxy", [True, False])
+def test_a_client_that_leaves_frees_its_slot(started, through_haproxy):
+    way_in = started if through_haproxy else pods_with_a_gateway(started)[0]
     body = {"prompt": "a", "max_tokens": ENDLESS, "ignore_eos": True, "adaptive_compute": False}
     with traffic(started, 1, ENDLESS, adaptive_compute=False):
         wait_until(lambda: started.metric("vllm:num_requests_running") == 1)
         with pytest.raises(httpx.ReadTimeout):
-            started.http.post("/v1/completions", json=body, timeout=1)
+            way_in.http.post("/v1/completions", json=body, timeout=1)
     wait_until(lambda: started.metric("vllm:num_requests_running") == 0)
 
 
@@ -110,14 +139,20 @@ def test_streams_outlive_the_coming_and_the_going_of_a_gateway(started):
     with traffic(started, 3, ENDLESS, adaptive_compute=False) as on_the_first:
         wait_until(lambda: gateways_in_haproxy() > one, START_TIMEOUT_S)
         keeps_streaming(on_the_first)
-        # HAProxy sends each to the Gateway with fewer, so whichever goes holds one of them.
-        on_each = [Stream(started, str(n), ENDLESS, adaptive_compute=False) for n in range(2)]
+        wait_until(lambda: len(pods_with_a_gateway(started)) == 2)
+        pods = pods_with_a_gateway(started)
+        on_each = [Stream(pod, "a", ENDLESS, adaptive_compute=False) for pod in pods]
         keeps_streaming(on_each)
+        assert all(gateway_has(pod, "ESTABLISHED") for pod in pods)
+        # Only the first has its fill of streams, and sends its clients to look for another.
+        closes = [pod.http.get("/health").headers.get("connection") == "close" for pod in pods]
+        assert sorted(closes) == [False, True]
 
-    wait_until(lambda: gateways_in_haproxy() == one)
+    wait_until(lambda: gateways_in_haproxy() == one and len(pods_with_a_gateway(started)) == 1)
     keeps_streaming(on_each)
     assert len(processes_titled(started, ":Gateway")) == 2
-    assert len(complete(started, "meanwhile", 8)["token_ids"]) == 8
+    for pod in pods:
+        assert len(complete(pod, "meanwhile", 8)["token_ids"]) == 8
     for stream in on_each:
         stream.hang_up()
     wait_until(lambda: len(processes_titled(started, ":Gateway")) == 1)
@@ -126,22 +161,26 @@ def test_streams_outlive_the_coming_and_the_going_of_a_gateway(started):
 def test_a_pod_that_stops_fails_its_probe_finishes_its_streams_and_then_exits(started, overlay):
     (worker,) = workers_of(started)
     raylet = raylet_of(started, worker["node"])
-    port = raylet.environ()["RAY_SERVE_WORKER_PROXY_HTTP_PORT"]
-    pod = Server(f"http://127.0.0.1:{port}", started.folder)
+    pod = pod_of(started, raylet)
     probe = overlay.workers.container["readinessProbe"]["httpGet"]["path"]
 
     def readiness():
         return httpx.get(pod.url + probe).status_code  # A kubelet keeps no connection.
 
     assert readiness() == 200
-    streams = [Stream(way_in, "a", ENDLESS, adaptive_compute=False) for way_in in (pod, started)]
+    # These are too many for one Gateway, and Serve puts the second on the other pod.
+    streams = [Stream(started, "a", ENDLESS, adaptive_compute=False) for _ in range(3)]
+    wait_until(lambda: len(pods_with_a_gateway(started)) == 2, START_TIMEOUT_S)
+    streams.append(Stream(pod, "a", ENDLESS, adaptive_compute=False))
     keeps_streaming(streams)
     drain(raylet)
     wait_until(lambda: readiness() == 503)
     # Serve stops the pod's Engine once a replacement runs on the other pod.
     wait_until(lambda: re.search("Stopping .*Engine.* on draining", started.log), START_TIMEOUT_S)
+    wait_until(lambda: not gateway_has(pod, "LISTEN"), START_TIMEOUT_S)
     assert len(complete(started, "meanwhile", 8)["token_ids"]) == 8
     keeps_streaming(streams, tokens=500)
+    assert gateway_has(pod, "ESTABLISHED")
     assert not is_gone(raylet)
 
     for stream in streams:

@@ -1,0 +1,89 @@
+"""Take a pod's connections ahead of its proxy, for as long as Serve routes to this Gateway.
+
+The proxy listens on every address. Linux prefers a socket that names the address, so ours gets all
+that comes to the pod's own. Whenever we do not listen, the proxy passes it to another Gateway.
+"""
+
+import logging
+import os
+from typing import Any
+
+import httpx
+from ray.serve._private.constants import DEFAULT_HTTP_PORT, RAY_SERVE_WORKER_PROXY_HTTP_PORT
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cluster.transport.fleet import Fleet, Member
+from deployments.gateway.http.listener import Listener
+from deployments.local.direct import bind
+
+logger = logging.getLogger("ray.serve")
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+_ONLY_THE_PROXYS = "127.0.0.2"
+"""A loopback address. On a Ray of one machine, 127.0.0.1 is the node's own, and so ours."""
+_SHARING_VARIABLE = "SERVE_SOCKET_REUSE_PORT_ENABLED"
+_ROUTES_OF_THE_PROXY = ("/-/healthz", "/-/routes")
+_PROXY_TIMEOUT_S = 3
+
+
+def obstacle(details: dict[str, Any], application: str) -> str:
+    """Why a Gateway must leave the port to the proxy. `details` are those of the Serve instance."""
+    options = details["http_options"]
+    prefixes = {name: each["route_prefix"] for name, each in details["applications"].items()}
+    if details["proxy_location"] != "EveryNode" or options.get("host") not in _EVERY_ADDRESS:
+        return "it does not listen on every address of every node"
+    if os.environ.get(_SHARING_VARIABLE) != "1":
+        return f"it shares its port only with {_SHARING_VARIABLE}=1"
+    if options.get("ssl_certfile"):
+        return "only it speaks TLS"
+    if prefixes.pop(application) != "/" or options.get("root_path"):
+        return "the application has a route prefix or a root path"
+    if others := [name for name, prefix in prefixes.items() if prefix]:
+        return f"the application {others[0]} shares the port"
+    return ""
+
+
+def port_in(details: dict[str, Any]) -> int:
+    return RAY_SERVE_WORKER_PROXY_HTTP_PORT or details["http_options"].get(
+        "port", DEFAULT_HTTP_PORT
+    )
+
+
+async def hold(
+    port: int, listener: Listener, app: ASGIApp, own: Member, gateways: Fleet[Any]
+) -> None:
+    """Serve unlists a Gateway as it begins to stop it, and one that is slow to be recovered."""
+    app = _with_the_proxys_routes(app, port)
+    while True:
+        await gateways.wait_until(lambda: own.id in gateways.listed)
+        try:
+            listener.open(bind(own.address.host, port, shared=True), app)
+        except OSError as error:
+            logger.warning("Requests come through the proxy: cannot share its port. %s", error)
+            return
+        await gateways.wait_until(lambda: own.id not in gateways.listed)
+        listener.close()
+
+
+def _with_the_proxys_routes(app: ASGIApp, port: int) -> ASGIApp:
+    """The readiness probe comes to us too, and only the proxy knows whether the pod is draining."""
+    proxy = httpx.AsyncClient(
+        base_url=f"http://{_ONLY_THE_PROXYS}:{port}",
+        timeout=_PROXY_TIMEOUT_S,
+        limits=httpx.Limits(max_keepalive_connections=0),  # HAProxy reloads under an old one.
+        trust_env=False,
+    )
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in _ROUTES_OF_THE_PROXY:
+            return await app(scope, receive, send)
+        try:
+            reply = await proxy.get(scope["path"])
+            kind = reply.headers.get("content-type")
+            response = Response(reply.content, reply.status_code, media_type=kind)
+        except httpx.TransportError:
+            response = Response("This pod's proxy does not answer.", 503)
+        return await response(scope, receive, send)
+
+    return serve
