@@ -11,10 +11,9 @@ from collections.abc import Container
 from typing import Any
 
 import ray
+from ray._private.state import state as gcs
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.serve._private.common import GANG_PG_NAME_PREFIX
-from ray.serve._private.constants import SERVE_NAMESPACE
-from ray.util.state import list_actors
-from ray.util.state.common import RAY_MAX_LIMIT_FROM_API_SERVER
 
 from cluster.config import ENGINE
 from cluster.transport.fleet import Fleet
@@ -23,6 +22,8 @@ logger = logging.getLogger("ray.serve")
 
 _PERIOD_S = 10
 _HOLDS_RESOURCES = ("CREATED", "RESCHEDULING")
+_LIVING = ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING", "ALIVE")
+"""In the order in which an actor passes through them, so that one that moves on is still seen."""
 
 
 async def free_abandoned_gangs(application: str, engines: Fleet[Any]) -> None:
@@ -35,7 +36,7 @@ async def free_abandoned_gangs(application: str, engines: Fleet[Any]) -> None:
             earlier, empty = empty, await asyncio.to_thread(_without_actors, application, serving)
             for name in earlier & empty:
                 await asyncio.to_thread(_remove, name)
-        except Exception as error:  # Only the dashboard lists actors, and it may be down.
+        except Exception as error:  # The GCS may be down, or Serve may have removed it first.
             logger.warning("Cannot check for abandoned placement groups. %s", error)
 
 
@@ -48,12 +49,14 @@ def _without_actors(application: str, serving: Container[str]) -> set[str]:
         and match[1] not in serving
         and group["state"] in _HOLDS_RESOURCES
     }
-    if not silent:
-        return set()
-    alive = [("ray_namespace", "=", SERVE_NAMESPACE), ("state", "!=", "DEAD")]
-    actors = list_actors(filters=alive, limit=RAY_MAX_LIMIT_FROM_API_SERVER, detail=True)
-    in_use = {actor.placement_group_id for actor in actors}
-    return {name for group_id, name in silent.items() if group_id not in in_use}
+    return {silent[group_id] for group_id in silent.keys() - _in_use()} if silent else set()
+
+
+def _in_use() -> set[str]:
+    """Ray's public list of actors needs the dashboard, which workers often cannot reach."""
+    table = gcs._connect_and_get_accessor().get_actor_table
+    actors = (ActorTableData.FromString(row) for state in _LIVING for row in table(None, state))
+    return {actor.placement_group_id.hex() for actor in actors}
 
 
 def _remove(name: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
+import ray
 from pydantic import SecretStr
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -22,7 +23,7 @@ from deployments.gateway import pod_port
 from deployments.gateway.assembly import api_keys, assemble
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.dispatch import Dispatcher
-from deployments.gateway.http.listener import Listener, shedding_connections
+from deployments.gateway.http.listener import KEEP_ALIVE_S, Listener, shedding_connections
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.local import direct, ingress
 from deployments.local.applications import serve_details
@@ -104,7 +105,9 @@ class Gateway:
         details = await asyncio.to_thread(serve_details)
         if obstacle := pod_port.obstacle(details, application):
             return ingress.through_a_proxy(obstacle)
-        self._app = listener = Listener(self._app)
-        holding = pod_port.hold(pod_port.port_in(details), listener, app, self._member, gateways)
+        port = pod_port.port_in(details, ray.get_runtime_context().get_node_id())
+        keep_alive_s = details["http_options"].get("keep_alive_timeout_s") or KEEP_ALIVE_S
+        self._app = listener = Listener(self._app, keep_alive_s=keep_alive_s)
+        holding = pod_port.hold(port, listener, app, self._member, gateways)
         self._holding = asyncio.create_task(holding)
         return ingress.ON_THE_POD

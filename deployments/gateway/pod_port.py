@@ -6,6 +6,7 @@ that comes to the pod's own. Whenever we do not listen, the proxy passes it to a
 
 import logging
 import os
+from collections import Counter
 from typing import Any
 
 import httpx
@@ -35,8 +36,8 @@ def obstacle(details: dict[str, Any], application: str) -> str:
         return "it does not listen on every address of every node"
     if os.environ.get(_SHARING_VARIABLE) != "1":
         return f"it shares its port only with {_SHARING_VARIABLE}=1"
-    if options.get("ssl_certfile"):
-        return "only it speaks TLS"
+    if options.get("ssl_certfile") or options.get("request_timeout_s"):
+        return "only it has the TLS or the request timeout of `http_options`"
     if prefixes.pop(application) != "/" or options.get("root_path"):
         return "the application has a route prefix or a root path"
     if others := [name for name, prefix in prefixes.items() if prefix]:
@@ -44,10 +45,19 @@ def obstacle(details: dict[str, Any], application: str) -> str:
     return ""
 
 
-def port_in(details: dict[str, Any]) -> int:
-    return RAY_SERVE_WORKER_PROXY_HTTP_PORT or details["http_options"].get(
-        "port", DEFAULT_HTTP_PORT
-    )
+def port_in(details: dict[str, Any], node: str) -> int:
+    if RAY_SERVE_WORKER_PROXY_HTTP_PORT and node != details["controller_info"]["node_id"]:
+        return RAY_SERVE_WORKER_PROXY_HTTP_PORT
+    return details["http_options"].get("port", DEFAULT_HTTP_PORT)
+
+
+def should_listen(own: Member, listed: dict[str, Member]) -> bool:
+    """Each pod gets as many connections, but Serve scales down by emptying one pod at a time.
+
+    So a pod with few Gateways leaves its share to the proxy, which spreads it over all of them.
+    """
+    by_pod = Counter(member.address.host for member in listed.values())
+    return own.id in listed and 2 * by_pod[own.address.host] > max(by_pod.values())
 
 
 async def hold(
@@ -56,13 +66,13 @@ async def hold(
     """Serve unlists a Gateway as it begins to stop it, and one that is slow to be recovered."""
     app = _with_the_proxys_routes(app, port)
     while True:
-        await gateways.wait_until(lambda: own.id in gateways.listed)
+        await gateways.wait_until(lambda: should_listen(own, gateways.listed))
         try:
             listener.open(bind(own.address.host, port, shared=True), app)
         except OSError as error:
             logger.warning("Requests come through the proxy: cannot share its port. %s", error)
             return
-        await gateways.wait_until(lambda: own.id not in gateways.listed)
+        await gateways.wait_until(lambda: not should_listen(own, gateways.listed))
         listener.close()
 
 

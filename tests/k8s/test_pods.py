@@ -1,6 +1,9 @@
 """What the pods need in order to start, stay up, keep their keys and stop cleanly."""
 
+import json
 from pathlib import Path
+
+from ray.serve.schema import ServeDeploySchema
 
 from deployments import admin_key
 from deployments.gateway.config import GatewaySettings
@@ -91,8 +94,11 @@ def test_bench_overhead_measures_the_settings_that_are_shipped(overlay):
     assert overlay.serve_config.keys() == {"applications"}
     assert not any("deployments" in each for each in overlay.serve_config["applications"])
     one_gateway = overlay.settings.gateway.model_copy(update={"replicas": 1, "max_replicas": 1})
-    (benchmarked,) = config_for({"model": "any", "port": 8000})["applications"]
-    assert dict(one_gateway) == dict(GatewaySettings(**benchmarked["args"]["gateway"]))
+    command = CONTENDERS["thinkserve-k8s"].command({"model": "any", "port": 8000})
+    config = ServeDeploySchema(**config_for(json.loads(command[-1])))
+    shipped = ServeDeploySchema(**overlay.serve_config)
+    assert dict(config.http_options) == dict(shipped.http_options)
+    assert dict(one_gateway) == dict(GatewaySettings(**config.applications[0].args["gateway"]))
 
 
 def test_a_gateway_is_full_before_a_pods_haproxy_is(overlay):

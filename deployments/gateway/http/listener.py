@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_KEEP_ALIVE_S = 90  # As Serve's proxy.
+KEEP_ALIVE_S = 90  # As Serve's proxy.
 
 
 class Listener:
@@ -17,9 +17,12 @@ class Listener:
     With no socket it waits for `open`. The lifespan ends only once its requests have.
     """
 
-    def __init__(self, app: ASGIApp, bound: socket.socket | None = None) -> None:
+    def __init__(
+        self, app: ASGIApp, bound: socket.socket | None = None, keep_alive_s: int = KEEP_ALIVE_S
+    ) -> None:
         self._app = app
         self._socket = bound
+        self._keep_alive_s = keep_alive_s
         self._serving: dict[uvicorn.Server, asyncio.Task[None]] = {}
 
     def open(self, bound: socket.socket, app: ASGIApp | None = None) -> None:
@@ -27,7 +30,7 @@ class Listener:
             app or self._app,
             interface="asgi3",
             lifespan="off",
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=self._keep_alive_s,
             log_config=None,
             access_log=False,
         )

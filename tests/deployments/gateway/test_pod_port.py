@@ -32,6 +32,7 @@ def details(prefix="/", host="0.0.0.0", location="EveryNode", other=None, **opti
         (details(host="127.0.0.1"), "every address"),
         (details(location="HeadOnly"), "every node"),
         (details(ssl_certfile="cert.pem"), "TLS"),
+        (details(request_timeout_s=60), "request timeout"),
         (details(prefix="/llm"), "route prefix"),
         (details(root_path="/llm"), "root path"),
         (details(other="/other"), "application other"),
@@ -46,6 +47,21 @@ def test_the_port_is_left_to_a_proxy_that_does_more_than_pass_requests_on(found,
 def test_the_port_is_left_to_a_proxy_that_could_not_bind_it_beside_a_gateway(monkeypatch):
     monkeypatch.delenv(SHARING, raising=False)
     assert SHARING in pod_port.obstacle(details(), "ours")
+
+
+@pytest.mark.parametrize(
+    ("pods", "listening"), [("a", "a"), ("ab", "ab"), ("aaabb", "ab"), ("aab", "a"), ("aaaab", "a")]
+)
+def test_a_pod_with_few_gateways_leaves_its_connections_to_the_proxy(pods, listening):
+    listed = {str(n): Member(str(n), Address(pod, 0, b"", b"")) for n, pod in enumerate(pods)}
+    found = {m.address.host for m in listed.values() if pod_port.should_listen(m, listed)}
+    assert found == set(listening)
+
+
+def test_the_workers_port_is_not_the_heads(monkeypatch):
+    monkeypatch.setattr(pod_port, "RAY_SERVE_WORKER_PROXY_HTTP_PORT", 8001)
+    found = details(port=8002) | {"controller_info": {"node_id": "head"}}
+    assert [pod_port.port_in(found, node) for node in ("worker", "head")] == [8001, 8002]
 
 
 @pytest.fixture

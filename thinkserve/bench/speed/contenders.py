@@ -3,16 +3,21 @@
 import json
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from deployments.defaults import default_options
 from thinkserve.bench.common.server_process import Started, started
+from thinkserve.errors import UserError
 
 _START_TIMEOUT_S = 1800
+_LISTEN_TIMEOUT_S = 30
 _THROUGH_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "1", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
 
 API_KEY = "bench"
@@ -100,7 +105,19 @@ def serving(name: str, options: Mapping[str, Any], log: Path) -> Iterator[tuple[
     environment = {"RAY_ADDRESS": "local", "VLLM_API_KEY": "", **contender.environment}
     route = "/v1/models" if contender.is_ray_llm else "/health"
     with started(command, url, environment, log, _START_TIMEOUT_S, route) as process:
+        if name == "thinkserve-k8s":
+            _await_the_gateways_own_port(port)
         yield url, process
+
+
+def _await_the_gateways_own_port(port: int) -> None:
+    """HAProxy answers too, so a healthy server does not show which way in would be measured."""
+    deadline = time.monotonic() + _LISTEN_TIMEOUT_S
+    wanted = ("127.0.0.1", port), psutil.CONN_LISTEN
+    while not any((each.laddr, each.status) == wanted for each in psutil.net_connections()):
+        if time.monotonic() > deadline:
+            raise UserError(f"No Gateway listens on 127.0.0.1, port {port}, ahead of HAProxy.")
+        time.sleep(0.5)
 
 
 def _command_line(options: Mapping[str, Any]) -> list[str]:
