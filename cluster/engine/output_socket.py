@@ -34,7 +34,7 @@ class _Reader:
         if not self._is_watching:
             self._is_watching = True
             self._loop.add_reader(self._descriptor, self._on_signal)
-        while not BareSocket.get(socket, _EVENTS) & _POLLIN:
+        while not int(BareSocket.get(socket, _EVENTS)) & _POLLIN:
             await self._signal.wait()
         frames = [BareSocket.recv(socket, 0, False)]
         while frames[-1].more:
