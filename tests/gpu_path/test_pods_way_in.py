@@ -41,6 +41,8 @@ def started(overlay, tmp_path_factory):
         "gateway": args["gateway"] | {"max_replicas": 2, "streams_per_replica": 2},
         "cluster": {"upscale_delay_s": 0, "downscale_delay_s": 0},
     }
+    # Serve only prefers to spread replicas, and these tests need a Gateway on each pod.
+    config["applications"][0]["deployments"] = [{"name": "Gateway", "max_replicas_per_node": 1}]
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     variables = {
         **overlay.workers.ray_variables,
