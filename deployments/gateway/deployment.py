@@ -101,7 +101,7 @@ class Gateway:
             self._app = Listener(app, bound)
             return ingress.DIRECT
         if settings.ingress != "pod":
-            return ingress.describe(is_direct=False)
+            return ingress.through_a_proxy()
         details = await asyncio.to_thread(serve_details)
         if obstacle := pod_port.obstacle(details, application):
             return ingress.through_a_proxy(obstacle)

@@ -31,10 +31,7 @@ def remember(reason: str) -> None:
     os.environ[_REASON_VARIABLE] = reason
 
 
-def describe(is_direct: bool) -> str:
-    return DIRECT if is_direct else through_a_proxy(os.getenv(_REASON_VARIABLE, _NOT_OUR_START))
-
-
-def through_a_proxy(reason: str) -> str:
+def through_a_proxy(reason: str = "") -> str:
+    reason = reason or os.getenv(_REASON_VARIABLE, _NOT_OUR_START)
     way = "Serve's HAProxy" if RAY_SERVE_ENABLE_HA_PROXY else "Serve's proxy, which is slower"
     return f"Requests come through {way}, because {reason}."
