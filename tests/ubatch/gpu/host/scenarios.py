@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.runner import shared_experts
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.worker import workspace
-from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+from vllm.v1.worker.ubatching import UBatchContext, dbo_current_ubatch_id
 
 from ubatch.gpu import model_runner, slots, worker
 from ubatch.gpu.checks import check
@@ -70,11 +70,20 @@ def _run_shared_experts_on_a_side_stream():
 
 
 def _raise_what_vllm_only_logs(step):
-    """vLLM's runner logs a microbatch's exception and may then hang, so do not wait for it."""
+    """Raise the first microbatch's exception without waiting for vLLM's runner, which may hang.
+
+    The log cannot tell which was first: a microbatch wakes the next as it leaves the ring, and
+    that one may fail for want of it, and log, before the cause is logged.
+    """
     outcomes = queue.Queue()
-    handler = logging.Handler(logging.ERROR)
-    handler.emit = lambda record: outcomes.put(record.exc_info[1])
-    logging.getLogger("vllm.v1.worker.gpu.ubatch_utils").addHandler(handler)
+    leave = UBatchContext.__exit__
+
+    def report_and_leave(context, kind, error, trace):
+        if error:
+            outcomes.put(error)
+        return leave(context, kind, error, trace)
+
+    UBatchContext.__exit__ = report_and_leave
 
     def run():
         try:
