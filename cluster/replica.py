@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from cluster import collector
+from cluster import collector, huge_pages
 
 LASTING_ERRORS = (ValueError, NotImplementedError, ImportError, ModuleNotFoundError)
 """How vLLM and thinkserve refuse a setting. Any other failure may pass, as a port in use does."""
@@ -29,6 +29,7 @@ def starting() -> Iterator[None]:
     except LASTING_ERRORS as error:
         raise WrongSetting(str(error)) from error
     collector.collect_as_usual()
+    huge_pages.move_heap()
 
 
 def stop_preempting() -> None:

@@ -6,6 +6,7 @@ seed, and none is the child of the process that asked for it. The test of `bench
 starts a server of ordinary processes.
 """
 
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -40,6 +41,7 @@ _VARIABLES = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "GOMP_SPINCOUNT": "3000",
 }
+_PR_SET_THP_DISABLE = 41
 _MAX_FDS = 250
 _POLL_S = 0.02
 
@@ -140,6 +142,7 @@ if __name__ == "__main__":
     inspect.getmodule(sys._getframe(), "")  # Fills a cache for which pydantic would take 0.4 s.
     gc.freeze()  # Or each fork's collector would copy every page.
     gc.enable()
+    ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)  # So would its move to huge pages.
     listener = socket.socket(fileno=int(sys.argv[1]))
     fds, program = serve(listener, Path(os.environ["THINKSERVE_TEST_FORKS"]))
     become(fds, *program)
