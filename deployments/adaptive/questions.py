@@ -1,6 +1,7 @@
 """What a probe asks the model, and how its reply is read."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from vllm.sampling_params import SamplingParams
 
@@ -23,7 +24,11 @@ class ShortQuestion:
 
     def __init__(self, vocabulary: Vocabulary, method: Method) -> None:
         self._vocabulary, self._method = vocabulary, method
-        self._prompt = vocabulary.encode(method.options.prompt)
+
+    @cached_property
+    def _prompt(self) -> list[int]:
+        """Tokenized for the first probe, so that the first token does not wait for it."""
+        return self._vocabulary.encode(self._method.options.prompt)
 
     def suffix(self, position: int) -> list[int]:
         return self._prompt

@@ -37,6 +37,9 @@ _MALFORMED = (LookupError, AttributeError, AssertionError, NotImplementedError, 
 """What vLLM's rendering raises on a body that fits the schema and still makes no sense."""
 _NOT_OFFERED = "The model does not support"
 
+_HEADERS_DELAY_S = 0.001
+"""No token comes this soon, so the headers are sent while the engine works, and not before."""
+
 SEND_CHUNK = "thinkserve.send_chunk"
 """Where a scope holds the guard's own `send`. The layers in between only pass a chunk on."""
 
@@ -153,7 +156,7 @@ async def _hold_response(
                 responding.cancel()
                 await asyncio.wait([responding])
                 raise claim.refusal
-            await asyncio.sleep(0)  # The request is written to its engine before the headers are.
+            await asyncio.sleep(_HEADERS_DELAY_S)
             while held:
                 await send(held.pop(0))
             holding = False
