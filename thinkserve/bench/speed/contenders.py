@@ -51,6 +51,7 @@ class Contender:
     """The module for `python -m`, and any words that come before the options."""
     environment: Mapping[str, str] = field(default_factory=dict)
     extra_options: Mapping[str, Any] = field(default_factory=dict)
+    listens_ahead_of_haproxy: bool = False
 
     @property
     def is_ray_llm(self) -> bool:
@@ -81,7 +82,7 @@ CONTENDERS = {
         {"stream_batching_interval_ms": 0},
     ),
     "thinkserve": Contender(_OURS),
-    "thinkserve-k8s": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS),
+    "thinkserve-k8s": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS, listens_ahead_of_haproxy=True),
     "thinkserve-k8s-haproxy": Contender(_SERVE_CONFIG, _AS_K8S_SHIPS, {"gateway_ingress": "auto"}),
     "thinkserve-proxy": Contender(_OURS, extra_options={"gateway_ingress": "proxy"}),
     "thinkserve-haproxy": Contender(_OURS, _THROUGH_HAPROXY),
@@ -105,7 +106,7 @@ def serving(name: str, options: Mapping[str, Any], log: Path) -> Iterator[tuple[
     environment = {"RAY_ADDRESS": "local", "VLLM_API_KEY": "", **contender.environment}
     route = "/v1/models" if contender.is_ray_llm else "/health"
     with started(command, url, environment, log, _START_TIMEOUT_S, route) as process:
-        if name == "thinkserve-k8s":
+        if contender.listens_ahead_of_haproxy:
             _await_the_gateways_own_port(port)
         yield url, process
 
