@@ -28,7 +28,7 @@ def starting() -> Iterator[None]:
         raise
     except LASTING_ERRORS as error:
         raise WrongSetting(str(error)) from error
-    collector.collect_as_usual()
+    collector.collect_while_serving()
     huge_pages.move_heap()
 
 

@@ -57,7 +57,10 @@ class Guard:
         if isinstance(body, Response):  # The route check or the body check refused the request.
             return await body(scope, receive, _with_retry_after(send))
         scope[SEND_CHUNK] = send
-        return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
+        try:
+            return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
+        finally:
+            scope[SEND_CHUNK] = _send_nothing  # `send` refers to the scope, which makes a cycle.
 
     def _choose_app(self, scope: Scope) -> ASGIApp:
         path = get_route_path(scope)
@@ -124,6 +127,10 @@ def _accept_anthropics_header(keys: Sequence[bytes], scope: Scope) -> None:
     """Anthropic's clients send `x-api-key`, and vLLM's own check reads only `Authorization`."""
     if (key := Headers(scope=scope).get("x-api-key")) and not _bears_one_of(keys, scope):
         MutableHeaders(scope=scope)["authorization"] = f"Bearer {key}"
+
+
+async def _send_nothing(message: Message) -> None:
+    """The app is shielded, so it may outlive a request that was cancelled."""
 
 
 def _with_retry_after(send: Send) -> Send:

@@ -44,6 +44,7 @@ class _Reply:
     def stop_commenting(self) -> None:
         if self._commenting is not None:
             self._commenting.cancel()
+            self._commenting = None  # A cancelled task keeps its frame, which refers to this.
 
     async def _start_or_end(self, message: Message) -> None:
         self.stop_commenting()

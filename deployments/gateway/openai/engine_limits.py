@@ -31,6 +31,7 @@ _RANGES = {
     "top_k": (-1, _INT64.max),
 }
 _UNSENDABLE = (msgspec.MsgspecError, OverflowError, TypeError, ValueError)
+_ENCODER = MsgpackEncoder()  # Threads may share it, as no value here is a tensor.
 _PARAMS_DECODER = MsgpackDecoder(SamplingParams)
 
 
@@ -96,10 +97,9 @@ def _check_arrival(params: SamplingParams, reasoning_parser_kwargs: Any) -> None
     params = copy(params)
     args = (params.extra_args or {}).items()
     params.extra_args = {k: v for k, v in args if not isinstance(v, RequestContext)}
-    encoder = MsgpackEncoder()
     try:
-        _PARAMS_DECODER.decode(encoder.encode(params))
-        encoder.encode(reasoning_parser_kwargs)
+        _PARAMS_DECODER.decode(_ENCODER.encode(params))
+        _ENCODER.encode(reasoning_parser_kwargs)
     except _UNSENDABLE as error:
         fields = msgspec.structs.asdict(params) | {"chat_template_kwargs": reasoning_parser_kwargs}
         name = next((name for name, value in fields.items() if not _encodes(value)), "The request")
@@ -108,7 +108,7 @@ def _check_arrival(params: SamplingParams, reasoning_parser_kwargs: Any) -> None
 
 def _encodes(value: Any) -> bool:
     try:
-        MsgpackEncoder().encode(value)
+        _ENCODER.encode(value)
     except _UNSENDABLE:
         return False
     return True
