@@ -57,6 +57,8 @@ _OUR_CASES = {
     "320 streams": Case(320, 320, 64),
 }
 _WARM_UP_TOKENS = 16
+_SETTLE_S = 0.2
+"""A server logs a case's requests and closes its connections after the client has its tokens."""
 _PROCESS_TITLES = {
     "gateway": [":Gateway"],
     "proxy": ["ProxyActor", "HAProxyManager", "haproxy.cfg"],
@@ -142,6 +144,7 @@ def _run_cases(
 
 
 def _run_case(load: StreamLoad, case: Case, process: Started) -> dict[str, float]:
+    time.sleep(_SETTLE_S)
     before, began = process.cpu_seconds_of(_PROCESS_TITLES), time.process_time()
     stolen = psutil.cpu_times().steal  # What the host of a virtual machine gave to others.
     figures = asdict(load.run(*case))
