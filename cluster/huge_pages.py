@@ -18,14 +18,14 @@ _HUGE_PAGE_BYTES = 2**21
 
 def move_heap() -> threading.Thread:
     """Copy it in the background. Call this after the imports, and before a model is loaded."""
-    thread = threading.Thread(target=_collapse, args=[_heap()], name="huge-pages", daemon=True)
+    thread = threading.Thread(target=_collapse_heap, name="huge-pages", daemon=True)
     thread.start()
     return thread
 
 
 def _heap() -> list[range]:
     """Sparse mappings, such as stacks, are left out, as a huge page would fill their gaps."""
-    with suppress(OSError):  # A sandbox may have neither file.
+    with suppress(OSError, psutil.Error):  # A sandbox may hide either file.
         if "[never]" not in _POLICY.read_text():
             return [
                 range(*(int(end, 16) for end in each.addr.split("-")))
@@ -36,7 +36,7 @@ def _heap() -> list[range]:
     return []
 
 
-def _collapse(mappings: list[range]) -> None:
+def _collapse_heap() -> None:
     madvise = ctypes.CDLL(None).madvise
-    for each in mappings:
+    for each in _heap():
         madvise(ctypes.c_void_p(each.start), ctypes.c_size_t(len(each)), _MADV_COLLAPSE)

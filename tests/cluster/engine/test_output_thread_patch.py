@@ -34,7 +34,8 @@ def core(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(EngineCoreProc, "process_output_sockets", stock)  # To undo the patch.
     send_outputs_at_once()
     core, folder = object.__new__(EngineCoreProc), tmp_path_factory.mktemp("zmq")
-    core.engine_index, core.output_queue = RANK, PausableQueue()
+    core.engine_index = RANK
+    core.output_queue = core.queued = PausableQueue()
     paths = f"ipc://{folder}/client", f"ipc://{folder}/coordinator"
     with zmq.Context() as context:
         core.client, core.coordinator = sockets = [context.socket(zmq.PULL) for _ in paths]
@@ -45,9 +46,9 @@ def core(tmp_path_factory, monkeypatch):
             target=core.process_output_sockets, args=([paths[0]], paths[1], RANK), daemon=True
         )
         core.output_thread.start()
-        assert core.output_queue.is_read.wait(30)
+        assert core.queued.is_read.wait(30)
         yield core
-        core.output_queue.may_be_read.set()
+        core.queued.may_be_read.set()
         core._send_engine_dead()
         context.destroy(linger=0)
 
@@ -94,10 +95,22 @@ def test_threads_may_send_together_and_far_ahead_of_the_reader(core):
     assert tokens == {"a": list(range(count)), "b": list(range(count))}
 
 
-def test_the_coordinator_still_hears_of_waves_and_the_client_of_a_death(core):
-    core.output_queue.may_be_read.set()
+def test_the_thread_serves_the_coordinator_and_sends_what_was_queued_before_it_ran(core):
+    core.queued.put_nowait(step("early", 1))
     core.output_queue.put_nowait((-1, EngineCoreOutputs(wave_complete=5)))
-    assert receive(core.coordinator).wave_complete == 5
+    core.queued.may_be_read.set()
 
+    assert receive(core.coordinator).wave_complete == 5
+    assert receive(core.client).outputs[0].request_id == "early"
+
+
+def test_a_client_that_is_behind_hears_of_a_death_after_the_last_step(core):
+    core.queued.may_be_read.set()
+    for token in range(100):
+        core.output_queue.put_nowait(step("a", token))
     core._send_engine_dead()
+    core.output_queue.put_nowait(step("too late", 0))
+
+    assert [receive(core.client).outputs[0].new_token_ids[0] for _ in range(100)] == [*range(100)]
     assert core.client.recv_multipart() == [EngineCoreProc.ENGINE_CORE_DEAD]
+    assert not core.output_thread.is_alive()
