@@ -6,7 +6,9 @@ Its body is validated off the event loop, and its response starts only once the 
 import asyncio
 import json
 import logging
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, NoReturn, get_args
@@ -76,9 +78,13 @@ class _Handler:
             try:  # FastAPI takes the body from this cache.
                 request._json = await off_loop.run(len(body), self._read, body, claim)
             except json.JSONDecodeError as error:  # Each route has its own words for this.
-                request.json = partial(_raise, error)  # type: ignore[method-assign]
+                again = partial(_raise_malformed, error.msg, error.doc, error.pos)
+                request.json = again  # type: ignore[method-assign]
         try:
             return _closing_its_stream(await self._handle(request), request)
+        except RequestValidationError as error:
+            traceback.clear_frames(error.__traceback__)  # FastAPI keeps it in a local variable.
+            raise
         except _MALFORMED as error:
             if admission.current_claim().decided.is_set() or str(error).startswith(_NOT_OFFERED):
                 raise
@@ -111,8 +117,9 @@ def _unless_validated(validate: Callable[..., Any], value: Any, *args: Any, **kw
     return (value, []) if isinstance(value, BaseModel) else validate(value, *args, **kwargs)
 
 
-async def _raise(error: Exception) -> NoReturn:
-    raise error
+async def _raise_malformed(problem: str, text: str, position: int) -> NoReturn:
+    """A new error, as one that the request kept would hold it and its body in a cycle."""
+    raise json.JSONDecodeError(problem, text, position)
 
 
 def _fields_of(request_type: Any) -> list[str]:
@@ -150,13 +157,15 @@ async def _hold_response(
     with admission.new_claim(limits) as claim:
         responding = asyncio.ensure_future(app(scope, receive, send_or_hold))
         responding.add_done_callback(lambda _: claim.decided.set())
+        responding.add_done_callback(_forget_cancellation)
         try:
             await claim.decided.wait()
             if claim.refusal is not None:
                 responding.cancel()
                 await asyncio.wait([responding])
                 raise claim.refusal
-            await asyncio.sleep(_HEADERS_DELAY_S)
+            if not responding.done():
+                await asyncio.sleep(_HEADERS_DELAY_S)
             while held:
                 await send(held.pop(0))
             holding = False
@@ -165,3 +174,10 @@ async def _hold_response(
                 responding.result()
         finally:
             responding.cancel()
+
+
+def _forget_cancellation(task: asyncio.Future[None]) -> None:
+    """Until it is read, it holds the task's frames, and so the request's body, in a cycle."""
+    if task.cancelled():
+        with suppress(asyncio.CancelledError):
+            task.result()

@@ -133,6 +133,7 @@ class Claim:
 
     def end(self) -> None:
         self.ended.set()
+        self.refusal = None  # Its traceback refers to this claim, and holds the request's body.
         if self._places is not None:
             self.reserve(self._places, 0)
 
