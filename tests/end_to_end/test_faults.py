@@ -124,7 +124,8 @@ def test_streams_move_to_the_other_group_and_the_gang_restarts_at_the_current_ve
     victim = actors[1] if "actor" in fault else engine_core(actors[1])
     logged = len(cluster.log)
 
-    seeded = streams_on_every_rank(cluster, temperature=1, seed=1)
+    # With an earlier fault's seed they would count as retries, and keep away from the new group.
+    seeded = streams_on_every_rank(cluster, temperature=1, seed=len(fault))
     streams = streams_on_every_rank(cluster)
     assert all(stream.is_alive() for stream in streams + seeded)
     victim.suspend() if "freeze" in fault else victim.kill()
