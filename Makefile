@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve rehearse soak pace test test-slow lint lock install
+.PHONY: serve rehearse soak pace saturation test test-slow lint lock install
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m deployments.local.loopback $(BIN)/serve run $(APP) $(ARGS)
@@ -25,6 +25,9 @@ soak: $(INSTALLED)
 
 pace: $(INSTALLED)
 	$(BIN)/python -m tests.pace $(ARGS)
+
+saturation: $(INSTALLED)
+	$(BIN)/python -m tests.pace.saturation
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup

@@ -52,7 +52,7 @@ class LetterEngine:
             for left in reversed(range(request.core.sampling_params.max_tokens)):
                 await self.running.wait()
                 reason = None if left else FinishReason.LENGTH
-                output = EngineCoreOutput(request.id, [_letter()], finish_reason=reason)
+                output = EngineCoreOutput(request.id, [letter()], finish_reason=reason)
                 yield Delta(output, self.name, time.time())
                 await asyncio.sleep(0)
         finally:
@@ -68,7 +68,7 @@ class Rig:
 
 
 @cache
-def _letter():
+def letter():
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(f"{tiny_dense()}/tokenizer.json").token_to_id("a")
