@@ -95,8 +95,11 @@ async def test_a_client_that_hangs_up_is_an_abort_and_no_error():
         (engine,) = rig.engines
         engine.running.clear()
         for path, stream in itertools.product(BODIES, (False, True)):
-            call = asyncio.create_task(rig.http.post(path, json=BODIES[path] | {"stream": stream}))
+            request = rig.http.build_request("POST", path, json=BODIES[path] | {"stream": stream})
+            call = asyncio.create_task(rig.http.send(request, stream=True))
             await eventually(lambda: engine.active)
+            if stream:  # Its headers come a moment after the engine has it.
+                await (await call).aclose()
             call.cancel()
             await eventually(lambda: not engine.active)
         assert await counts(rig, ABORTS) == {"": 2 * len(BODIES)}
