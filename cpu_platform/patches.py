@@ -22,8 +22,7 @@ OPS = {
 
 
 def install_ops() -> None:
-    if problem := versions.mismatch("vllm", version("vllm")):
-        raise RuntimeError(problem)
+    versions.require_vllm(version("vllm"))
     for name, op in OPS.items():
         setattr(_cpu_ops, name, op)
     # On a CPU with AMX, vLLM would choose a compiled kernel for 16-bit weights.

@@ -15,8 +15,7 @@ from thinkserve.release import versions
 
 
 def add_utility_method() -> None:
-    if problem := versions.mismatch("vllm", vllm.__version__):
-        raise RuntimeError(problem)
+    versions.require_vllm(vllm.__version__)
     setattr(EngineCore, UTILITY_METHOD, _answer_client)
     setattr(EngineCore, STEPS_METHOD, _take_steps)
 

@@ -20,8 +20,7 @@ from thinkserve.release import versions
 
 
 def run_coordinator_on_a_thread() -> None:
-    if problem := versions.mismatch("vllm", vllm.__version__):
-        raise RuntimeError(problem)
+    versions.require_vllm(vllm.__version__)
     context = SimpleNamespace(Pipe=multiprocessing.Pipe, Process=_ThreadAsProcess)
     coordinator.get_mp_context = lambda: context
     # The title stays the actor's, and the thread ends when the actor does.

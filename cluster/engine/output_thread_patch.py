@@ -23,8 +23,7 @@ _LINGER_MS = 4000  # As vLLM's, which waits 5 s for the thread.
 
 def send_outputs_at_once() -> None:
     """Call this in a core's process, before the core is built."""
-    if problem := versions.mismatch("vllm", vllm.__version__):
-        raise RuntimeError(problem)
+    versions.require_vllm(vllm.__version__)
     run_output_thread = EngineCoreProc.process_output_sockets
 
     def process_output_sockets(core: EngineCoreProc, paths: list[str], *args: Any) -> None:

@@ -13,3 +13,9 @@ def mismatch(package: str, installed: str) -> str:
         f"thinkserve relies on the internals of {package} {pinned}, but {installed} is installed. "
         f"Install {package}=={pinned} on every node."
     )
+
+
+def require_vllm(installed: str) -> None:
+    """Call this before patching vLLM."""
+    if problem := mismatch("vllm", installed):
+        raise RuntimeError(problem)

@@ -157,8 +157,7 @@ def _is_slow(params: Any) -> bool:
 
 def _patch_collaborators(core: RemoteCore, usage: UsageReporter) -> Any:
     """`AsyncLLM` builds its core client and its stat loggers itself, and has no hook for either."""
-    if problem := versions.mismatch("vllm", vllm.__version__):
-        raise RuntimeError(problem)
+    versions.require_vllm(vllm.__version__)
     return patch.multiple(
         async_llm,
         EngineCoreClient=SimpleNamespace(make_async_mp_client=lambda **_: core),

@@ -21,8 +21,7 @@ _MOST_TOKENS_KEPT = 32
 
 
 def read_only_new_tokens() -> None:
-    if problem := versions.mismatch("vllm", vllm.__version__):
-        raise RuntimeError(problem)
+    versions.require_vllm(vllm.__version__)
     DelegatingParser.parse_delta = _parse_and_forget
     DeepSeekR1ReasoningParser.count_reasoning_tokens = _count_on
 
