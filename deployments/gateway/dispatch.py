@@ -13,6 +13,9 @@ from cluster.stream import Delta, GenerationRequest, TokenSource
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer
 
+_MOST_CHOICES_AHEAD = 64
+"""A loop replica has one core, so a request with very many choices is shared out."""
+
 
 @dataclass
 class _Stream:
@@ -38,6 +41,8 @@ class Dispatcher:
         self._config_hash = config_hash
         self._sent = Load()
         self._turns = itertools.count()
+        self._last_prompt: list[int] | None = None
+        self._last_replica = ""
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if request.adaptive is None:
@@ -50,13 +55,26 @@ class Dispatcher:
         running = (m for m in self._adaptive.listed.values() if m.id in self._adaptive.linked)
         return [member.id for member in running if member.config_hash == self._config_hash]
 
+    def _choose(self, replicas: list[str], prompt: list[int] | None) -> str:
+        """The lightest replica, except that one replica routes all the choices of a prompt.
+
+        They come in a row, too quickly for one replica to learn where another sent the prompt.
+        """
+        streams, last = self._sent.requests, self._last_replica
+        chosen = least_loaded(replicas, streams.__getitem__, next(self._turns))
+        is_another_choice = prompt == self._last_prompt and last in replicas
+        if is_another_choice and streams[last] - streams[chosen] < _MOST_CHOICES_AHEAD:
+            chosen = last
+        self._last_prompt, self._last_replica = prompt, chosen
+        return chosen
+
     async def _attempt(
         self, stream: _Stream, rest: GenerationRequest
     ) -> AsyncGenerator[Delta, None]:
         fleet = self._adaptive
         await fleet.wait_until(lambda: not fleet.relinking or self.loop_replicas())
         if (replicas := self.loop_replicas()) and stream.deaths < 2:
-            replica = least_loaded(replicas, self._sent.tokens.__getitem__, next(self._turns))
+            replica = self._choose(replicas, rest.core.prompt_token_ids)
             _, peer = stream.link = fleet.linked[replica]
             deltas = peer.stream(TokenSource.generate, _for_the_loop(stream, rest))
         else:

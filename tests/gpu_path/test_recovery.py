@@ -1,14 +1,16 @@
-"""Faults on pretended GPUs, on the soak's deployment: two MoE groups and two Gateways."""
+"""Faults and routing on the soak's pretended GPUs: two MoE groups, two Gateways and two loops."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.gpu_path.chats import Chat, share_found_cached
 from tests.gpu_path.test_live import ask
 from tests.rehearsal import script
 from tests.soak import deployment
 from tests.soak.run import soak
-from tests.support.actors import groups_serving, processes_titled, rank_actor
+from tests.support.actors import groups_serving, is_gone, processes_titled, rank_actor
 from tests.support.server import wait_until
 from tests.support.streams import traffic
 
@@ -31,6 +33,51 @@ def server(started):
     deployment.wait_until_whole(started)
     started.admin.reset_scheduler()
     return started
+
+
+def tokens_prefilled(server):
+    """By group and rank."""
+    samples = server.admin.metric("thinkserve_prompt_cache_tokens_total")
+    return Counter({(s["group"], s["rank"]): n for s, n in samples if s["result"] == "miss"})
+
+
+def test_chats_find_their_cache_after_every_gateway_and_loop_has_restarted(server):
+    chats = [Chat(server, adaptive_compute=bool(n % 2)) for n in range(32)]
+    before = tokens_prefilled(server)
+    assert share_found_cached(chats) == 0
+    assert len(tokens_prefilled(server) - before) == 4
+
+    fronts = (deployment.replicas(server, name) for name in ("Gateway", "AdaptiveCompute"))
+    for gateway, loop in zip(*fronts, strict=True):
+        gateway.kill()
+        loop.kill()
+        wait_until(lambda pair=(gateway, loop): all(map(is_gone, pair)))
+        deployment.wait_until_whole(server)
+    assert share_found_cached(chats[::2]) >= 0.9
+    assert share_found_cached(chats[1::2]) >= 0.9
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_the_choices_of_a_long_prompt_are_prefilled_on_one_rank(server, loop):
+    for salt in "abcd":  # With its own salt, not even the system prompt draws it to a rank.
+        Chat(server, adaptive_compute=loop).turn()  # Pools at the same turn break a tie alike.
+        before = tokens_prefilled(server)
+        Chat(server, 4000, n=6, adaptive_compute=loop, cache_salt=f"{salt} {loop}").turn()
+        assert len(tokens_prefilled(server) - before) == 1
+
+
+def test_a_reset_of_the_caches_frees_chats_from_their_ranks(server):
+    def ranks_of_a_turn(rank=None):
+        Chat(server, adaptive_compute=False).turn(rank=0)  # Rank 0 has only the system prompt.
+        before = tokens_prefilled(server)
+        for chat in chats:
+            chat.turn(rank)
+        return {rank for _, rank in tokens_prefilled(server) - before}
+
+    chats = [Chat(server, adaptive_compute=False) for _ in range(4)]
+    assert ranks_of_a_turn(rank=1) == ranks_of_a_turn() == {"1"}
+    server.admin.reset_prefix_cache()
+    assert "0" in ranks_of_a_turn()
 
 
 def test_a_short_soak(server):

@@ -42,7 +42,7 @@ def started(folder):
     traces = folder / "runs.jsonl"
     traces.write_text("\n".join(run.model_dump_json() for run in (*short_runs(), ENDLESS)))
     words = [*EXPERT_PARALLEL, "--groups", 2, "--gateway-replicas", 2]
-    words += ["--adaptive-compute-token-interval", PROBE_INTERVAL]
+    words += ["--adaptive-compute-token-interval", PROBE_INTERVAL, "--enable-prompt-tokens-details"]
     with serving(Rehearsal(gpus=4, speed=5, traces=str(traces)), words, folder) as server:
         wait_until_whole(server)
         yield server

@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +13,8 @@ import pytest
 from cluster.engine.cached_prefixes import CachedPrefixes
 from cluster.routing.pool import EnginePool
 from cluster.routing.prefixes import MAX_KEYS, PrefixIndex, keys_of
-from tests.cluster.stand_ins import CountingEngine, eventually, request
+from deployments.gateway.dispatch import Dispatcher
+from tests.cluster.stand_ins import CountingEngine, Replicas, eventually, request
 
 
 def text(seed, tokens):
@@ -31,6 +32,13 @@ class CachingEngine(CountingEngine):
         async with aclosing(super().generate(request, pool)) as deltas:
             async for delta in deltas:
                 yield delta
+
+
+class OnOneRank:
+    """A loop replica whose share of the requests shows on its rank."""
+
+    def __init__(self, engine):
+        self.generate = lambda request: CountingEngine.generate(engine, request, "")
 
 
 class Cluster:
@@ -52,6 +60,14 @@ class Cluster:
         self._streams.append(asyncio.ensure_future(anext(pool.generate(asked))))
         await eventually(lambda: any(asked.id in each.active for each in self.engines.values()))
         return next(name for name, each in self.engines.items() if asked.id in each.active)
+
+    async def send_together(self, source, prompts, **fields):
+        """How many of `prompts` each rank takes, when none waits for the one before."""
+        asked = [request(f"r{n}", prompt, **fields) for n, prompt in enumerate(prompts)]
+        self._streams += [asyncio.ensure_future(anext(source.generate(each))) for each in asked]
+        ranks = self.engines.values()
+        await eventually(lambda: sum(len(each.active) for each in ranks) == len(prompts))
+        return [len(each.active) for each in ranks if each.active]
 
     async def finish(self):
         for stream in self._streams:
@@ -105,6 +121,30 @@ async def test_a_system_prompt_that_everyone_shares_does_not_pile_them_on_one_ra
 async def test_choices_share_a_prefill_only_where_that_is_cheaper(cluster, tokens, ranks):
     pool = await cluster.pool()
     assert len({await cluster.send(pool, text(0, tokens)) for _ in range(20)}) == ranks
+
+
+@pytest.mark.parametrize(("tokens", "ranks"), [(8000, 1), (20, 4)])
+async def test_choices_share_a_prefill_through_several_loop_replicas(cluster, tokens, ranks):
+    with closing(Replicas()) as loops:
+        for turn in range(3):
+            pool = await loops.add(f"loop {turn}", await cluster.pool())
+            for _ in range(turn):  # Pools at the same turn would break a tie alike.
+                pool.route(request())
+        dispatcher = Dispatcher(None, await loops.fleet())
+        taken = await cluster.send_together(dispatcher, [text(0, tokens)] * 20, adaptive="on")
+    assert len(taken) == ranks
+
+
+async def test_different_prompts_and_very_many_choices_spread_over_loop_replicas(cluster):
+    with closing(Replicas()) as loops:
+        for name in "ab":
+            await loops.add(name, OnOneRank(cluster.engines[name]))
+        dispatcher = Dispatcher(None, await loops.fleet())
+        different = [text(n, 8000) for n in range(20)]
+        assert await cluster.send_together(dispatcher, different, adaptive="on") == [10, 10]
+        await cluster.finish()
+        choices = [text(0, 8000)] * 200
+        assert max(await cluster.send_together(dispatcher, choices, adaptive="on")) < 140
 
 
 async def test_very_many_choices_of_a_long_prompt_do_not_queue_on_one_rank(cluster):

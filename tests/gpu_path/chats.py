@@ -1,0 +1,39 @@
+"""Chats that tell how much of their prompt a rehearsed server found cached."""
+
+import random
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from tests.rehearsal import script
+from tests.soak.deployment import ENDLESS
+
+_SYSTEM = {"role": "system", "content": "Everyone shares this. " * 10}
+
+
+class Chat:
+    """The rehearsal's tokenizer makes a token of each character."""
+
+    def __init__(self, server, own_tokens=640, **fields):
+        self._url, self._fields = f"{server.url}/v1/chat/completions", fields
+        self._own_tokens = own_tokens
+        question = uuid.uuid4().hex * (own_tokens // 32) + script.prompt_for(ENDLESS)
+        self._messages = [_SYSTEM, {"role": "user", "content": question}]
+
+    def turn(self, rank=None):
+        """Whether it found the chat's own text cached. A new connection may reach any Gateway."""
+        body = {"messages": self._messages, "max_tokens": 48, **self._fields}
+        headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
+        response = httpx.post(self._url, json=body, headers=headers, timeout=300)
+        assert response.status_code == 200, response.text
+        self._messages += [{"role": "assistant", "content": "Yes."}]
+        self._messages += [{"role": "user", "content": "Go on."}]
+        cached = response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached >= self._own_tokens
+
+
+def share_found_cached(chats):
+    """Take a turn of each, eight at a time and in a new order."""
+    with ThreadPoolExecutor(8) as pool:
+        return sum(pool.map(Chat.turn, random.Random(0).sample(chats, len(chats)))) / len(chats)
