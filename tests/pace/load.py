@@ -18,6 +18,7 @@ PARTS = {
     "AdaptiveCompute": [":AdaptiveCompute"],
     "Engine": ["default:Engine"],
     "core": ["EngineCore"],
+    "all": [""],
 }
 _WAIT_EVERY = 128
 
@@ -35,6 +36,7 @@ CASES = {
     "chains of 1,000": Case(32, 8000, 1000),
     "chains of 4,000": Case(32, 8000, 4000),
     "chains of 16,000": Case(32, 8000, 16_000),
+    "chains of 16,000, unmerged": Case(32, 8000, 16_000, merges=False),
     "512 streams": Case(512, 200, 250),
     "512 streams, unmerged": Case(512, 200, 250, merges=False),
 }
