@@ -21,6 +21,7 @@ import psutil
 from thinkserve.bench.common.server_process import Started
 from thinkserve.bench.speed import one_layer, overhead_output
 from thinkserve.bench.speed.contenders import API_KEY, CONTENDERS, serving
+from thinkserve.bench.speed.stream_clients import StreamClient, openai_sdk, raw_bytes
 from thinkserve.bench.speed.stream_load import StreamLoad
 from thinkserve.client.live_settings import sigterm_as_interrupt
 from thinkserve.errors import UserError
@@ -40,6 +41,7 @@ class Case(NamedTuple):
     requests: int
     tokens: int
     fields: dict[str, Any] | None = None
+    client: StreamClient = raw_bytes
 
 
 _UNMERGED = {"stream_interval": 1}
@@ -50,6 +52,8 @@ _CASES = {
     "32 streams": Case(32, 64, 128),
     "burst, unmerged": Case(32, 32, 64, _UNMERGED),
     "burst": Case(32, 32, 64),
+    "burst, SDK, unmerged": Case(32, 32, 64, _UNMERGED, openai_sdk),
+    "burst, SDK": Case(32, 32, 64, None, openai_sdk),
 }
 _OUR_CASES = {
     "32 streams, loop on": Case(32, 64, 128, _LOOP_ON),
@@ -132,7 +136,7 @@ def _run_cases(
     load: StreamLoad, cases: dict[str, Case], process: Started, passes: int
 ) -> dict[str, dict[str, float]]:
     for case in cases.values():
-        load.run(case.streams, case.streams, _WARM_UP_TOKENS, case.fields)
+        load.run(case.streams, case.streams, _WARM_UP_TOKENS, case.fields, case.client)
     runs: _Runs = {label: [] for label in cases}
     for number in range(passes):
         for label in list(cases)[:: (-1) ** number]:

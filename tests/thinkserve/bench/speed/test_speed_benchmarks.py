@@ -14,6 +14,7 @@ from tests.thinkserve.scripted_openai import run_json
 from thinkserve.bench.speed import overhead, overhead_output
 from thinkserve.bench.speed.contenders import CONTENDERS
 from thinkserve.bench.speed.serve_config import config_for
+from thinkserve.bench.speed.stream_clients import openai_sdk, raw_bytes
 from thinkserve.bench.speed.stream_load import StreamLoad
 from thinkserve.cli import main
 from thinkserve.errors import UserError
@@ -73,16 +74,21 @@ def test_an_unknown_server_is_refused_with_the_choices(capsys):
     assert "'tgi' is not one of vllm, ray-llm" in capsys.readouterr().err
 
 
-def test_the_load_sends_what_it_counts(server):
+@pytest.mark.parametrize("client", [raw_bytes, openai_sdk])
+def test_the_load_sends_what_it_counts(server, client):
     before = server.metric("vllm:generation_tokens_total")
-    figures = StreamLoad(server.url, "tiny").run(streams=2, requests=3, tokens=5)
+    figures = StreamLoad(server.url, "tiny").run(streams=2, requests=3, tokens=5, client=client)
     assert 1 <= figures.tokens_per_chunk <= 5
     wait_until(lambda: server.metric("vllm:generation_tokens_total") >= before + 15)
 
 
-def test_a_refused_request_is_not_taken_for_a_quick_one(server):
-    with pytest.raises(UserError, match="0 of 5 tokens, with status 404"):
-        StreamLoad(server.url, "no such model").run(streams=1, requests=1, tokens=5)
+@pytest.mark.parametrize(
+    ("client", "message"),
+    [(raw_bytes, "0 of 5 tokens, with status 404"), (openai_sdk, "failed: Error code: 404")],
+)
+def test_a_refused_request_is_not_taken_for_a_quick_one(server, client, message):
+    with pytest.raises(UserError, match=message):
+        StreamLoad(server.url, "no such model").run(streams=1, requests=1, tokens=5, client=client)
 
 
 def test_replicas_are_timed_at_each_count_and_labelled_simulated(tmp_path, capsys):
@@ -104,7 +110,7 @@ def test_overhead_starts_a_server_runs_every_case_and_follows_its_memory(
     options = "--servers=thinkserve", "--repeats=1", "--passes=1", "--memory-requests=20"
     result = run_json(capsys, "bench", "overhead", *options, f"--output={tmp_path}")
     ours = result["servers"]["thinkserve"]
-    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 8
+    assert [len(case["runs"]) for case in ours["cases"].values()] == [1] * 10
     assert [sample["requests"] for sample in ours["memory"]] == list(range(0, 21, 2))
     busy = ours["cases"]["32 streams"]
     assert busy["gateway_us_per_token"] > busy["proxy_us_per_token"] == 0
