@@ -62,7 +62,8 @@ class Dispatcher:
         """
         streams, last = self._sent.requests, self._last_replica
         chosen = least_loaded(replicas, streams.__getitem__, next(self._turns))
-        is_another_choice = prompt == self._last_prompt and last in replicas
+        # vLLM gives the choices one list. Separate requests that are equal still spread.
+        is_another_choice = bool(prompt) and prompt is self._last_prompt and last in replicas
         if is_another_choice and streams[last] - streams[chosen] < _MOST_CHOICES_AHEAD:
             chosen = last
         self._last_prompt, self._last_replica = prompt, chosen

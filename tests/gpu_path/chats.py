@@ -27,6 +27,8 @@ class Chat:
         headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
         response = httpx.post(self._url, json=body, headers=headers, timeout=300)
         assert response.status_code == 200, response.text
+        for choice in response.json()["choices"]:  # With no loop replica, it would go without.
+            assert bool(choice.get("adaptive_compute")) == self._fields["adaptive_compute"]
         self._messages += [{"role": "assistant", "content": "Yes."}]
         self._messages += [{"role": "user", "content": "Go on."}]
         cached = response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -63,7 +63,8 @@ def test_the_choices_of_a_long_prompt_are_prefilled_on_one_rank(server, loop):
         Chat(server, adaptive_compute=loop).turn()  # Pools at the same turn break a tie alike.
         before = tokens_prefilled(server)
         Chat(server, 4000, n=6, adaptive_compute=loop, cache_salt=f"{salt} {loop}").turn()
-        assert len(tokens_prefilled(server) - before) == 1
+        (on_one_rank,) = (tokens_prefilled(server) - before).values()
+        assert on_one_rank < 2 * 4000
 
 
 def test_a_reset_of_the_caches_frees_chats_from_their_ranks(server):

@@ -61,13 +61,17 @@ class Cluster:
         await eventually(lambda: any(asked.id in each.active for each in self.engines.values()))
         return next(name for name, each in self.engines.items() if asked.id in each.active)
 
-    async def send_together(self, source, prompts, **fields):
-        """How many of `prompts` each rank takes, when none waits for the one before."""
-        asked = [request(f"r{n}", prompt, **fields) for n, prompt in enumerate(prompts)]
-        self._streams += [asyncio.ensure_future(anext(source.generate(each))) for each in asked]
+    async def dispatch(self, dispatcher, prompts):
+        """How many each rank takes of a burst. As in vLLM, choices share their prompt's list."""
+        for n, prompt in enumerate(prompts):
+            asked = request(f"r{n}", adaptive="on")
+            asked.core.prompt_token_ids = prompt
+            self._streams.append(asyncio.ensure_future(anext(dispatcher.generate(asked))))
         ranks = self.engines.values()
         await eventually(lambda: sum(len(each.active) for each in ranks) == len(prompts))
-        return [len(each.active) for each in ranks if each.active]
+        taken = [len(each.active) for each in ranks if each.active]
+        await self.finish()
+        return taken
 
     async def finish(self):
         for stream in self._streams:
@@ -131,20 +135,16 @@ async def test_choices_share_a_prefill_through_several_loop_replicas(cluster, to
             for _ in range(turn):  # Pools at the same turn would break a tie alike.
                 pool.route(request())
         dispatcher = Dispatcher(None, await loops.fleet())
-        taken = await cluster.send_together(dispatcher, [text(0, tokens)] * 20, adaptive="on")
-    assert len(taken) == ranks
+        assert len(await cluster.dispatch(dispatcher, [text(0, tokens)] * 20)) == ranks
 
 
-async def test_different_prompts_and_very_many_choices_spread_over_loop_replicas(cluster):
+async def test_separate_requests_and_very_many_choices_spread_over_loop_replicas(cluster):
     with closing(Replicas()) as loops:
         for name in "ab":
             await loops.add(name, OnOneRank(cluster.engines[name]))
         dispatcher = Dispatcher(None, await loops.fleet())
-        different = [text(n, 8000) for n in range(20)]
-        assert await cluster.send_together(dispatcher, different, adaptive="on") == [10, 10]
-        await cluster.finish()
-        choices = [text(0, 8000)] * 200
-        assert max(await cluster.send_together(dispatcher, choices, adaptive="on")) < 140
+        assert await cluster.dispatch(dispatcher, [text(0, 8000) for _ in range(20)]) == [10, 10]
+        assert max(await cluster.dispatch(dispatcher, [text(0, 8000)] * 200)) < 140
 
 
 async def test_very_many_choices_of_a_long_prompt_do_not_queue_on_one_rank(cluster):
