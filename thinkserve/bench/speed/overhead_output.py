@@ -94,7 +94,7 @@ def _show_costs(servers: dict[str, Any], console: Console) -> None:
     for name, server in servers.items():
         rows.add_row(name, style="bold")
         for label, case in server["cases"].items():
-            if label != "1 stream":
+            if _figure_of(label) == "tokens_per_s":
                 costs = (round(case.get(f"{part}_us_per_token", 0)) for part in _PARTS)
                 rows.add_row(label, *(f"{cost:,}" if cost else "" for cost in costs))
         rows.add_section()
