@@ -3,11 +3,13 @@
 import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import httpx
 
 from tests.rehearsal import script
 from tests.soak.deployment import ENDLESS
+from tests.support.streams import events
 
 _SYSTEM = {"role": "system", "content": "Everyone shares this. " * 10}
 
@@ -33,6 +35,25 @@ class Chat:
         self._messages += [{"role": "user", "content": "Go on."}]
         cached = response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
         return cached >= self._own_tokens
+
+    @contextmanager
+    def open_turn(self):
+        """A turn that has been prefilled, and thinks on until the block ends."""
+        body = {"messages": self._messages, "stream": True, **self._fields}
+        with httpx.stream("POST", self._url, json=body, timeout=300) as response:
+            assert response.status_code == 200, response.read()
+            chunks = events(response)
+            next(chunks)
+            yield
+
+
+@contextmanager
+def crowd(server, chats, **fields):
+    """New chats that all run at once, however slowly this machine sends them."""
+    with ExitStack() as turns:
+        for _ in range(chats):
+            turns.enter_context(Chat(server, adaptive_compute=False, **fields).open_turn())
+        yield
 
 
 def share_found_cached(chats):

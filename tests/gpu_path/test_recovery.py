@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.gpu_path.chats import Chat, share_found_cached
+from tests.gpu_path.chats import Chat, crowd, share_found_cached
 from tests.gpu_path.test_live import ask
 from tests.rehearsal import script
 from tests.soak import deployment
@@ -41,7 +41,20 @@ def tokens_prefilled(server):
     return Counter({(s["group"], s["rank"]): n for s, n in samples if s["result"] == "miss"})
 
 
+def running_by_rank(server):
+    return [rank["running"] for rank in server.admin.get_scheduler()["replicas"]]
+
+
+def test_a_system_prompt_that_everyone_shares_does_not_pile_them_on_one_rank(server):
+    with crowd(server, 32, cache_salt="on no rank yet"):
+        wait_until(lambda: sum(running_by_rank(server)) == 32)
+        fewest, *_, most = sorted(running_by_rank(server))
+        assert 4 <= fewest <= most <= 12
+
+
 def test_chats_find_their_cache_after_every_gateway_and_loop_has_restarted(server):
+    with crowd(server, 32):  # Light traffic may stay on the ranks that have the system prompt.
+        wait_until(lambda: all(running_by_rank(server)))
     chats = [Chat(server, adaptive_compute=bool(n % 2)) for n in range(32)]
     before = tokens_prefilled(server)
     assert share_found_cached(chats) == 0
