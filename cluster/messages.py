@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -41,6 +41,9 @@ class AdminReply:
 AnswerKind = Literal["short", "tool_call", "json", "open"]
 """What a request asks for. `open` is text, code, or several things, which no probe can read."""
 
+ExitReason = Literal["settled", "max_tokens", "deadline", "loop", "load", "unclosed"]
+"""`unclosed` means that the model ended its turn inside its thinking."""
+
 
 @dataclass(frozen=True, slots=True)
 class AuditPlan:
@@ -54,19 +57,37 @@ class AuditPlan:
     """Whether the cutoffs are off too, so that the reply is as with no loop."""
 
 
+class Effect(NamedTuple):
+    """What one exit does to a reply, or is expected to do."""
+
+    changed: float
+    """The chance that the answer differs from that of the full run."""
+    saved: float
+    """Tokens, net of probes."""
+
+
 @dataclass(frozen=True, slots=True)
 class Audit:
-    """What exits would have done to one audited request. It holds counts, and no text."""
+    """What exits would have done to one audited request. It holds counts, and no text.
+
+    `spent`, `exits` and `changed` have a column for each of the audit's thresholds and caps.
+    """
 
     plan: AuditPlan
     kind: AnswerKind
     tokens: int
     """Those of the full run, without its probes."""
     spent: tuple[int, ...]
-    """The tokens that it would have taken at each of the audit's thresholds, with probes."""
+    """The tokens that it would have taken, with probes."""
     exits: tuple[bool, ...]
     changed: tuple[bool, ...] | None
-    """Whether its answer would have changed at each. None if it has no answer to compare."""
+    """Whether its answer would have changed. None if it has no answer to compare."""
+    is_lost: bool = False
+    """Whether the full run ended before its answer, so that no exit could have changed one."""
+    cutoff: tuple[ExitReason, Effect | None] | None = None
+    """The rule that closed its thinking with no probe, or would have, and the effect if known."""
+    blind_cuts: tuple[Effect, ...] = ()
+    """The effect of closing the thinking at each cap that it reached, lowest first, unprobed."""
 
 
 Effort = Literal["light", "medium", "heavy"]
@@ -80,9 +101,25 @@ class Cut:
     effort: Effort | None = None
     """Settle at this effort's threshold, where that is looser than a request's own."""
     thinking_cap: int | None = None
-    """Close any thinking that has this many tokens."""
+    """Close the thinking at the first probe past this many tokens that finds an answer."""
     confidence: float | None = None
     """Close the thinking at a probe above this. It is too low for the exit to count as settled."""
+    priority: int | None = None
+    """That of the queue. More urgent requests, which have a lower number, are left alone."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How far the audit lets the autopilot cut. By default there is no limit, and no evidence."""
+
+    max_changed: float | None = None
+    """The limit on changed answers. With none, only the efforts may be used."""
+    confidences: tuple[float, ...] = ()
+    """Those that are shown to be within the limit, from the strictest."""
+    lowest_cap: int | None = None
+    """The lowest cap that is within the limit, together with the last of `confidences`."""
+    tokens_per_request: float | None = None
+    """What an average request would take under the deepest of these cuts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +130,8 @@ class Chains:
     """In tokens, of those that are still thinking."""
     cut: int = 0
     """How many have been closed for load, and so will soon leave their slots."""
+    priority: int | None = None
+    """That of the most urgent one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +149,8 @@ class LoopOptions:
     may_settle: bool = True
     """If not, there are no probes, and only a cutoff closes the thinking."""
     kind: AnswerKind = "short"
+    asks_for_kind: bool = False
+    """Whether the model must first say that one short answer is all that the request wants."""
     reads_past_code: bool = False
     """Whether code in the thinking is only quoted, so that probes go on after it."""
     probe_timeout_s: float | None = None
@@ -138,9 +179,6 @@ class Probe:
     """The text of each token of `logprobs`. Some traces do not have it."""
 
 
-ExitReason = Literal["settled", "max_tokens", "deadline", "loop", "load"]
-
-
 @dataclass(frozen=True, slots=True)
 class LoopReport:
     """What the loop has spent on one choice."""
@@ -159,8 +197,12 @@ class LoopReport:
     """Why the thinking was closed, after an early exit."""
     audit: Audit | None = None
     """In the last report of an audited request."""
-    ran_under_a_cap: bool = False
-    """For an audited request, whether a cap for load was in force at some time in its thinking."""
+    kind: AnswerKind | None = None
+    """What the model said that the request wants, if it was asked."""
+    closed_at: int = 0
+    """After an early exit, how many tokens were delivered before the thinking was closed."""
+    threshold: float | None = None
+    """After an exit at a probe, the loosest threshold that applied, the autopilot's included."""
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -13,7 +13,7 @@ from ray import serve
 from cluster.config import ADAPTIVE_COMPUTE, ENGINE, EngineSpec
 from cluster.control.abandoned_gangs import free_abandoned_gangs
 from cluster.control.autopilot.config import AutopilotSettings
-from cluster.control.autopilot.fanout import AutopilotFanout
+from cluster.control.autopilot.fanout import Auditor, AutopilotFanout
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
 from cluster.messages import AUTOPILOT, OPERATOR, AdminReply, Versioned
@@ -48,12 +48,13 @@ class Controller:
             engines, timeout_s = discovery.follow(ENGINE), spec.settings.ack_timeout_s
         self._scheduler = SchedulerFanout(engines, spec.scheduler, timeout_s)
         self._resources: dict[str, ResourceFanout[Any, Any, Any]] = {SCHEDULER: self._scheduler}
-        loops, start = discovery.follow(ADAPTIVE_COMPUTE), autopilot or AutopilotSettings()
-        self._resources[AUTOPILOT] = AutopilotFanout(
-            start, self._scheduler, engines, loops, timeout_s
-        )
         for each in others:
             self._resources[each.name] = each.fanout(discovery.follow(each.deployment), timeout_s)
+        (auditor,) = (each for each in self._resources.values() if isinstance(each, Auditor))
+        loops, start = discovery.follow(ADAPTIVE_COMPUTE), autopilot or AutopilotSettings()
+        self._resources[AUTOPILOT] = AutopilotFanout(
+            start, self._scheduler, engines, loops, auditor, timeout_s
+        )
 
         fanouts = self._resources.values()
         await asyncio.gather(*(fanout.recover() for fanout in fanouts))

@@ -30,6 +30,7 @@ _EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high":
 """By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
 _NEVER_SETTLES = ("xhigh", "max")
 _SWITCHES = ("settle_tool_calls", "settle_json")
+_NOT_A_RULE = ("answer_reserve", "kind")
 _ANY_TASK = Task()
 
 USUAL_AUDIT_SHARE = 0.05
@@ -67,7 +68,8 @@ class AdaptiveSettings(BaseModel):
     """The share of requests that think in full, while the loop counts what exits would have saved
     and changed. 1 is shadow mode. With max_changed, the default is 0.05."""
     max_changed: float | None = Field(default=None, gt=0, lt=1)
-    """The share of answers that settled exits may change. The audit then chooses the threshold."""
+    """The share of answers that exits may change, among requests that could exit. The audit then
+    chooses the threshold."""
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
 
@@ -133,10 +135,12 @@ def resolve(
     if isinstance(field, dict):
         asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
 
-    is_explicit = field is not None or dynasor is not None
-    if field is False or not (is_explicit or (settings.enabled and has_markers)):
+    is_asked_for = field is not None or dynasor is not None
+    if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
-    if is_explicit:
+    if kind := asked.pop("kind", None):
+        task = replace(task, kind=kind, asks_for_value=kind == "short")
+    if is_explicit := _overrides_the_server(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     options = options_for(_overridden(settings, asked), model, has_markers, task)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
@@ -152,11 +156,18 @@ def resolve(
     return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 
+def _overrides_the_server(body: Mapping[str, Any]) -> bool:
+    """A request that only states its `kind` is treated like one that says nothing."""
+    field = body.get("adaptive_compute")
+    only_states_kind = isinstance(field, dict) and field.keys() == {"kind"}
+    return (field is not None and not only_states_kind) or body.get("dynasor") is not None
+
+
 def sets_own_rule(body: Mapping[str, Any]) -> bool:
     """Whether a valid request says anything about when its answer is settled."""
     field = body.get("adaptive_compute")
     given = field.items() if isinstance(field, dict) else ()
-    has_rule = any(name != "answer_reserve" and value is not None for name, value in given)
+    has_rule = any(name not in _NOT_A_RULE and value is not None for name, value in given)
     return has_rule or body.get("dynasor") is not None
 
 
@@ -174,7 +185,7 @@ def says_how_long_to_think(body: Mapping[str, Any]) -> bool:
 def steering_of(body: Mapping[str, Any]) -> Literal["less", "more"] | None:
     """Whether its `reasoning_effort` asks for less or more thought than the server's settings."""
     effort = str(body.get("reasoning_effort"))
-    if body.get("adaptive_compute") is not None or effort not in (*_EFFORT_FOR, *_NEVER_SETTLES):
+    if _overrides_the_server(body) or effort not in (*_EFFORT_FOR, *_NEVER_SETTLES):
         return None
     return "less" if _EFFORT_FOR.get(effort) == "heavy" else "more"
 
@@ -204,10 +215,9 @@ def options_for(
 
 
 def values_under_load(settings: AdaptiveSettings, model: str) -> dict[Effort, tuple[float, int]]:
-    """See `LoopOptions.under_load`. Under `max_changed`, exits are already at their loosest."""
+    """See `LoopOptions.under_load`."""
     preset = preset_for(model)
-    efforts = WINDOWS if settings.max_changed is None else ()
-    return {each: (preset.threshold(settings.method, each), WINDOWS[each]) for each in efforts}
+    return {each: (preset.threshold(settings.method, each), WINDOWS[each]) for each in WINDOWS}
 
 
 def _may_settle(asked_for: AnswerKind, probed_for: AnswerKind, settings: AdaptiveSettings) -> bool:
@@ -248,6 +258,7 @@ class _RequestField(BaseModel):
     method: Literal["answer", "logprob", "agreement", "prompting"] | None = Field(
         None, validation_alias=AliasChoices("method", "mode")
     )
+    kind: AnswerKind | None = None
     effort: Effort | None = None
     token_interval: TokenInterval | None = None
     prompt: Prompt | None = Field(None, validation_alias=AliasChoices("prompt", "probe_text"))

@@ -32,11 +32,10 @@ logger = logging.getLogger("ray.serve")
 
 
 async def think(
-    backend: Backend, request: GenerationRequest, chain: Chain, load: UnderLoad | None = None
+    backend: Backend, request: GenerationRequest, chain: Chain, cutoffs: Cutoffs, load: UnderLoad
 ) -> AsyncGenerator[Delta, None]:
     """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
-    prober = Prober(backend, request, chain)
-    cutoffs = Cutoffs.of(request, chain, backend.token_limit(request), load)
+    prober = Prober(backend, request, chain, load)
 
     def may_stop_at(position: int) -> object:
         return cutoffs.reason_at(position) or prober.is_probe_point(position)
@@ -49,17 +48,27 @@ async def think(
         while await main.has_more():
             if delta := main.release(may_stop_at):
                 yield prober.attach_report(delta)
-            elif reason := cutoffs.reason_at(main.position) or await _probe(main, prober):
+                continue
+            is_cutoff = cutoffs.reason_at(main.position)
+            if reason := await (_cut_off(main, cutoffs) if is_cutoff else _probe(main, prober)):
                 break
         else:
             return  # No early exit: the client got the main request's output unchanged.
 
         async with aclosing(answer_after_exit(backend, request, chain, main)) as answer:
             closing = await anext(answer)
-            prober.note_exit(main.held_tokens, reason)
+            prober.note_exit(reason, main.position, main.held_tokens)
             yield prober.attach_report(closing)
             async for delta in answer:
                 yield delta
+
+
+async def _cut_off(main: MainStream, cutoffs: Cutoffs) -> ExitReason | None:
+    """Near the token limit the model thinks on, with its tokens held back, as it may yet finish."""
+    if (reason := cutoffs.reason_at(main.position)) != "max_tokens":
+        return reason
+    await main.hold_until(lambda: cutoffs.cannot_wait)
+    return cutoffs.decide_at_the_reserve(main.position)
 
 
 async def _probe(main: MainStream, prober: Prober) -> ExitReason | None:
@@ -129,20 +138,21 @@ class AdaptiveLoop:
                     return self._think(request, chain)
                 reason = "its prompt switches thinking off"
             self._log_once(reason)
-        return self._backend.source.generate(remainder(request))
+        # With no options, the engine knows that the autopilot cannot cut this request.
+        return self._backend.source.generate(replace(remainder(request), adaptive=None))
 
     async def _think(self, request: GenerationRequest, chain: Chain) -> AsyncGenerator[Delta, None]:
         backend, options = self._backend, request.adaptive
-        with backend.shedding.watching(chain, options) as load:
-            if options is None or options.audit is None:
-                deltas = think(backend, request, chain, load)
+        assert options is not None
+        cutoffs = Cutoffs(request, chain, backend.vocabulary, backend.token_limit(request))
+        with backend.shedding.watching(chain, options, request.core.priority) as load:
+            if options.audit is None:
+                deltas = think(backend, request, chain, cutoffs, load)
             else:
-                deltas = think(backend, replace(request, shortcut=None), chain, load)
-                deltas = audited(deltas, request, chain, backend.vocabulary, load)
+                deltas = think(backend, replace(request, shortcut=None), chain, cutoffs, load)
+                deltas = audited(deltas, request, chain, backend.vocabulary, cutoffs)
             async with aclosing(deltas):
                 async for delta in deltas:
-                    if delta.report and delta.report.exit == "early":
-                        load.has_exited = True
                     yield delta
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:

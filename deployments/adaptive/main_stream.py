@@ -28,7 +28,7 @@ class MainStream:
         self,
         stream: AsyncGenerator[Delta, None],
         chain: Chain,
-        on_step: Callable[[float, int], None] = lambda step_at, tokens: None,
+        on_step: Callable[[Delta], None] = lambda delta: None,
     ) -> None:
         self._on_step = on_step
         self._stream = stream
@@ -127,6 +127,11 @@ class MainStream:
             await self._changed.wait()
         return not self._chain.is_over
 
+    async def hold_until(self, is_decided: Callable[[], object]) -> None:
+        """Release nothing until `is_decided`, or until the stream ends."""
+        while not is_decided() and not self._reader.done():
+            await self._changed.wait()
+
     async def _read(self) -> None:
         async with aclosing(self._stream) as stream:
             async for delta in stream:
@@ -139,7 +144,7 @@ class MainStream:
         before, self._heard_at = self._heard_at, time.monotonic()
         self._longest_pause_s = max(self._longest_pause_s, self._heard_at - before)
         self._chain.extend(delta.output.new_token_ids)
-        self._on_step(delta.timestamp, len(delta.output.new_token_ids))
+        self._on_step(delta)
 
     def _hold(self, delta: Delta) -> None:
         self._held.append(delta)

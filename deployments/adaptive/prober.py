@@ -18,7 +18,7 @@ from deployments.adaptive.diagnosis import Diagnosis
 from deployments.adaptive.methods import Probe, WholeAnswer, method_for
 from deployments.adaptive.questions import ShortQuestion, WholeQuestion
 from deployments.adaptive.schedule import Schedule
-from deployments.adaptive.under_load import Shedding, exit_reason
+from deployments.adaptive.under_load import Shedding, UnderLoad, exit_at, is_cut_by
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
 
@@ -45,7 +45,10 @@ class Backend:
 class Prober:
     """Schedules, sends and judges the probes of one request, and totals them in `report`."""
 
-    def __init__(self, backend: Backend, request: GenerationRequest, chain: Chain) -> None:
+    def __init__(
+        self, backend: Backend, request: GenerationRequest, chain: Chain, load: UnderLoad
+    ) -> None:
+        self._load = load
         self._backend = backend
         self._request = request
         self._chain = chain
@@ -70,8 +73,10 @@ class Prober:
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""
         chain, schedule = self._chain, self._schedule
-        may_settle = self._method.options.may_settle
-        if position < schedule.due_at or not (may_settle and chain.is_thinking_at(position)):
+        if position < schedule.due_at or not chain.is_thinking_at(position):
+            return False
+        options = self._method.options
+        if not (options.may_settle or is_cut_by(self._load.cut, options)):
             return False
         before, waited = chain.text_before(position), position - schedule.last_at
         return (
@@ -104,9 +109,6 @@ class Prober:
                 probe_latencies=(*self.report.probe_latencies, time.monotonic() - started),
             )
 
-    def is_settled_by(self, probe: Probe) -> bool:
-        return self.judge(probe) == "settled"
-
     def judge(self, probe: Probe) -> ExitReason | None:
         """Record `probe`, and say why the thinking ends there, if it does."""
         self._schedule.record(probe)
@@ -114,11 +116,19 @@ class Prober:
         confidence = float(self._method.confidence(probes))
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
         options = self._method.options
-        return None if options.audit else exit_reason(probes, options, self._backend.shedding.cut)
+        if options.audit or not (exit := exit_at(probes, options, self._load.cut)):
+            return None
+        self.report = replace(self.report, threshold=exit.threshold)
+        return exit.reason
 
-    def note_exit(self, discarded_tokens: int, reason: ExitReason = "settled") -> None:
+    def note_exit(self, reason: ExitReason, position: int, discarded_tokens: int) -> None:
+        self._load.reason = reason
         self.report = replace(
-            self.report, exit="early", discarded_tokens=discarded_tokens, reason=reason
+            self.report,
+            exit="early",
+            reason=reason,
+            closed_at=position,
+            discarded_tokens=discarded_tokens,
         )
         self._diagnose()
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cluster.control.autopilot.service import LEASE_S
 from cluster.messages import Chains, Cut, ExitReason, LoopOptions, Probe
@@ -27,14 +28,23 @@ class Shedding:
         self._cut, self._ends_at = cut, time.monotonic() + LEASE_S
 
     async def cuttable_chains(self) -> Chains:
-        thinking = (each.chain.thinking_tokens for each in self._running if not each.has_exited)
-        cut = sum(each.has_exited and each.is_over_the_cap for each in self._running)
-        return Chains(tuple(filter(None, thinking)), cut)
+        cut = self.cut
+        thinking = (
+            each.chain.thinking_tokens
+            for each in self._running
+            if not (each.reason or each.chain.is_over or each.is_more_urgent_than(cut))
+        )
+        return Chains(
+            tuple(filter(None, thinking)),
+            sum(each.reason == "load" for each in self._running),
+            min((each.priority for each in self._running), default=None),
+        )
 
     @contextmanager
-    def watching(self, chain: Chain, options: LoopOptions | None) -> Iterator["UnderLoad"]:
-        is_cuttable = options is not None and options.under_load is not None
-        request = UnderLoad(self if is_cuttable else Shedding(), chain)
+    def watching(self, chain: Chain, options: LoopOptions, priority: int) -> Iterator["UnderLoad"]:
+        """An audited request is never cut: its full run is the evidence for cutting the others."""
+        is_cuttable = options.under_load is not None and options.audit is None
+        request = UnderLoad(self if is_cuttable else None, chain, priority)
         if is_cuttable:
             self._running.add(request)
         try:
@@ -47,32 +57,56 @@ class Shedding:
 class UnderLoad:
     """What the cut in force means for one request."""
 
-    shedding: Shedding
+    shedding: Shedding | None
     chain: Chain
-    has_exited: bool = False
-    is_over_the_cap: bool = False
-    has_met_a_cap: bool = False
+    priority: int
+    reason: ExitReason | None = None
+    """Why its thinking was closed, once it has been."""
 
-    def must_close(self) -> bool:
-        """Call this after each step."""
-        if (cap := self.shedding.cut.thinking_cap) is not None:
-            self.has_met_a_cap = True
-            self.is_over_the_cap |= self.chain.thinking_tokens >= cap
-        return self.is_over_the_cap
+    @property
+    def cut(self) -> Cut:
+        cut = self.shedding.cut if self.shedding else _NO_CUT
+        return _NO_CUT if self.is_more_urgent_than(cut) else cut
+
+    def is_more_urgent_than(self, cut: Cut) -> bool:
+        return cut.priority is not None and self.priority < cut.priority
+
+
+class Exit(NamedTuple):
+    reason: ExitReason
+    threshold: float | None
+    """The loosest one that applied."""
+
+
+def is_cut_by(cut: Cut, options: LoopOptions) -> bool:
+    """The audit vouches for confidences and caps on short answers only."""
+    return options.kind == "short" and (cut.confidence is not None or cut.thinking_cap is not None)
+
+
+def exit_at(probes: Sequence[Probe], options: LoopOptions, cut: Cut) -> Exit | None:
+    """Why the thinking ends at the last of `probes`, if it does."""
+    usual = _loosened(options, cut)
+    threshold = usual.threshold if options.may_settle else None
+    if options.may_settle and method_for(usual).is_settled(probes):
+        return Exit("settled", threshold)
+    if not is_cut_by(cut, options):
+        return None
+    if cut.confidence is not None:
+        threshold = cut.confidence
+        if method_for(replace(options, threshold=threshold)).is_settled(probes):
+            return Exit("load", threshold)
+    return Exit("load", threshold) if meets_cap(probes[-1], cut.thinking_cap) else None
+
+
+def meets_cap(probe: Probe, cap: int | None) -> bool:
+    """A cap closes the thinking only at a probe's answer, which is what the audit can score."""
+    return cap is not None and probe.position >= cap and bool(probe.answer)
 
 
 def _loosened(options: LoopOptions, cut: Cut) -> LoopOptions:
-    if cut.effort is None or not (values := (options.under_load or {}).get(cut.effort)):
+    if cut.effort is None or options.under_load is None:
         return options
-    threshold, window = map(min, values, (options.threshold, options.window))
-    return replace(options, threshold=threshold, window=int(window))
-
-
-def exit_reason(probes: Sequence[Probe], options: LoopOptions, cut: Cut) -> ExitReason | None:
-    """Why the thinking ends at the last of `probes`, if it does."""
-    if method_for(_loosened(options, cut)).is_settled(probes):
-        return "settled"
-    if cut.confidence is None or not options.under_load:
-        return None
-    is_likely = method_for(replace(options, threshold=cut.confidence)).is_settled(probes)
-    return "load" if is_likely else None
+    threshold, window = options.under_load[cut.effort]
+    return replace(
+        options, threshold=min(threshold, options.threshold), window=min(window, options.window)
+    )

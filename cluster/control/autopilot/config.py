@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from cluster.messages import Effort
 
 _Milliseconds = Annotated[float, Field(gt=0, le=86_400_000, allow_inf_nan=False)]
+_Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class AutopilotSettings(BaseModel):
@@ -20,6 +21,9 @@ class AutopilotSettings(BaseModel):
     """The target for the 90th percentile of the time to the first token, queueing included."""
     max_effort: Effort | None = None
     """The hardest that it may cut thinking to hold ttft_ms. Unset: it leaves thinking alone."""
+    max_changed: _Share | None = None
+    """The share of answers that may change while requests queue. Unset:
+    adaptive_compute.max_changed. With neither, it only moves among the efforts."""
 
 
 _OPTIONAL_FIELDS: dict[str, Any] = {

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel
 
@@ -18,7 +18,7 @@ from cluster.control.autopilot.service import CutService, PilotedService, PilotS
 from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
-from cluster.messages import AUTOPILOT, OPERATOR, START, AdminReply, Chains, Versioned
+from cluster.messages import AUTOPILOT, OPERATOR, START, AdminReply, Allowance, Chains, Versioned
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Reply, Service
@@ -28,6 +28,13 @@ logger = logging.getLogger("ray.serve")
 _LONGEST_WAIT_S = 5
 
 
+@runtime_checkable
+class Auditor(Protocol):
+    """The live resource that holds the audit."""
+
+    def allowance(self, autopilot: AutopilotSettings) -> Allowance: ...
+
+
 class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotStatus]):
     def __init__(
         self,
@@ -35,11 +42,12 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         scheduler: SchedulerFanout,
         engines: Fleet[Any],
         loops: Fleet[CutService],
+        auditor: Auditor,
         timeout_s: float,
     ) -> None:
         super().__init__(engines, timeout_s)
         self._desired = DesiredConfig(AUTOPILOT, start)
-        self._scheduler, self._loops = scheduler, loops
+        self._scheduler, self._loops, self._auditor = scheduler, loops, auditor
         self._pilot: Pilot | None = None
         self._state: PilotState | None = None
         self._ranks = 0
@@ -75,6 +83,7 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         return {
             "observed": asdict(state.observed),
             "limits": limits | asdict(state.cut),
+            "allowed": _as_json(self._auditor.allowance(self._desired.current.config)),
             "unmet": state.unmet,
             "decisions": list(map(asdict, state.decisions)),
         }
@@ -103,8 +112,7 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
             groups.setdefault(member.group, []).append(seen)
         # One stuck group must not stop the autopilot for all, nor one live rank steer all.
         is_fresh = 2 * len(by_rank) >= max(1, len(self._fleet.listed))
-        lengths = [length for _, chains in by_loop for length in chains.lengths]
-        chains = Chains(lengths, sum(chains.cut for _, chains in by_loop))
+        chains = _together([chains for _, chains in by_loop])
         if self._pilot and len(self._fleet.listed) > self._ranks:
             self._pilot.note_new_ranks()
         self._ranks = len(self._fleet.listed)
@@ -125,7 +133,9 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
             return
         pilot = self._pilot = self._pilot or Pilot(scheduler, self._state)
         was_unmet = pilot.state.unmet
-        for decision in pilot.decide(time.time(), self._desired.current.config, seen, chains):
+        settings = self._desired.current.config
+        allowance = self._auditor.allowance(settings)
+        for decision in pilot.decide(time.time(), settings, seen, chains, allowance):
             logger.info("Autopilot: %s.", decision)
         self._state = pilot.state
         for reason in pilot.state.unmet.keys() - was_unmet.keys():
@@ -152,3 +162,19 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, PilotSta
         self._silent &= self._fleet.linked.keys() | self._loops.linked.keys()
         replies = await asyncio.gather(*(ask(*each) for each in fleet.linked.values()))
         return list(chain.from_iterable(replies))
+
+
+def _together(by_loop: list[Chains]) -> Chains:
+    return Chains(
+        [length for chains in by_loop for length in chains.lengths],
+        sum(chains.cut for chains in by_loop),
+        min((chains.priority for chains in by_loop if chains.priority is not None), default=None),
+    )
+
+
+def _as_json(allowance: Allowance) -> dict[str, Any]:
+    return {
+        "max_changed": allowance.max_changed,
+        "confidence": min(allowance.confidences, default=None),
+        "thinking_cap": allowance.lowest_cap,
+    }

@@ -1,5 +1,8 @@
 """Think less while requests queue: first looser thresholds, then a cap on the thinking.
 
+With no limit on changed answers, the steps are the three efforts. Under a limit, they are the
+confidences and the caps that the audit shows to be within it.
+
 A request whose thinking is cut keeps its slot until it has written its answer, so the queue answers
 late. A cap that followed the wait would overshoot, and swing. So it comes down only far enough to
 free one slot for each request that is late, and the slots that are on their way count.
@@ -8,23 +11,11 @@ free one slot for each request that is late, and the slots that are on their way
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from cluster.messages import Chains, Cut, Effort
+from cluster.messages import Allowance, Chains, Cut, Effort
 
 LOWEST_CAP: Mapping[Effort, int] = {"light": 8192, "medium": 2048, "heavy": 128}
-_UP_TO_MEDIUM = Cut(), Cut("light"), Cut("medium")
-# A likely answer is a better one to stop at than whatever a cap would find.
-_RUNGS: Mapping[Effort, tuple[Cut, ...]] = {
-    "light": _UP_TO_MEDIUM[:2],
-    "medium": _UP_TO_MEDIUM,
-    "heavy": (
-        *_UP_TO_MEDIUM,
-        Cut("heavy"),
-        Cut("heavy", confidence=0.9),
-        Cut("heavy", confidence=0.5),
-    ),
-}
 
 _CLEAR, _LONG, _LATE = 0.05, 0.1, 0.4
 """Waits in the queue, as shares of the target: for no cut, for mild cuts, and for harsher ones."""
@@ -35,11 +26,39 @@ _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
 _LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.1
 
 
-def is_allowed(cut: Cut, max_effort: Effort | None) -> bool:
-    if max_effort is None:
-        return cut == Cut()
-    is_a_rung = replace(cut, thinking_cap=None) in _RUNGS[max_effort]
-    return is_a_rung and (cut.thinking_cap or math.inf) >= LOWEST_CAP[max_effort]
+def efforts_up_to(max_effort: Effort) -> tuple[Effort, ...]:
+    efforts: tuple[Effort, ...] = get_args(Effort)
+    return efforts[: efforts.index(max_effort) + 1]
+
+
+class Reach(NamedTuple):
+    """The cuts that the settings and the audit allow."""
+
+    rungs: tuple[Cut, ...] = (Cut(),)
+    """From no cut to the deepest that has no cap."""
+    lowest_cap: int | None = None
+
+    @classmethod
+    def of(cls, max_effort: Effort | None, allowance: Allowance) -> "Reach":
+        if max_effort is None:
+            return cls()
+        if allowance.max_changed is None:
+            return cls((Cut(), *map(Cut, efforts_up_to(max_effort))))
+        rungs = (Cut(confidence=each) for each in allowance.confidences)
+        return cls((Cut(), *rungs), allowance.lowest_cap)
+
+    @property
+    def deepest(self) -> Cut:
+        return replace(self.rungs[-1], thinking_cap=self.lowest_cap)
+
+    def limited(self, cut: Cut) -> Cut:
+        """`cut`, eased as far as it has to be, as the audit's evidence moves all the time."""
+        if cut.thinking_cap and self.lowest_cap:
+            return replace(self.rungs[-1], thinking_cap=max(cut.thinking_cap, self.lowest_cap))
+        if (rung := replace(cut, thinking_cap=None)) in self.rungs:
+            return rung
+        no_looser = (each for each in self.rungs if (each.confidence or 0) >= (cut.confidence or 1))
+        return [Cut(), *no_looser][-1]
 
 
 class _Stage(NamedTuple):
@@ -69,30 +88,30 @@ class Ladder:
         now: float,
         queued_s: Sequence[float],
         chains: Chains,
-        target_s: float | None,
-        max_effort: Effort | None,
+        target_s: float,
+        reach: Reach,
         served: int = 0,
     ) -> str:
         """Move `cut`, and return the reason to give if it has changed.
 
         `served` requests have had their first token lately.
         """
-        if target_s is None or max_effort is None or not is_allowed(self.cut, max_effort):
-            self.cut = Cut()
-            return "the settings no longer allow it"
+        if (allowed := reach.limited(self.cut)) != self.cut:
+            self.cut = allowed
+            return "the settings or the audit now allow another cut"
         if max(queued_s, default=0) > _CLEAR * target_s:
             self._queued_at = now
         elif now - self._queued_at >= _STAY_S:
             self.cut = Cut()
             return "the queue has cleared"
 
-        rungs, stages = _RUNGS[max_effort], _stages(queued_s, served, target_s)
+        rungs, stages = reach.rungs, _stages(queued_s, served, target_s)
         cut, lengths = self.cut, chains.lengths
         reached = [stage for stage in stages if lengths and stage.requests > chains.cut]
         if reached and cut in rungs[:-1]:
             cut = rungs[rungs.index(cut) + 1]
-        elif reached and now - self._moved_at >= _STAY_S:
-            lowest = max(LOWEST_CAP[max_effort], reached[-1].lowest_cap)
+        elif reached and reach.lowest_cap and now - self._moved_at >= _STAY_S:
+            lowest = max(reach.lowest_cap, reached[-1].lowest_cap)
             cut = _with_lower_cap(cut, reached[-1].requests - chains.cut, lengths, lowest)
 
         cap = cut.thinking_cap or math.inf

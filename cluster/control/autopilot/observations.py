@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from scheduler_plugin.step_log import Step
 
@@ -15,6 +16,12 @@ _RECENT_S = 3
 _FIRST_TOKENS_S = 10
 
 
+class Queued(NamedTuple):
+    waited_s: float
+    priority: int = 0
+    may_be_cut: bool = True
+
+
 @dataclass(frozen=True)
 class Observation:
     """What happened since the last one, on one rank or on all."""
@@ -22,8 +29,17 @@ class Observation:
     steps: Sequence[Step] = ()
     first_tokens_s: Sequence[float] = ()
     """How long each request that got its first token had waited for it."""
-    queued_s: Sequence[float] = ()
-    """How long each request that is now in the queue has waited."""
+    queued: Sequence[Queued] = ()
+    """The requests that are now in the queue."""
+    tokens_per_s: float = 0
+    """How fast the running requests were generating. 0 if no step shows it."""
+
+
+def tokens_per_s(steps: Sequence[Step]) -> float:
+    """For one rank. Drafts and probes count, so it errs on the high side."""
+    timed = [step for step in steps if step.seconds and step.streams]
+    tokens = sum((step.tokens - step.prompt_tokens) * step.stages for step in timed)
+    return tokens / sum(step.seconds for step in timed) if timed else 0
 
 
 def combined(groups: Iterable[Sequence[Observation]]) -> Observation:
@@ -33,7 +49,8 @@ def combined(groups: Iterable[Sequence[Observation]]) -> Observation:
     return Observation(
         [step for group in groups for step in _in_lockstep(group)],
         [seconds for rank in ranks for seconds in rank.first_tokens_s],
-        [seconds for rank in ranks for seconds in rank.queued_s],
+        [request for rank in ranks for request in rank.queued],
+        sum(rank.tokens_per_s for rank in ranks),
     )
 
 
@@ -113,9 +130,10 @@ class Latencies:
         while first_tokens and now - first_tokens[0][0] >= _FIRST_TOKENS_S:
             first_tokens.popleft()
         # A queue that does not move gives no first tokens, but its waits count all the same.
-        ttft_s = max(p90([seconds for _, seconds in first_tokens]), p90(seen.queued_s))
+        queued_s = [request.waited_s for request in seen.queued]
+        ttft_s = max(p90([seconds for _, seconds in first_tokens]), p90(queued_s))
         return Observed(
             round(1000 * p90_step(steps).seconds, 1) if steps else None,
-            round(1000 * ttft_s, 1) if first_tokens or seen.queued_s else None,
-            len(seen.queued_s),
+            round(1000 * ttft_s, 1) if first_tokens or queued_s else None,
+            len(queued_s),
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from prometheus_client.core import Metric
 
 from cluster.control.autopilot.config import AutopilotSettings
-from cluster.control.autopilot.observations import Observation
+from cluster.control.autopilot.observations import Observation, Queued, tokens_per_s
 from cluster.control.autopilot.pilot import PilotState
 from cluster.control.autopilot.series import series_of
 from cluster.control.autopilot.service import LEASE_S, PilotStatus
@@ -29,7 +29,7 @@ TakeSteps = Callable[[float], Awaitable[tuple[list[Step], list[str]]]]
 class PilotedRank:
     def __init__(self, take_steps: TakeSteps) -> None:
         self._take_steps = take_steps
-        self._waiting_since: dict[str, float] = {}
+        self._waiting: dict[str, tuple[float, GenerationRequest]] = {}
         self._first_tokens: deque[tuple[float, float]] = deque(maxlen=_MOST_FIRST_TOKENS)
         self._status = PilotStatus(Versioned(0, AutopilotSettings(), START), AutopilotSettings())
         self._state, self._stored_at = PilotState(), -math.inf
@@ -43,15 +43,15 @@ class PilotedRank:
         """Wrap a request's stream in this. After a failover, no client waits for a first token."""
         if request.lane is Lane.NORMAL and not request.failover:
             # The Gateway's clock may be ahead of this node's.
-            self._waiting_since[request.id] = min(request.core.arrival_time, time.time())
+            self._waiting[request.id] = min(request.core.arrival_time, time.time()), request
         try:
             yield
         finally:
-            self._waiting_since.pop(request.id, None)
+            self._waiting.pop(request.id, None)
 
     def note_token(self, request_id: str) -> None:
-        if (since := self._waiting_since.pop(request_id, None)) is not None:
-            now = time.time()
+        if (waiting := self._waiting.pop(request_id, None)) is not None:
+            now, since = time.time(), waiting[0]
             self._first_tokens.append((now, now - since))
 
     def series(self) -> list[Metric]:
@@ -68,15 +68,22 @@ class PilotedRank:
         return await self.pilot_status()
 
     async def observe(self) -> Observation:
-        steps, queued = await self._take_steps(_FRESH_S)
-        now, since = time.time(), self._waiting_since
+        steps, queued_ids = await self._take_steps(_FRESH_S)
+        now = time.time()
         first_tokens_s = [seconds for at, seconds in self._first_tokens if now - at < _FRESH_S]
         self._first_tokens.clear()
-        queued_s = [now - since[request_id] for request_id in queued if request_id in since]
-        return Observation(steps, first_tokens_s, queued_s)
+        queued = [
+            Queued(now - since, request.core.priority, _may_be_cut(request))
+            for since, request in filter(None, map(self._waiting.get, queued_ids))
+        ]
+        return Observation(steps, first_tokens_s, queued, tokens_per_s(steps))
 
     async def store_pilot_state(self, state: PilotState) -> None:
         self._state, self._stored_at = state, time.monotonic()
 
     def _fresh_state(self) -> PilotState | None:
         return self._state if time.monotonic() - self._stored_at < LEASE_S else None
+
+
+def _may_be_cut(request: GenerationRequest) -> bool:
+    return request.adaptive is not None and request.adaptive.under_load is not None

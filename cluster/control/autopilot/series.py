@@ -21,6 +21,8 @@ def series_of(settings: AutopilotSettings, state: PilotState | None) -> list[Met
         _by("latency", "observed_seconds", "The 90th percentile.", _in_seconds(state.observed)),
         _gauge("effort", "The effort for load, from 1 for light.", efforts.index(cut.effort)),
         _gauge("thinking_cap_tokens", "The cap on the thinking.", cut.thinking_cap or 0),
+        _gauge("confidence", "The confidence that ends the thinking.", cut.confidence or 0),
+        _gauge("max_changed", "The limit while requests queue.", state.allowance.max_changed or 0),
         _by("reason", "unmet", "Whether this keeps it from holding a target.", unmet),
     ]
 

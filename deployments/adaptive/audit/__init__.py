@@ -1,1 +1,1 @@
-"""The audit: what `settled` exits would save and change, and the threshold that follows."""
+"""The audit: what exits save and change, and the thresholds and caps that follow."""

@@ -1,13 +1,18 @@
-"""Choose the loosest threshold that keeps the share of changed answers under a limit."""
+"""Choose the threshold that saves most while the share of changed answers stays under a limit."""
+
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtrc, betaincinv
 
-from deployments.adaptive.audit.thresholds import THRESHOLDS
+from deployments.adaptive.audit.recent import Recent
+from deployments.adaptive.audit.thresholds import LOOSEST, THRESHOLDS
 
 CONFIDENCE = 0.9
 
+_ABOUT_THE_SAME = 0.02
+"""A stricter threshold is preferred if it gives up at most this share of the saving."""
 _SHORT_WINDOWS = (10, 20, 50, 100, 200, 400)
 _SURPRISE = 0.005
 """The latest audits overrule the older ones if those, or the limit, make them this unlikely."""
@@ -20,20 +25,36 @@ def changed_at_most(changed: ArrayLike, compared: int) -> NDArray[np.float64]:
     return np.where(count < compared, bound, 1.0)
 
 
-def choose_threshold(recent: NDArray[np.bool_], max_changed: float) -> float | None:
-    """`recent` is as in `Tally`. None if not even the strictest threshold is shown to be safe."""
-    level = loosest_safe_level(recent.sum(0), len(recent), max_changed)
-    if level is not None and (window := _audits_since_a_shift(recent[:, level], max_changed)):
-        level = loosest_safe_level(recent[-window:].sum(0), window, max_changed)
-    return None if level is None else THRESHOLDS[level]
+def fewest_audits(max_changed: float) -> int:
+    """How many answers must be compared to show `max_changed`, if none of them changes."""
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_changed))
 
 
-def loosest_safe_level(changed: ArrayLike, compared: int, max_changed: float) -> int | None:
-    """Walk from the strictest threshold, and stop before the first whose bound is too high.
+def choose_threshold(recent: Recent, max_changed: float) -> float | None:
+    """None if not even the strictest threshold is shown to be safe.
 
-    Testing in a fixed order, and stopping at the first failure, keeps the confidence of one test.
+    Requests that no threshold would stop are left out, or they would hide the others' changes.
     """
-    passed = int(np.cumprod(changed_at_most(changed, compared) <= max_changed).sum())
+    rows = recent.rows[recent.rows["exits"][:, LOOSEST]]
+    changed = rows["changed"][rows["is_compared"], : len(THRESHOLDS)]
+    if (loosest := last_safe_column(changed, max_changed)) is None:
+        return None
+    saved = rows["tokens"].sum() - rows["spent"][:, : loosest + 1].sum(0)
+    is_enough = saved >= saved.max() - _ABOUT_THE_SAME * abs(saved.max())
+    return THRESHOLDS[is_enough.argmax()]
+
+
+def last_safe_column(changed: NDArray[np.bool_], max_changed: float) -> int | None:
+    """`changed` has a row for each audit, oldest first, and its columns go from mild to harsh."""
+    column = _before_first_failure(changed, max_changed)
+    if column is not None and (window := _audits_since_a_shift(changed[:, column], max_changed)):
+        column = _before_first_failure(changed[-window:], max_changed)
+    return column
+
+
+def _before_first_failure(changed: NDArray[np.bool_], max_changed: float) -> int | None:
+    """Testing in a fixed order, and stopping at the first failure, keeps one test's confidence."""
+    passed = int(np.cumprod(changed_at_most(changed.sum(0), len(changed)) <= max_changed).sum())
     return passed - 1 if passed else None
 
 

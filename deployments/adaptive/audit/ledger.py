@@ -1,4 +1,4 @@
-"""The audits so far, added up for each kind of answer."""
+"""The audits so far, added up for each kind of answer, and the exits that were really taken."""
 
 import math
 from collections import defaultdict
@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cluster.messages import AnswerKind, Audit
-from deployments.adaptive.audit.thresholds import THRESHOLDS
+from cluster.messages import AnswerKind, Audit, ExitReason
+from deployments.adaptive.audit.recent import Recent
+from deployments.adaptive.audit.served import Exits, Served
+from deployments.adaptive.audit.thresholds import CAPS, COLUMNS, LOOSEST, THRESHOLDS
 
-WINDOW = 1000
-"""The latest compared audits of each kind, from which its threshold is chosen."""
+FIRST_AUDITS = 200
+"""Under `max_changed`, each kind's first requests are all audited, to get evidence soon."""
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -48,21 +49,31 @@ class Savings:
 
 
 class Tally:
-    """The audits of one kind of answer. Each array has a column for each threshold."""
+    """The audits of one kind of answer. Each array has a column for each threshold and cap."""
 
     def __init__(self) -> None:
         self.compared = self.uncomparable = 0
-        self.changed, self.exits = np.zeros((2, len(THRESHOLDS)), np.int64)
-        self.recent: NDArray[np.bool_] = np.zeros((0, len(THRESHOLDS)), bool)
-        """Whether each of the latest compared audits would have changed, oldest first."""
+        self.could_exit = 0
+        """The compared audits that some threshold would have stopped."""
+        self.changed, self.exits = np.zeros((2, COLUMNS), np.int64)
+        self.recent = Recent()
+        self.blind_cuts = [Exits() for _ in CAPS]
+        self.first_at = self.last_at = 0.0
+        self.is_lopsided = False
+        """Whether some of the first audits are still running. Easy requests finish first, so
+        those that have ended are no fair sample."""
+        self._is_established = False
+        self._cutoffs: defaultdict[tuple[ExitReason, int], Exits] = defaultdict(Exits)
+        """By reason, and by how many of the thresholds would not have come first."""
         self._tokens = self._tokens_squared = 0
-        self._saved = np.zeros((3, len(THRESHOLDS)))
+        self._saved = np.zeros((3, COLUMNS))
 
     @property
     def requests(self) -> int:
         return self.compared + self.uncomparable
 
-    def add(self, audit: Audit) -> None:
+    def add(self, audit: Audit, now: float = 0) -> None:
+        self.first_at, self.last_at = self.first_at or now, now
         saved = audit.tokens - np.array(audit.spent, float)
         self._saved += saved, saved**2, saved * audit.tokens
         self._tokens += audit.tokens
@@ -72,17 +83,35 @@ class Tally:
             self.uncomparable += 1
         else:
             self.compared += 1
+            self.could_exit += audit.exits[LOOSEST]
             self.changed += audit.changed
-            self.recent = np.vstack([self.recent[1 - WINDOW :], audit.changed])
+        self.recent = self.recent.after(audit)
+        for exits, effect in zip(self.blind_cuts, audit.blind_cuts, strict=False):
+            exits.add(effect)
+        if audit.cutoff:
+            reason, known = audit.cutoff
+            self._cutoffs[reason, audit.exits[: len(THRESHOLDS)].count(False)].add(known)
 
-    def savings(self, level: int | None) -> Savings:
-        """With no level there are no exits and no probes."""
-        saved, squared, products = (0, 0, 0) if level is None else self._saved[:, level].tolist()
+    def note_first_audits(self, are_running: bool) -> bool:
+        """Returns whether anything changed. A Gateway that joins later holds nothing up."""
+        before = self.is_lopsided, self._is_established
+        self._is_established |= not are_running and self.requests >= FIRST_AUDITS
+        self.is_lopsided = are_running and not self._is_established
+        return before != (self.is_lopsided, self._is_established)
+
+    def savings(self, column: int | None) -> Savings:
+        """With no column there are no exits and no probes."""
+        saved, squared, products = (0, 0, 0) if column is None else self._saved[:, column].tolist()
         return Savings(self.requests, self._tokens, saved, self._tokens_squared, squared, products)
 
-    def saved_by_one_exit(self, level: int) -> float:
-        """On average, and net of the probes of the requests that do not exit."""
-        return self.savings(level).saved / max(1, int(self.exits[level]))
+    def cutoffs(self, reason: ExitReason, level: int | None) -> Exits:
+        """The audits that `reason` closes before they settle at `level`."""
+        reached = (
+            exits
+            for (each, stricter), exits in self._cutoffs.items()
+            if each == reason and (level is None or level < stricter)
+        )
+        return sum(reached, Exits())
 
 
 @dataclass
@@ -91,7 +120,14 @@ class Ledger:
 
     rule: str
     kinds: defaultdict[AnswerKind, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    served: Served = field(default_factory=Served)
 
-    def add(self, audit: Audit) -> None:
-        if audit.plan.rule == self.rule:
-            self.kinds[audit.kind].add(audit)
+    def add(self, entry: Audit | Served, now: float = 0) -> None:
+        if isinstance(entry, Served):
+            self.served += entry
+        elif entry.plan.rule == self.rule:
+            self.kinds[entry.kind].add(entry, now)
+
+    def of(self, kind: AnswerKind) -> Tally:
+        """Unlike `kinds[kind]`, this adds nothing to the ledger."""
+        return self.kinds.get(kind) or Tally()

@@ -4,12 +4,12 @@ import hashlib
 from dataclasses import replace
 
 from cluster.messages import AnswerKind, AuditPlan, LoopOptions
-from deployments.adaptive.audit.calibration import choose_threshold
-from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.calibration import choose_threshold, fewest_audits
+from deployments.adaptive.audit.ledger import FIRST_AUDITS, Ledger
 from deployments.adaptive.config import AdaptiveSettings, options_for
 
-FIRST_AUDITS = 200
-"""Under `max_changed`, each kind's first requests are all audited, to get evidence soon."""
+_MOST_FIRST_AUDITS = 2000
+"""While no threshold is shown to be safe, every request is audited up to this many."""
 
 
 def rule_of(settings: AdaptiveSettings, model: str, engines: str = "") -> str:
@@ -28,7 +28,7 @@ class Policy:
         self._chosen = {
             kind: choose_threshold(tally.recent, settings.max_changed)
             for kind, tally in ledger.kinds.items()
-            if settings.max_changed is not None
+            if settings.max_changed is not None and not tally.is_lopsided
         }
 
     @property
@@ -60,10 +60,23 @@ class Policy:
         return _settling_at(threshold, options)
 
     def audit_share(self, kind: AnswerKind) -> float:
+        return 1 if self.is_warming_up(kind) else self._settings.audit_share
+
+    def is_warming_up(self, kind: AnswerKind) -> bool:
+        """Whether all requests of this kind are audited, for want of evidence."""
         settings, tally = self._settings, self._ledger.kinds.get(kind)
-        needs_evidence = settings.max_changed is not None and kind != "open"
-        is_new = tally is None or tally.requests < FIRST_AUDITS
-        return 1 if needs_evidence and is_new and settings.audit_share else settings.audit_share
+        if settings.max_changed is None or not settings.audit_share or kind == "open":
+            return False
+        if tally is None or tally.is_lopsided:
+            return True
+        has_threshold = self._chosen.get(kind) is not None
+        return tally.requests < (FIRST_AUDITS if has_threshold else _MOST_FIRST_AUDITS)
+
+    def audits_left(self, kind: AnswerKind, max_changed: float) -> int:
+        """Roughly how many more it takes to choose a threshold. Changed answers make it more."""
+        tally = self._ledger.of(kind)
+        needed = fewest_audits(max_changed) * (tally.requests + 1) / (tally.could_exit + 1)
+        return max(0, round(min(max(FIRST_AUDITS, needed), _MOST_FIRST_AUDITS)) - tally.requests)
 
 
 def _settling_at(threshold: float | None, options: LoopOptions) -> LoopOptions:

@@ -1,48 +1,164 @@
 """The `audit` field of `/admin/adaptive-compute`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from cluster.messages import AnswerKind
-from deployments.adaptive.audit.calibration import changed_at_most
+from cluster.messages import Allowance, AnswerKind, ExitReason
+from deployments.adaptive.audit.calibration import changed_at_most, choose_threshold
 from deployments.adaptive.audit.ledger import Ledger, Savings, Tally
-from deployments.adaptive.audit.thresholds import THRESHOLDS, level_of
+from deployments.adaptive.audit.policy import Policy
+from deployments.adaptive.audit.served import Exits, Served
+from deployments.adaptive.audit.thresholds import (
+    CAPS,
+    LOOSEST,
+    THRESHOLDS,
+    column_of_cap,
+    level_of,
+)
+from deployments.adaptive.config import AdaptiveSettings
+
+SUGGESTED_LIMIT = 0.05
+_CAUTIOUS_SHARES = (0.2, 0.5, 0.75)
+"""Of the limit. The cautious choice has the lowest that the audits so far can show."""
+
+Json = dict[str, Any]
+Thresholds = Mapping[AnswerKind, float | None]
 
 
-def report(ledger: Ledger, thresholds: Mapping[AnswerKind, float | None]) -> dict[str, Any]:
+def report(
+    ledger: Ledger, settings: AdaptiveSettings, thresholds: Thresholds, allowance: Allowance
+) -> Json:
     """`thresholds` are those in force, for each kind that has probes."""
-    tallies = {kind: ledger.kinds.get(kind) or Tally() for kind in thresholds}
-    open_ended = ledger.kinds.get("open") or Tally()
-    at_their_levels = [(tally, level_of(thresholds[kind])) for kind, tally in tallies.items()]
+    policy, open_ended = Policy(settings, ledger), ledger.of("open")
+    at_their_levels = [(ledger.of(kind), level_of(each)) for kind, each in thresholds.items()]
+    at_their_levels.append((open_ended, None))
+    limit = settings.max_changed or SUGGESTED_LIMIT
+    reasons: Mapping[ExitReason, Exits] = ledger.served.reasons
+    if policy.is_shadow:
+        load = _load_preview(ledger.of("short"), thresholds["short"], allowance)
+        reasons = _previews(at_their_levels) | {"load": load}
     return {
-        **_figures(*at_their_levels, (open_ended, None)),
+        **_figures(*at_their_levels),
         "open_ended": open_ended.requests,
-        "kinds": {kind: _of_one_kind(tally, thresholds[kind]) for kind, tally in tallies.items()},
+        "is_preview": policy.is_shadow,
+        "reasons": {each: _of_exits(reasons.get(each, Exits())) for each in get_args(ExitReason)},
+        "served": _of_served(ledger.served),
+        "kinds": {
+            kind: {
+                **_of_one_kind(ledger.of(kind), threshold, limit),
+                "warming_up": _warming_up(ledger.of(kind), policy, kind, limit),
+            }
+            for kind, threshold in thresholds.items()
+        },
     }
 
 
-def _of_one_kind(tally: Tally, threshold: float | None) -> dict[str, Any]:
-    sweep = [
-        {"threshold": each, **_figures((tally, level))} for level, each in enumerate(THRESHOLDS)
-    ]
-    level = level_of(threshold)
-    changed_lately = 0 if level is None else int(tally.recent[:, level].sum())
+def _of_one_kind(tally: Tally, threshold: float | None, limit: float) -> Json:
+    sweep = [{"threshold": t, **_figures((tally, level))} for level, t in enumerate(THRESHOLDS)]
+    caps = [_of_cap(tally, cap) for cap in CAPS if tally.exits[column_of_cap(cap)]]
+    level, rows = level_of(threshold), tally.recent.rows
+    lately = rows["changed"][rows["is_compared"] & rows["exits"][:, LOOSEST]]
+    cautious = (_choice(tally, round(share * limit, 6)) for share in _CAUTIOUS_SHARES)
     return {
         **_figures((tally, level)),
         "threshold": threshold,
-        "recent": {"audited": len(tally.recent), "changed": changed_lately},
+        "recent": {
+            "audited": len(lately),
+            "changed": 0 if level is None else int(lately[:, level].sum()),
+        },
+        "best": _choice(tally, limit),
+        "cautious": next(filter(None, cautious), None),
         "sweep": sweep if tally.requests else [],
+        "caps": caps,
     }
 
 
-def _figures(*parts: tuple[Tally, int | None]) -> dict[str, Any]:
-    compared = sum(tally.compared for tally, _ in parts)
+def _choice(tally: Tally, limit: float) -> Json | None:
+    """What `max_changed=limit` would choose now. None if that would save nothing."""
+    threshold = None if tally.is_lopsided else choose_threshold(tally.recent, limit)
+    figures = _figures((tally, level_of(threshold)))
+    chosen = {"max_changed": limit, "threshold": threshold, **figures}
+    return chosen if figures["tokens_saved"] > 0 else None
+
+
+def _of_cap(tally: Tally, cap: int) -> Json:
+    """The cap alone, with no threshold beside it."""
+    column = column_of_cap(cap)
+    return {
+        "thinking_cap": cap,
+        "exits": int(tally.exits[column]),
+        "changed": int(tally.changed[column]),
+        "tokens_saved": tally.savings(column).share,
+    }
+
+
+def _warming_up(tally: Tally, policy: Policy, kind: AnswerKind, limit: float) -> Json | None:
+    left = policy.audits_left(kind, limit)
+    needs_more = left or tally.is_lopsided
+    if not (needs_more if policy.is_shadow else policy.is_warming_up(kind)):
+        return None
+    seconds_each = (tally.last_at - tally.first_at) / max(1, tally.requests - 1)
+    return {
+        "audits_left": left,
+        "seconds_left": round(left * seconds_each) if left and seconds_each else None,
+        "first_audits_running": tally.is_lopsided,
+    }
+
+
+def _previews(at_their_levels: list[tuple[Tally, int | None]]) -> dict[ExitReason, Exits]:
+    reasons = {
+        reason: sum((tally.cutoffs(reason, level) for tally, level in at_their_levels), Exits())
+        for reason in get_args(ExitReason)
+    }
+    for tally, level in at_their_levels:
+        if level is not None:
+            reasons["settled"] += Exits(int(tally.exits[level]), 0, int(tally.changed[level]))
+    return reasons
+
+
+def _load_preview(tally: Tally, threshold: float | None, allowance: Allowance) -> Exits:
+    """The exits that the autopilot's deepest cut would add, if requests queued all the time."""
+    recent, usual = tally.recent, level_of(threshold)
+    level = level_of(min([threshold or 1, *allowance.confidences]))
+    column = level if allowance.lowest_cap is None else column_of_cap(allowance.lowest_cap)
+    if column is None or not len(recent.rows):
+        return Exits()
+    is_cut = recent.stops_first(column, usual)
+    if level is not None:
+        is_cut = is_cut | recent.stops_first(level, usual)
+    changed = (is_cut & recent.under_both("changed", column, level)).sum()
+    scale = tally.exits.max() / max(1, recent.rows["exits"].sum(0).max())
+    return Exits(round(scale * is_cut.sum()), 0, float(scale * changed))
+
+
+def _of_exits(exits: Exits) -> Json:
+    """Exits that no audit was like are taken to change as often as the others of their reason."""
+    mean = exits.mean
+    changed = round(mean.changed * exits.exits, 2) if mean else None if exits.exits else 0
+    return {"exits": exits.exits, "changed": changed}
+
+
+def _of_served(served: Served) -> Json:
+    with_loop_off = served.tokens + served.saved
+    return {
+        "since": served.since,
+        "requests": served.requests,
+        "tokens": served.tokens,
+        "tokens_avoided": round(served.saved),
+        "tokens_saved": served.saved / with_loop_off if with_loop_off > 0 else 0.0,
+        "unestimated_exits": sum(exits.unknown for exits in served.reasons.values()),
+    }
+
+
+def _figures(*parts: tuple[Tally, int | None]) -> Json:
+    could_exit = sum(tally.could_exit for tally, _ in parts)
     changed = sum(int(tally.changed[level]) for tally, level in parts if level is not None)
     savings = sum((tally.savings(level) for tally, level in parts), Savings())
     return {
-        "audited": compared,
+        "audited": sum(tally.compared for tally, _ in parts),
+        "could_exit": could_exit,
         "changed": changed,
-        "changed_at_most": float(changed_at_most(changed, compared)),
+        "changed_at_most": float(changed_at_most(changed, could_exit)),
         "uncomparable": sum(tally.uncomparable for tally, _ in parts),
         "tokens_saved": savings.share,
         "tokens_saved_95": savings.interval,

@@ -1,22 +1,31 @@
-"""Score one full run: where each threshold would have stopped it, and with which answer."""
+"""Score one full run: where each threshold and cap would have stopped it, and with which answer."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
-from cluster.messages import Audit, LoopOptions, Probe
-from deployments.adaptive.audit.thresholds import THRESHOLDS
+from cluster.messages import Audit, Effect, ExitReason, LoopOptions, Probe
+from deployments.adaptive.audit.thresholds import CAPS, COLUMNS, THRESHOLDS, level_of
 from deployments.adaptive.methods import method_for
 from deployments.adaptive.reading.final import is_unchanged
 from deployments.adaptive.schedule import tokens_to_confirm
+from deployments.adaptive.under_load import meets_cap
+
+RESCUES = ("max_tokens", "unclosed")
+"""The exits that are taken only once the reply is lost."""
 
 
 @dataclass(frozen=True, slots=True)
 class FullRun:
     probes: Sequence[Probe]
+    """Those at which an exit was possible."""
     thinking_tokens: int
     tokens: int
     answer: str
-    """Empty if it ran out of tokens, or gave nothing that a probe's answer can be compared with."""
+    """Empty if it was cut short, or gave nothing that a probe's answer can be compared with."""
+    is_lost: bool = False
+    """Whether it ran out of tokens, or ended inside its thinking."""
 
 
 def audit_of(run: FullRun, options: LoopOptions) -> Audit:
@@ -25,43 +34,74 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
     stops = _stops(run, options)
     answer_tokens = run.tokens - run.thinking_tokens
 
+    @cache
     def spent(stop: int | None) -> int:
         if stop is None:
             return run.tokens + sum(probe.cost for probe in run.probes)
         last, probing = run.probes[stop], sum(probe.cost for probe in run.probes[: stop + 1])
         return last.position + probing + tokens_to_confirm(last) + answer_tokens
 
-    changes = {
-        stop: stop is not None
-        and not is_unchanged(options.kind, run.probes[stop].answer, run.answer)
-        for stop in set(stops)
-    }
+    @cache
+    def is_changed(stop: int | None) -> bool:
+        return stop is not None and not is_unchanged(
+            options.kind, run.probes[stop].answer, run.answer
+        )
+
+    level = level_of(options.audit.threshold)
+    settles_at = None if level is None else stops[level]
+    reach = run.thinking_tokens if settles_at is None else run.probes[settles_at].position
+    cuts = (blind_cut(run, options, cap) for cap in CAPS if cap < reach)
     return Audit(
         options.audit,
         options.kind,
         run.tokens,
         spent=tuple(map(spent, stops)),
         exits=tuple(stop is not None for stop in stops),
-        changed=tuple(map(changes.__getitem__, stops)) if run.answer else None,
+        changed=tuple(map(is_changed, stops)) if run.answer else None,
+        is_lost=run.is_lost,
+        blind_cuts=tuple(filter(None, cuts)),
     )
+
+
+def blind_cut(run: FullRun, options: LoopOptions, position: int) -> Effect | None:
+    """The effect of closing the thinking at `position`, going by the last probe before it."""
+    saved = run.thinking_tokens - position
+    if run.is_lost:
+        return Effect(0, saved)
+    if options.kind != "short" or not run.answer:
+        return None
+    before = bisect_right(run.probes, position, key=lambda probe: probe.position)
+    guess = run.probes[before - 1].answer if before else ""
+    return Effect(not (guess and is_unchanged(options.kind, guess, run.answer)), saved)
+
+
+def cutoff_effect(
+    run: FullRun, options: LoopOptions, reason: ExitReason, position: int
+) -> Effect | None:
+    """A rescue changes no reply that had an answer. Its cost is not known before it is made."""
+    return Effect(0, 0) if reason in RESCUES else blind_cut(run, options, position)
 
 
 def unscored(options: LoopOptions) -> Audit | None:
     """For an audited request whose end the loop did not see, as at a stop string."""
     if options.audit is None:
         return None
-    levels = len(THRESHOLDS)
-    return Audit(options.audit, options.kind, 0, (0,) * levels, (False,) * levels, None)
+    return Audit(options.audit, options.kind, 0, (0,) * COLUMNS, (False,) * COLUMNS, None)
 
 
 def _stops(run: FullRun, options: LoopOptions) -> list[int | None]:
-    """For each threshold, the index of the probe that settles. A stricter one never comes first."""
+    """For each column, the index of the probe that ends the thinking.
+
+    A stricter threshold never comes first, so only the loosest that is left is tried.
+    """
     waiting = [method_for(replace(options, threshold=each)) for each in THRESHOLDS]
-    stops: list[int | None] = [None] * len(waiting)
+    settled: list[int | None] = [None] * len(THRESHOLDS)
+    capped: list[int | None] = []
     for index, probe in enumerate(run.probes):
         if probe.position + tokens_to_confirm(probe) > run.thinking_tokens:
             break
         while waiting and waiting[-1].is_settled(run.probes[: index + 1]):
             waiting.pop()
-            stops[len(waiting)] = index
-    return stops
+            settled[len(waiting)] = index
+        capped += [index for cap in CAPS[len(capped) :] if meets_cap(probe, cap)]
+    return settled + capped + [None] * (len(CAPS) - len(capped))

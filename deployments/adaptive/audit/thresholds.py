@@ -1,5 +1,6 @@
-"""The thresholds for which every audit is scored, so that audits add up as counts."""
+"""The thresholds and the caps for which every audit is scored, so that audits add up as counts."""
 
+from bisect import bisect_right
 from functools import lru_cache
 
 _DOUBTS = (
@@ -9,6 +10,11 @@ _DOUBTS = (
 )
 THRESHOLDS = tuple((100_000 - doubt) / 100_000 for doubt in _DOUBTS)
 """From the strictest to the loosest. A *level* is an index into these."""
+CAPS = tuple(round(128 * 2 ** (half / 2)) for half in range(17))
+"""Caps on the thinking, in tokens, from the lowest."""
+COLUMNS = len(THRESHOLDS) + len(CAPS)
+"""An audit has a column for each threshold, and then one for each cap."""
+LOOSEST = len(THRESHOLDS) - 1
 
 
 @lru_cache
@@ -20,4 +26,13 @@ def level_of(threshold: float | None) -> int | None:
     if threshold is None or threshold >= 1:
         return None
     looser = (level for level, each in enumerate(THRESHOLDS) if each <= threshold)
-    return next(looser, len(THRESHOLDS) - 1)
+    return next(looser, LOOSEST)
+
+
+def cap_index(tokens: int) -> int:
+    """The index in `CAPS` that stands for a cut after `tokens`: that of the next lower cap."""
+    return max(0, bisect_right(CAPS, tokens) - 1)
+
+
+def column_of_cap(tokens: int) -> int:
+    return len(THRESHOLDS) + cap_index(tokens)

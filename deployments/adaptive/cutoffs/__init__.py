@@ -1,1 +1,1 @@
-"""The rules that close the thinking with no probe: a token limit, a deadline, and a loop."""
+"""Rules that close the thinking with no probe: a token limit, a deadline, a loop, an early end."""

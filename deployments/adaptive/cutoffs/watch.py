@@ -1,81 +1,129 @@
 """Apply the cutoff rules to one chain as it grows."""
 
+import math
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
 from cluster.messages import ExitReason
-from cluster.stream import GenerationRequest
+from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
 from deployments.adaptive.cutoffs.repetition import Repetition
 from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
-from deployments.adaptive.under_load import UnderLoad
+from deployments.adaptive.vocabulary import Vocabulary
+
+
+class Cutoff(NamedTuple):
+    position: int
+    reason: ExitReason
 
 
 class Cutoffs:
-    """The earliest position at which a rule closes the thinking, and which rule that is."""
+    """The earliest position at which a rule closes the thinking, and which rule that is.
+
+    In shadow mode the rules are followed, for the audit, but close nothing.
+    """
 
     def __init__(
-        self,
-        chain: Chain,
-        limit: int,
-        answer_reserve: int,
-        deadline: float | None,
-        is_cut_for_load: Callable[[], bool] = lambda: False,
+        self, request: GenerationRequest, chain: Chain, vocabulary: Vocabulary, limit: int
     ) -> None:
-        self._chain, self._limit = chain, limit
-        self._is_cut_for_load = is_cut_for_load
-        self._reserve = tokens_for_answer(limit, answer_reserve)
-        self._deadline = deadline if self._reserve else None
-        self._pace, self._repetition = Pace(), Repetition(chain.is_word)
-        self._began_at = 0.0
-        self._due_at = limit - self._reserve
-        self._reason: ExitReason = "max_tokens"
-
-    @classmethod
-    def of(
-        cls, request: GenerationRequest, chain: Chain, limit: int, load: UnderLoad | None = None
-    ) -> "Cutoffs":
         options = request.adaptive
         assert options is not None  # Other requests bypass the loop.
-        if options.audit and options.audit.is_shadow:
-            return _NoCutoffs(chain, limit, 0, None)
-        is_cut = load.must_close if load else lambda: False
-        return cls(chain, limit, options.answer_reserve, request.deadline, is_cut)
+        self._chain, self._vocabulary, self._limit = chain, vocabulary, limit
+        self._stop_strings = request.core.sampling_params.stop or ()
+        self._is_shadow = bool(options.audit and options.audit.is_shadow)
+        self._reserve = tokens_for_answer(limit, options.answer_reserve)
+        self._deadline = request.deadline if self._reserve else None
+        self._pace, self._repetition = Pace(), Repetition(chain.is_word)
+        self._began_at = 0.0
+        self._has_run_out = False
+        self._due: Cutoff | None = None
+        self._stops_from = math.inf if self._is_shadow else self.reserve_at
 
-    def follow(self, step_at: float, new_tokens: int) -> None:
+    @property
+    def reserve_at(self) -> int:
+        """From this position on, only the reserve is left for the answer."""
+        return self._limit - self._reserve
+
+    def follow(self, delta: Delta) -> None:
         """Call this after each step has been added to the chain."""
-        chain = self._chain
-        if chain.end is not None or not chain.has_markers:
+        chain, output = self._chain, delta.output
+        if not chain.has_markers:
+            return
+        if output.finished:
+            self._note_end(str(output.finish_reason))
+        if chain.end is not None:
             return
         if (position := self._repetition.find(chain.token_ids)) is not None:
             self._close_by(position, "loop")
-        if self._is_cut_for_load():
-            self._close_by(len(chain.token_ids), "load")
         if self._deadline is not None:
             now = time.time()
             self._began_at = self._began_at or now
-            self._pace.record(step_at, new_tokens)
+            self._pace.record(delta.timestamp, len(output.new_token_ids))
             left, spent = self._deadline - now, now - self._began_at
             if is_time_to_answer(left, spent, self._reserve, self._pace):
                 self._close_by(len(chain.token_ids), "deadline")
                 chain.is_over = True  # There is no time to wait for a probe.
 
     def reason_at(self, position: int) -> ExitReason | None:
+        """`max_tokens` is provisional: see `decide_at_the_reserve`. Runs for every token."""
+        if position < self._stops_from or not self._can_close_at(position):
+            return None
+        return self._due.reason if self._due and position >= self._due.position else "max_tokens"
+
+    @property
+    def cannot_wait(self) -> bool:
+        """Whether another rule has fired, so that the reply's own end is not waited for."""
+        return self._due is not None and self._due.reason != "unclosed"
+
+    def decide_at_the_reserve(self, position: int) -> ExitReason | None:
+        """Go back to `position` only if the reply is lost. Otherwise the client gets all of it."""
+        if self._due and self.cannot_wait:
+            return self._due.reason
+        if self._is_lost_after(position):
+            return "max_tokens"
+        self._stops_from = self._due.position if self._due else math.inf
+        return None
+
+    def preview(self) -> Cutoff | None:
+        """For a run that has ended uncut, the cutoff that would have closed its thinking."""
+        at_reserve = Cutoff(self.reserve_at, "max_tokens")
+        if self._due and self._can_close_at(self._due.position):
+            return self._due
+        is_rescued = self._can_close_at(self.reserve_at) and self._is_lost_after(self.reserve_at)
+        return at_reserve if is_rescued else None
+
+    def _note_end(self, finish_reason: str) -> None:
         chain = self._chain
-        is_due = (
-            position >= self._due_at
-            and chain.is_between_markers(position)
+        self._has_run_out = finish_reason == "length"
+        last = len(chain.token_ids) - 1
+        ends_turn = chain.end == last and chain.token_ids[last] == self._vocabulary.eos_id
+        if finish_reason == "stop" and ends_turn and chain.start is not None:
+            self._close_by(last, "unclosed")
+
+    def _is_lost_after(self, position: int) -> bool:
+        """The Gateway looks for stop strings, and has not seen the tokens that are held back."""
+        if not self._has_run_out:
+            return False
+        # A stop string may have begun in the tokens that were delivered.
+        start = max(
+            0, position - max((len(each.encode()) for each in self._stop_strings), default=0)
+        )
+        text = self._vocabulary.decode(self._chain.token_ids[start:]) if self._stop_strings else ""
+        return not any(each in text for each in self._stop_strings)
+
+    def _can_close_at(self, position: int) -> bool:
+        chain = self._chain
+        is_open = self._due == (position, "unclosed") or chain.is_between_markers(position)
+        return (
+            is_open
+            and position < len(chain.token_ids)
             and not chain.splits_character(position)
             and position + len(chain.closing(position)) < self._limit
         )
-        return self._reason if is_due else None
 
     def _close_by(self, position: int, reason: ExitReason) -> None:
-        if position < self._due_at:
-            self._due_at, self._reason = position, reason
-
-
-class _NoCutoffs(Cutoffs):
-    def follow(self, step_at: float, new_tokens: int) -> None:
-        """Nothing is watched for, and with no reserve the limit is never near."""
+        if self._due is None or position < self._due.position:
+            self._due = Cutoff(position, reason)
+            if not self._is_shadow:
+                self._stops_from = min(self._stops_from, position)

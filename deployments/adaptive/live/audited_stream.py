@@ -1,18 +1,20 @@
 """Follow an audited request to its end, and put what exits would have done in its last report."""
 
 import logging
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from typing import NamedTuple
 
 from vllm.v1.engine import FinishReason
 
 from cluster.messages import AnswerKind, Audit, LoopOptions, LoopReport, Probe
 from cluster.stream import Delta, GenerationRequest
-from deployments.adaptive.audit.scoring import FullRun, audit_of
+from deployments.adaptive.audit.scoring import RESCUES, FullRun, audit_of, cutoff_effect
 from deployments.adaptive.chain import Chain
+from deployments.adaptive.cutoffs.watch import Cutoffs
 from deployments.adaptive.reading.final import answer_of
-from deployments.adaptive.under_load import UnderLoad
 from deployments.adaptive.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
@@ -23,7 +25,7 @@ async def audited(
     request: GenerationRequest,
     chain: Chain,
     vocabulary: Vocabulary,
-    load: UnderLoad,
+    cutoffs: Cutoffs,
 ) -> AsyncGenerator[Delta, None]:
     assert request.adaptive is not None
     earlier = request.progress
@@ -34,28 +36,45 @@ async def audited(
             delivered += delta.output.new_token_ids
             if delta.report:
                 reports.append(delta.report)
-            ending = delta.output.finish_reason
-            if load.has_met_a_cap:
-                # Counting only those that end under the cap would favour easy requests.
-                if delta.report or not reports[-1].ran_under_a_cap:
-                    reports.append(replace(reports[-1], ran_under_a_cap=True))
-                    delta.report = reports[-1]
-            elif ending in (FinishReason.STOP, FinishReason.LENGTH):
-                end = _end_of_thinking(delivered, chain, vocabulary)
-                after = delivered[end:] if chain.has_markers else delivered
-                is_whole = ending is FinishReason.STOP
-                answer = _answer_in(after, request.adaptive.kind, vocabulary) if is_whole else ""
-                run = FullRun(_probes_in(reports), end, len(delivered), answer)
-                delta.report = replace(reports[-1], audit=_scored(run, request.adaptive))
+            if (ending := delta.output.finish_reason) in (FinishReason.STOP, FinishReason.LENGTH):
+                ended = _Ended(delivered, reports, ending is FinishReason.LENGTH)
+                try:
+                    audit = _scored(ended, request.adaptive, chain, vocabulary, cutoffs)
+                    delta.report = replace(reports[-1], audit=audit)
+                except Exception as error:  # The reply is good. The error's text may quote it.
+                    name = type(error).__name__
+                    logger.warning("An audit counts as uncomparable, after a %s.", name)
             yield delta
 
 
-def _scored(run: FullRun, options: LoopOptions) -> Audit | None:
-    try:
-        return audit_of(run, options)
-    except Exception as error:  # The client's reply is good. The error's text may quote it.
-        logger.warning("An audit counts as uncomparable, after a %s.", type(error).__name__)
-        return None
+class _Ended(NamedTuple):
+    delivered: list[int]
+    reports: list[LoopReport]
+    has_run_out: bool
+
+
+def _scored(
+    ended: _Ended, options: LoopOptions, chain: Chain, vocabulary: Vocabulary, cutoffs: Cutoffs
+) -> Audit:
+    """An answer that was written after a cutoff is not the full run's, and is not compared."""
+    delivered, report = ended.delivered, ended.reports[-1]
+    options = replace(options, kind=report.kind or options.kind)
+    preview = None if report.reason else cutoffs.preview()
+    reason = report.reason or (preview and preview.reason)
+    is_lost = reason in RESCUES or (ended.has_run_out and not report.reason)
+
+    end = _end_of_thinking(delivered, chain, vocabulary)
+    after = delivered[end:] if chain.has_markers else delivered
+    answer = "" if is_lost or report.reason else _answer_in(after, options.kind, vocabulary)
+    # Shadow mode probes on where other requests would be cut off, or held back near their limit.
+    last = min(cutoffs.reserve_at, preview.position if preview else math.inf)
+    probes = [probe for probe in _probes_in(ended.reports) if probe.position < last]
+    run = FullRun(probes, end, len(delivered), answer, is_lost)
+    audit = audit_of(run, options)
+    if not reason:
+        return audit
+    position = preview.position if preview else report.closed_at
+    return replace(audit, cutoff=(reason, cutoff_effect(run, options, reason, position)))
 
 
 def _end_of_thinking(delivered: list[int], chain: Chain, vocabulary: Vocabulary) -> int:

@@ -1,16 +1,19 @@
 """The Controller's side: the loop's desired settings, and the ledger of all Gateways' audits."""
 
+import time
 from copy import deepcopy
 from typing import Any
 
 from pydantic import BaseModel
 
+from cluster.control.autopilot.config import AutopilotSettings
 from cluster.control.desired import DesiredConfig
 from cluster.control.fanout import ResourceFanout
-from cluster.messages import START, Versioned
+from cluster.messages import START, Allowance, Versioned
 from cluster.services import ADAPTIVE
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer
+from deployments.adaptive.audit.allowance import allowance
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.report import report
@@ -56,6 +59,7 @@ class LoopFanout(ResourceFanout[LoopService, AdaptiveSettings, LoopStatus]):
         self._start, self._config_hash = start, config_hash
         self._desired: DesiredLoop | None = None
         self._shared = SharedLedger(Ledger(""))
+        self._allowance = Allowance()
 
     @property
     def desired(self) -> DesiredLoop | None:
@@ -98,27 +102,39 @@ class LoopFanout(ResourceFanout[LoopService, AdaptiveSettings, LoopStatus]):
             return
         shared, rule = self._shared, self._desired.model.rule(self._desired.current.config)
         if shared.ledger.rule != rule:
-            shared.revision += bool(shared.ledger.kinds)
+            shared.revision += bool(shared.ledger.kinds or shared.ledger.served.requests)
             shared.ledger = Ledger(rule)
         for status in self._statuses.values():
-            self._take_audits(status)
+            self._take_entries(status)
+        linked = (each for id_, each in self._statuses.items() if id_ in self._fleet.linked)
+        running = {kind for status in linked for kind in status.first_audits_running}
+        for kind, tally in shared.ledger.kinds.items():
+            shared.revision += tally.note_first_audits(kind in running)
         for gateway, (_, peer) in self._fleet.linked.items():
             held = self._statuses.get(gateway)
             if held and held.shared.revision < shared.revision:
                 peer.tell(LoopService.store_ledger, shared)
+
+    def allowance(self, autopilot: AutopilotSettings) -> Allowance:
+        """The autopilot asks once a second. Shadow mode previews the latest answer."""
+        if self._desired is not None:
+            settings, model = self._desired.current.config, self._desired.model
+            self._allowance = allowance(self._shared.ledger, settings, model.name, autopilot)
+        return self._allowance
 
     def extra_reply_fields(self) -> dict[str, Any]:
         assert self._desired is not None
         settings, model = self._desired.current.config, self._desired.model
         ledger = self._shared.ledger
         thresholds = model.thresholds(settings, Policy(settings, ledger))
-        return {"model_thinks": model.has_markers, "audit": report(ledger, thresholds)}
+        audit = report(ledger, settings, thresholds, self._allowance)
+        return {"model_thinks": model.has_markers, "audit": audit}
 
-    def _take_audits(self, status: LoopStatus) -> None:
+    def _take_entries(self, status: LoopStatus) -> None:
         shared, gateway = self._shared, status.gateway
-        for number, audit in status.new_audits:
+        for number, entry in status.new_entries:
             if number > shared.taken.get(gateway, 0):
-                shared.ledger.add(audit)
+                shared.ledger.add(entry, time.time())
                 shared.taken.pop(gateway, None)  # The Gateways that were heard last are kept.
                 shared.taken[gateway] = number
                 shared.revision += 1

@@ -1,7 +1,8 @@
-"""A Gateway's side: the loop's settings in force, and the audits that it has yet to hand over."""
+"""A Gateway's side: the loop's settings in force, and the counts that it has yet to hand over."""
 
 import itertools
 import random
+import time
 import uuid
 from collections import deque
 from collections.abc import Mapping
@@ -12,13 +13,15 @@ from cluster.messages import START, Audit, LoopOptions, LoopReport, Versioned
 from cluster.services import ADAPTIVE, ControllerService
 from cluster.transport.fleet import Member
 from cluster.transport.handle import Handle
+from deployments.adaptive.audit.estimates import Estimates
+from deployments.adaptive.audit.first_audits import FirstAudits
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.scoring import unscored
-from deployments.adaptive.audit.thresholds import level_of
+from deployments.adaptive.audit.served import Served
 from deployments.adaptive.config import (
-    USUAL_AUDIT_SHARE,
     AdaptiveSettings,
+    options_for,
     resolve,
     says_how_long_to_think,
     sets_own_rule,
@@ -30,18 +33,20 @@ from deployments.adaptive.live.served_model import ServedModel
 from deployments.adaptive.live.service import LoopStatus, SharedLedger
 from deployments.adaptive.reading.task import Task
 
-_MOST_NEW_AUDITS = 2000
+_MOST_NEW_ENTRIES = 2000
 """While the Controller is down, older ones than these are dropped."""
 
 
 class LiveLoop:
     def __init__(self, start: AdaptiveSettings, model: ServedModel) -> None:
         self.series = LoopSeries()
+        self.first_audits = FirstAudits()
         self._model, self._own_id = model, uuid.uuid4().hex
         self._start = start
         self._applied = Versioned(0, start, START)
         self._shared = SharedLedger(Ledger(model.rule(start)))
-        self._new_audits: deque[tuple[int, Audit]] = deque(maxlen=_MOST_NEW_AUDITS)
+        self._new_entries: deque[tuple[int, Audit | Served]] = deque(maxlen=_MOST_NEW_ENTRIES)
+        self._served = Served()
         self._numbers = itertools.count(1)
         self._random = random.Random()  # vLLM may seed the module's own.
         self._refresh()
@@ -56,25 +61,28 @@ class LiveLoop:
             return options
         if steering := steering_of(body):
             return self._policy.apply_to_steered(options, thinks_more=steering == "more")
-        options = self._policy.apply(options, draw := self._random.random())
-        # A few audits run in full under any load, or the threshold would wait for the load to end.
-        is_spared = draw < min(settings.audit_share, USUAL_AUDIT_SHARE)
-        if is_spared or self._policy.is_shadow or says_how_long_to_think(body):
+        # Under a limit, the autopilot cuts only short answers.
+        is_cuttable = options.may_settle and (options.kind == "short" or not settings.max_changed)
+        options = self._policy.apply(options, self._random.random())
+        if self._policy.is_shadow or not is_cuttable or says_how_long_to_think(body):
             return options
         return replace(options, under_load=self._under_load)
 
     def record(self, options: LoopOptions, report: LoopReport, index: int) -> None:
-        """Take a finished choice. One request's choices are too alike to count as several."""
-        if (
-            index == 0
-            and not report.ran_under_a_cap
-            and (audit := report.audit or unscored(options))
-        ):
-            self._new_audits.append((next(self._numbers), audit))
+        """Take a finished choice's audit. A request's choices are too alike to count as several."""
+        kind = report.kind or options.kind
+        if index == 0 and (audit := report.audit or unscored(replace(options, kind=kind))):
+            self._new_entries.append((next(self._numbers), audit))
             self.series.record_audit(audit)
-        tally, level = self._ledger.kinds.get(options.kind), level_of(options.threshold)
-        if report.reason == "settled" and tally and level is not None:
-            self.series.record_exit(tally.saved_by_one_exit(level))
+
+    def count(self, options: LoopOptions, report: LoopReport, tokens: int) -> None:
+        """Take a choice that has ended in any way, after `tokens` were delivered."""
+        if options.audit and options.audit.is_shadow:
+            return
+        effect = self._estimates.effect_of(options, report, tokens)
+        saved = effect.saved if effect else -report.probe_tokens
+        self._served.add(time.time(), report, tokens, effect, saved)
+        self.series.record_effect(report.reason, effect.changed if effect else 0, saved)
 
     async def join(self, controller: Handle[ControllerService], member: Member) -> None:
         """Call this before taking traffic, so that no request runs with old settings."""
@@ -84,9 +92,17 @@ class LiveLoop:
         await self.store_ledger(shared)
 
     async def loop_status(self) -> LoopStatus:
-        audits = list(self._new_audits)
+        if self._served.requests:
+            self._new_entries.append((next(self._numbers), self._served))
+            self._served = Served()
         return LoopStatus(
-            self._own_id, self._start, self._applied, self._model, self._shared, audits
+            self._own_id,
+            self._start,
+            self._applied,
+            self._model,
+            self._shared,
+            list(self._new_entries),
+            self.first_audits.running(self._ledger.rule),
         )
 
     async def configure_loop(self, target: Versioned[AdaptiveSettings]) -> LoopStatus:
@@ -99,8 +115,8 @@ class LiveLoop:
         if shared.revision < self._shared.revision:
             return
         self._shared, taken = shared, shared.taken.get(self._own_id, 0)
-        while self._new_audits and self._new_audits[0][0] <= taken:
-            self._new_audits.popleft()
+        while self._new_entries and self._new_entries[0][0] <= taken:
+            self._new_entries.popleft()
         self._refresh()
 
     def _refresh(self) -> None:
@@ -108,5 +124,6 @@ class LiveLoop:
         rule = self._model.rule(settings)
         self._ledger = ledger if ledger.rule == rule else Ledger(rule)
         self._policy = Policy(settings, self._ledger)
+        self._estimates = Estimates(self._ledger, options_for(settings, self._model.name))
         self._under_load = values_under_load(settings, self._model.name)
         self.series.show(self._applied, self._model.thresholds(settings, self._policy))

@@ -6,7 +6,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from cluster.messages import AnswerKind, Audit, Versioned
+from cluster.messages import AnswerKind, Audit, ExitReason, Versioned
 from deployments.adaptive.audit.thresholds import level_of
 from deployments.adaptive.config import AdaptiveSettings
 
@@ -23,7 +23,13 @@ class LoopSeries:
         )
         self._tokens = self._counter("audit_tokens", "The tokens of the audited requests.")
         self._spent = self._counter("audit_tokens_with_exits", "What exits would have left.")
-        self._saved = self._counter("estimated_tokens_saved", "Tokens that settled exits saved.")
+        self._saved = self._counter("estimated_tokens_saved", "Tokens that exits saved, net.")
+        self._changes = self._counter(
+            "estimated_changes", "Answers that exits changed, by the audit's estimate.", "reason"
+        )
+        self._unpaid = 0.0
+        for reason in get_args(ExitReason):
+            self._changes.labels(reason)
         for labels in product(get_args(AnswerKind), ("unchanged", "changed", "uncomparable")):
             self._audits.labels(*labels)
 
@@ -45,8 +51,12 @@ class LoopSeries:
         self._tokens.inc(audit.tokens)
         self._spent.inc(audit.tokens if level is None else audit.spent[level])
 
-    def record_exit(self, estimated_tokens: float) -> None:
-        self._saved.inc(max(0, estimated_tokens))
+    def record_effect(self, reason: ExitReason | None, changed: float, saved: float) -> None:
+        """A counter cannot fall, so a request's cost is taken from the savings that follow."""
+        self._saved.inc(max(0, saved - self._unpaid))
+        self._unpaid = max(0, self._unpaid - saved)
+        if reason:
+            self._changes.labels(reason).inc(changed)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"thinkserve_adaptive_{name}", meaning, labels, registry=self.registry)

@@ -8,8 +8,9 @@ the others still have the settings and the counts.
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cluster.messages import Audit, Versioned
+from cluster.messages import AnswerKind, Audit, Versioned
 from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.served import Served
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.live.served_model import ServedModel
 
@@ -19,7 +20,7 @@ class SharedLedger:
     ledger: Ledger
     revision: int = 0
     taken: dict[str, int] = field(default_factory=dict)
-    """For each Gateway, the number of its last audit that is in the ledger."""
+    """For each Gateway, the number of its last entry that is in the ledger."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,9 @@ class LoopStatus:
     applied: Versioned[AdaptiveSettings]
     model: ServedModel
     shared: SharedLedger
-    new_audits: list[tuple[int, Audit]]
+    new_entries: list[tuple[int, Audit | Served]]
     """Those that are not in `shared` yet, each with its number."""
+    first_audits_running: set[AnswerKind]
 
 
 class LoopService(Protocol):

@@ -18,6 +18,7 @@ from vllm.platforms import current_platform
 from cluster.messages import LoopOptions
 from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
+from deployments.adaptive.live.counted import Counted
 from deployments.adaptive.live.replica import LiveLoop
 from deployments.adaptive.live.served_model import ServedModel
 from deployments.adaptive.startup import obstacles
@@ -45,8 +46,10 @@ async def build_openai_app(
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, settings)
 
+    model = _served_model(config, args, pool.config_hash)
+    loop = LiveLoop(settings.adaptive_compute, model)
     chunks = ChunkBudget(settings.gateway.chunks_per_s)
-    core = EveryRank(source, pool)
+    core = EveryRank(Counted(source, loop), pool)
     front_end = FrontEnd(config, core, pool, usage, chunks, args.enable_log_requests)
     # A profile that one Gateway starts may be stopped through another.
     front_end._profile_session_guard_enabled &= not settings.gateway.may_be_several
@@ -60,8 +63,7 @@ async def build_openai_app(
     logprob_replies.build_in_a_thread(app.state.openai_serving_completion)
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
-    model = _served_model(config, args, pool.config_hash)
-    loop = app.state.live_loop = LiveLoop(settings.adaptive_compute, model)
+    app.state.live_loop = loop
 
     def resolve(fields: Mapping[str, Any]) -> LoopOptions | None:
         return loop.options_for(fields, current_claim().task)

@@ -1,7 +1,8 @@
 """Recorded reasoning runs at several rates: how many are answered on time and right.
 
 Exits are replayed with the server's own rules. A probe's tokens take steps in its request's slot.
-A client hangs up at its deadline.
+A client hangs up at its deadline. The autopilot's evidence comes from runs of the same file, as if
+shadow mode had seen them, and under a limit the usual share of requests go on being audited.
 """
 
 import math
@@ -10,13 +11,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 from cluster.control.autopilot.config import AutopilotSettings
-from cluster.messages import Chains, Cut, ExitReason, LoopOptions, Probe
-from deployments.adaptive.config import AdaptiveSettings, options_for, values_under_load
+from cluster.messages import Allowance, Audit, Chains, Cut, LoopOptions, Probe
+from deployments.adaptive.audit.allowance import allowance
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.recent import WINDOW
+from deployments.adaptive.audit.thresholds import LOOSEST
+from deployments.adaptive.config import (
+    USUAL_AUDIT_SHARE,
+    AdaptiveSettings,
+    options_for,
+    values_under_load,
+)
 from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
 from deployments.adaptive.methods import method_for
-from deployments.adaptive.under_load import exit_reason
+from deployments.adaptive.under_load import exit_at, meets_cap
 from thinkserve.bench.autopilot.simulation import (
     Request,
     Sample,
@@ -24,7 +35,7 @@ from thinkserve.bench.autopilot.simulation import (
     Thinking,
     scheduler_for,
 )
-from thinkserve.bench.traces import scoring
+from thinkserve.bench.traces import calibrated, scoring
 from thinkserve.bench.traces.format import Trace
 
 SLOTS, _BUDGET = 64, 8192
@@ -45,18 +56,33 @@ class Arm:
 class Run:
     def __init__(self, trace: Trace, options: LoopOptions) -> None:
         self.trace, self._options = trace, scoring.options_for_run(trace, options)
-        self._reasons: dict[tuple[int, Cut], ExitReason | None] = {}
+        self._exits: dict[tuple[int, Cut], bool] = {}
 
     @cached_property
     def probes(self) -> list[Probe]:
         """Those that the loop would send."""
         return list(scoring.probes_sent(self.trace, method_for(self._options)))
 
-    def exit_reason(self, probes: int, cut: Cut) -> ExitReason | None:
-        key = probes, replace(cut, thinking_cap=None)
-        if key not in self._reasons:
-            self._reasons[key] = exit_reason(self.probes[:probes], self._options, cut)
-        return self._reasons[key]
+    @cached_property
+    def audit(self) -> Audit:
+        return calibrated.scored(self.trace, self._options).audit
+
+    def exits_at(self, probes: int, cut: Cut) -> bool:
+        """Whether the thinking ends at the last of its first `probes` probes."""
+        uncapped = replace(cut, thinking_cap=None)
+        if (key := (probes, uncapped)) not in self._exits:
+            self._exits[key] = bool(exit_at(self.probes[:probes], self._options, uncapped))
+        is_capped = meets_cap(self.probes[probes - 1], cut.thinking_cap)
+        return self._exits[key] or (is_capped and self._options.kind == "short")
+
+
+def allowance_after(
+    audited: Sequence[Run], settings: AdaptiveSettings, autopilot: AutopilotSettings
+) -> Allowance:
+    ledger = Ledger(audited[0].audit.plan.rule)
+    for run in audited:
+        ledger.add(run.audit)
+    return allowance(ledger, settings, audited[0].trace.model, autopilot)
 
 
 def runs_of(traces: Sequence[Trace], settings: AdaptiveSettings) -> list[Run]:
@@ -70,14 +96,18 @@ class Chain:
     run: Run
     probes: int = 0
     probe_tokens: int = 0
-    is_capped: bool = False
+    is_audited: bool = False
+    is_cut_for_load: bool = False
     outcome: scoring.Outcome | None = None
 
 
 class Loop(Thinking):
     """It looks at the running requests once a period, and so acts up to that much late."""
 
-    def __init__(self, arm: Arm, chains: dict[Request, Chain], deadline_s: float) -> None:
+    def __init__(
+        self, arm: Arm, chains: dict[Request, Chain], deadline_s: float, allowance: Allowance
+    ) -> None:
+        self.allowance = allowance
         self._arm, self._chains, self._deadline_s = arm, chains, deadline_s
         self._reserve = AdaptiveSettings().answer_reserve
 
@@ -90,20 +120,21 @@ class Loop(Thinking):
             chain = self._chains[request]
             if chain.outcome is None:
                 lengths.append(self._follow(simulation, request, chain, cut, pace))
-            cut_for_load += chain.is_capped
+            cut_for_load += chain.is_cut_for_load
         return Chains(tuple(filter(None, lengths)), cut_for_load)
 
     def _follow(
         self, simulation: Simulation, request: Request, chain: Chain, cut: Cut, pace: Pace
     ) -> int:
-        """Returns how long its thinking is, if that goes on."""
+        """Returns how long its thinking is, if that goes on and may be cut."""
         trace, probes = chain.run.trace, chain.run.probes if self._arm.settles else []
         written = simulation.step - request.first_step + 1
         for probe in probes[chain.probes :]:
             if probe.position > written - chain.probe_tokens:
                 break
             chain.probes, chain.probe_tokens = chain.probes + 1, chain.probe_tokens + probe.cost
-            if chain.run.exit_reason(chain.probes, cut):
+            if not chain.is_audited and chain.run.exits_at(chain.probes, cut):
+                chain.is_cut_for_load = not chain.run.exits_at(chain.probes, Cut(cut.effort))
                 chain.outcome = scoring.exit_at(trace, probe.position, probe.answer)
                 simulation.end_after(request, chain.outcome.tokens + chain.probe_tokens)
                 return 0
@@ -113,10 +144,9 @@ class Loop(Thinking):
             return 0
         thought_s = simulation.now - request.arrival_s - request.first_token_s
         left_s = request.arrival_s + self._deadline_s - simulation.now
-        chain.is_capped = cut.thinking_cap is not None and position >= cut.thinking_cap
         is_due = is_time_to_answer(left_s, thought_s, self._reserve, pace)
-        if not (chain.is_capped or (is_due and self._arm.keeps_deadlines)):
-            return position
+        if not (is_due and self._arm.keeps_deadlines):
+            return 0 if chain.is_audited else position
         chain.outcome = scoring.fixed_budget(trace, position)
         simulation.end_after(request, chain.outcome.tokens + chain.probe_tokens)
         return 0
@@ -131,19 +161,27 @@ class _KnownPace(Pace):
         return self._known_s
 
 
+class Figures(NamedTuple):
+    on_time_and_right: float
+    changed: float
+    """Among the delivered answers that could have exited, as the audit counts."""
+    samples: list[Sample]
+
+
 @dataclass(frozen=True)
 class Scenario:
     runs: Sequence[Run]
+    settings: AdaptiveSettings
     requests: int
     deadline_s: float
     seeds: Sequence[str]
 
-    def on_time_and_right(self, arm: Arm, rate: float) -> tuple[float, list[Sample]]:
-        """The mean share over the seeds, and the last one's samples."""
-        shares, samples = zip(*(self._run(arm, rate, seed) for seed in self.seeds), strict=True)
-        return fmean(shares), samples[-1]
+    def play(self, arm: Arm, rate: float) -> Figures:
+        """The means over the seeds, and the last one's samples."""
+        good, changed, samples = zip(*(self._run(arm, rate, s) for s in self.seeds), strict=True)
+        return Figures(fmean(good), fmean(changed), samples[-1])
 
-    def _run(self, arm: Arm, rate: float, seed: str) -> tuple[float, list[Sample]]:
+    def _run(self, arm: Arm, rate: float, seed: str) -> Figures:
         """Every arm and rate gets the same runs, and the same Poisson arrivals, scaled."""
         rng, chains = random.Random(seed), {}
         # With their number given, Poisson arrivals are uniform, and the mean rate is exact.
@@ -155,21 +193,34 @@ class Scenario:
             fixed = scoring.fixed_budget(run.trace, budget) if budget else None
             tokens = fixed.tokens if fixed else run.trace.tokens
             chains[Request(at_s, _PROMPT_TOKENS, tokens)] = Chain(run, outcome=fixed)
-        loop = Loop(arm, chains, self.deadline_s)
+        allowed = Allowance()
+        if arm.autopilot:
+            audited = rng.sample(self.runs, min(WINDOW, len(self.runs)))
+            allowed = allowance_after(audited, self.settings, arm.autopilot)
+        if allowed.max_changed is not None:
+            for chain in chains.values():
+                chain.is_audited = rng.random() < USUAL_AUDIT_SHARE
+        loop = Loop(arm, chains, self.deadline_s, allowed)
         simulation = Simulation(
             scheduler_for(SLOTS, _BUDGET), arm.autopilot, loop, patience_s=self.deadline_s
         )
         simulation.run(list(chains))
-        good = (
-            request.end_s - request.arrival_s <= self.deadline_s
-            and (chain.outcome or scoring.full_run(chain.run.trace)).correct
+        outcomes = [
+            (chain.run.audit, chain.outcome or scoring.full_run(chain.run.trace))
             for request, chain in chains.items()
-        )
-        return fmean(good), simulation.samples
+            if request.end_s - request.arrival_s <= self.deadline_s
+        ]
+        changes = [
+            outcome.changed
+            for audit, outcome in outcomes
+            if audit.changed is not None and (audit.exits[LOOSEST] or outcome.exited)
+        ]
+        good = sum(outcome.correct for _, outcome in outcomes) / len(chains)
+        return Figures(good, fmean(changes or [0]), simulation.samples)
 
     def highest_rate(self, arm: Arm, share: float) -> float:
         """The most requests a second at which `share` are on time and right. 0 if there is none."""
-        return _highest(lambda rate: self.on_time_and_right(arm, rate)[0] >= share)
+        return _highest(lambda rate: self.play(arm, rate).on_time_and_right >= share)
 
 
 def _highest(holds: Callable[[float], bool]) -> float:

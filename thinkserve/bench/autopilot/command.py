@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deadline-s", "When each answer is due.", positive, 300, metavar="S")
     add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 200, metavar="S")
     add("--max-effort", "The autopilot's.", default="heavy", choices=get_args(Effort))
+    meaning = "The autopilot's max_changed, for a row each. One more row has no limit."
+    add("--limits", meaning, _shares, "0.05,0.1,0.2", metavar="X,X")
     add("--method", "The stop rule.", default="answer", choices=list(METHODS))
     add("--budgets", "The fixed thinking budgets to try.", counts, "1024,2048,2304,2560,3072,4096")
     flag_adder(parser)("--seed", "The seed of what is drawn at random.", int, 0)
@@ -95,7 +97,7 @@ def _answer_on_time(
     loop = settings_from_flags({"method": args.method, "prompt": traces[0].prompt})
     settings = _autopilot(ttft_ms=1000 * args.queue_s, max_effort=args.max_effort)
     seeds = [f"{args.seed} {draw}" for draw in range(args.draws)]
-    scenario = Scenario(runs_of(traces, loop), args.requests, args.deadline_s, seeds)
+    scenario = Scenario(runs_of(traces, loop), loop, args.requests, args.deadline_s, seeds)
     budgets = {f"budget {tokens}": Arm(thinking_budget=tokens) for tokens in args.budgets}
     arms = {
         "loop off": Arm(),
@@ -104,14 +106,21 @@ def _answer_on_time(
         "and deadline exits": Arm(settles=True, keeps_deadlines=True),
         "and the autopilot": Arm(settles=True, keeps_deadlines=True, autopilot=settings),
     }
+    for limit in args.limits:
+        limited = settings.model_copy(update={"max_changed": limit})
+        arms[f"and the autopilot, max_changed={limit:g}"] = Arm(True, True, limited)
     rows: dict[str, Result] = {}
     for name, arm in bar.track(arms.items(), description="settings"):
-        shares, samples = zip(
-            *(scenario.on_time_and_right(arm, r) for r in args.rates), strict=True
-        )
-        rows[name] = {"shares": shares, "highest_rate": scenario.highest_rate(arm, _SHARE)}
+        played = [scenario.play(arm, rate) for rate in args.rates]
+        highest = scenario.highest_rate(arm, _SHARE)
+        rows[name] = {
+            "shares": [each.on_time_and_right for each in played],
+            "changed": [each.changed for each in played],
+            "highest_rate": highest,
+            "changed_at_highest_rate": scenario.play(arm, highest).changed if highest else None,
+        }
     title = f"Recorded runs at {args.rates[-1]:g} a second"
-    result["timelines"][title] = output.timeline(samples[-1], settings)
+    result["timelines"][title] = output.timeline(played[-1].samples, settings)
     result["on_time_and_right"] = {
         "model": traces[0].model,
         "settings": settings.model_dump(),
@@ -151,3 +160,10 @@ def _rates(text: str) -> list[float]:
     if rates[0] < _LOWEST_RATE:
         raise argparse.ArgumentTypeError(f"must be {_LOWEST_RATE} or more")
     return rates
+
+
+def _shares(text: str) -> list[float]:
+    shares = sorted(set(map(positive, text.split(","))))
+    if shares[-1] >= 1:
+        raise argparse.ArgumentTypeError("must be below 1")
+    return shares

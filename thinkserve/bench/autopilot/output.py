@@ -27,6 +27,7 @@ def timeline(samples: Sequence[Sample], settings: AutopilotSettings) -> Result:
             "max_num_seqs": now.config.max_num_seqs,
             "max_num_batched_tokens": now.config.max_num_batched_tokens,
             "effort": now.state.cut.effort,
+            "confidence": now.state.cut.confidence,
             "thinking_cap": now.state.cut.thinking_cap,
         }
         for before, now in pairwise(kept)
@@ -73,17 +74,18 @@ def _show_targets(found: Result, console: Console) -> None:
 def _show_answers(found: Result, console: Console) -> None:
     title = f"{found['model']}: right within {found['deadline_s']:g} s, by requests a second"
     rates = (f"{rate:g}" for rate in found["rates"])
-    rows = table("", *rates, f"highest rate for {found['share']:.0%}", title=title)
+    highest = f"highest rate for {found['share']:.0%}"
+    rows = table("", *rates, highest, "answers changed at it", title=title)
     for name, row in found["rows"].items():
-        shares = (f"{share:.1%}" for share in row["shares"])
-        rows.add_row(name, *shares, f"{row['highest_rate']:.2f}" if row["highest_rate"] else "none")
+        shares, rate = (f"{share:.1%}" for share in row["shares"]), row["highest_rate"]
+        at_rate = (f"{rate:.2f}", f"{row['changed_at_highest_rate']:.1%}") if rate else ("none", "")
+        rows.add_row(name, *shares, *at_rate)
     console.print(rows)
     ours = found["rows"]["and the autopilot"]["highest_rate"]
     for name in ("loop off", found["best_budget"]):
         if theirs := found["rows"][name]["highest_rate"]:
-            console.print(
-                f"With everything on, that rate is {ours / theirs:.2f} times that of {name}."
-            )
+            times = f"{ours / theirs:.2f} times that of {name}"
+            console.print(f"With the autopilot and no limit, that rate is {times}.")
 
 
 def plot(result: Result, figure: Any) -> None:
@@ -114,9 +116,13 @@ def _draw(line: Result, load: Any, itl: Any, ttft: Any, limits: Any, effort: Any
     draw(itl, "Between tokens, p90", "itl_ms")
     draw(ttft, "First token, p90", "ttft_ms")
     draw(limits, "Limits", "max_num_seqs", "max_num_batched_tokens", scale="log")
-    for shade, name in enumerate(get_args(Effort), start=1):
-        is_in_force = [row["effort"] == name for row in rows]
-        band = {"alpha": 0.1 * shade, "color": "C1", "linewidth": 0, "label": f"effort {name}"}
+    steps = [("effort", name) for name in get_args(Effort)]
+    confidences = sorted(filter(None, {row["confidence"] for row in rows}), reverse=True)
+    steps += [("confidence", each) for each in confidences]
+    used = [(key, value) for key, value in steps if any(row[key] == value for row in rows)]
+    for shade, (key, value) in enumerate(used, start=1):
+        is_in_force = [row[key] == value for row in rows]
+        band = {"alpha": 0.1 * shade, "color": "C1", "linewidth": 0, "label": f"{key} {value}"}
         place = effort.get_xaxis_transform()
         effort.fill_between(times, 0, 1, is_in_force, step="post", transform=place, **band)
     effort.set_ylim(100, 50_000)

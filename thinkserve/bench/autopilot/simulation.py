@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from cluster.control.autopilot.config import AutopilotSettings
-from cluster.control.autopilot.observations import Observation
+from cluster.control.autopilot.observations import Observation, Queued, tokens_per_s
 from cluster.control.autopilot.pilot import PERIOD_S, Pilot, PilotState
 from cluster.control.scheduler import DesiredScheduler
-from cluster.messages import Chains, Cut
+from cluster.messages import Allowance, Chains, Cut
 from scheduler_plugin.config import (
     Ceiling,
     Limits,
@@ -42,6 +42,8 @@ class Request:
 
 class Thinking:
     """What closes the thinking of running requests. By default nothing does."""
+
+    allowance = Allowance()
 
     def follow(self, simulation: "Simulation", cut: Cut) -> Chains:
         return Chains()
@@ -167,9 +169,9 @@ class Simulation:
             del self.decoding[oldest]
         chains = self.thinking.follow(self, self.pilot.state.cut)
         if self.autopilot:
-            queued_s = [self.now - request.arrival_s for request in self._queue]
-            seen = Observation(self._steps, self._first_tokens_s, queued_s)
-            self.pilot.decide(self.now, self.autopilot, seen, chains)
+            queued = [Queued(self.now - request.arrival_s) for request in self._queue]
+            seen = Observation(self._steps, self._first_tokens_s, queued, tokens_per_s(self._steps))
+            self.pilot.decide(self.now, self.autopilot, seen, chains, self.thinking.allowance)
             config = self.scheduler.current.config
             self.samples.append(
                 Sample(self.now, len(self.decoding), arrived, config, self.pilot.state)

@@ -4,15 +4,17 @@ import random
 
 from cluster.control.autopilot.config import AutopilotSettings
 from deployments.adaptive.config import AdaptiveSettings
-from thinkserve.bench.autopilot.answers import Arm, Chain, Loop, runs_of
+from thinkserve.bench.autopilot.answers import Arm, Chain, Loop, allowance_after, runs_of
 from thinkserve.bench.autopilot.simulation import Request, Sample, Simulation, scheduler_for
 from thinkserve.bench.autopilot.targets import BOUNDS
-from thinkserve.bench.traces.format import Trace
+from thinkserve.bench.traces.format import RecordedProbe, Trace
 
-TARGETS = AutopilotSettings(enabled=True, itl_ms=50, ttft_ms=30_000, max_effort="heavy")
+TARGETS = AutopilotSettings(
+    enabled=True, itl_ms=50, ttft_ms=30_000, max_effort="heavy", max_changed=0.2
+)
 _PHASES = ((300, 0.3, 200), (600, 1.5, 200), (300, 0.3, 200), (300, 1.2, 2000), (300, 0.3, 200))
 """Seconds, requests a second, and prompt tokens."""
-_ANSWER_TOKENS = 100
+_ANSWER_TOKENS, _PROBE_GAP, _FOUND_WITHIN = 100, 128, 0.3
 
 
 def run(seed: int) -> list[Sample]:
@@ -23,19 +25,24 @@ def run(seed: int) -> list[Sample]:
             requests.append(Request(began_s + rng.uniform(0, seconds), prompt_tokens, tokens))
         began_s += seconds
     requests.sort(key=lambda request: request.arrival_s)
-    traces = [
-        Trace(
-            id="",
-            model="",
-            final_answer="",
-            tokens=each.tokens,
-            answer_tokens=_ANSWER_TOKENS,
-            probes=[],
-        )
-        for each in requests
-    ]
-    chains = dict(zip(requests, map(Chain, runs_of(traces, AdaptiveSettings())), strict=True))
-    loop = Loop(Arm(settles=True), chains, deadline_s=0)
+    settings = AdaptiveSettings()
+    runs = runs_of([_made_up_run(each.tokens, rng) for each in requests], settings)
+    chains = dict(zip(requests, map(Chain, runs), strict=True))
+    loop = Loop(Arm(settles=True), chains, 0, allowance_after(runs, settings, TARGETS))
     simulation = Simulation(scheduler_for(*BOUNDS), TARGETS, loop)
     simulation.run(requests)
     return simulation.samples
+
+
+def _made_up_run(tokens: int, rng: random.Random) -> Trace:
+    """It finds its answer in the first part of its thinking, but is never sure of it."""
+    thinking = tokens - _ANSWER_TOKENS
+    found_at = rng.uniform(0, _FOUND_WITHIN * thinking)
+    probes = [
+        RecordedProbe(position=at, cost=3, answer="1" if at > found_at else "0", logprobs=[-1] * 3)
+        for at in range(_PROBE_GAP, thinking, _PROBE_GAP)
+    ]
+    lengths = {"tokens": tokens, "answer_tokens": _ANSWER_TOKENS}
+    return Trace.model_validate(
+        {"id": "", "model": "", "final_answer": "1", "probes": probes, **lengths}
+    )

@@ -11,7 +11,7 @@ from cluster.messages import Audit, AuditPlan, LoopOptions
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.scoring import FullRun, audit_of
-from deployments.adaptive.audit.thresholds import level_of
+from deployments.adaptive.audit.thresholds import LOOSEST, level_of
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.methods import method_for
 from thinkserve.bench.traces.format import Trace
@@ -55,7 +55,9 @@ def scored(trace: Trace, options: LoopOptions) -> Run:
     options = replace(options, may_settle=options.kind != "open")
     probes = list(probes_sent(trace, method_for(options)))
     answer = trace.final_answer if trace.is_comparable and options.kind != "open" else ""
-    run = FullRun(probes, trace.thinking_tokens, trace.tokens, answer)
+    run = FullRun(
+        probes, trace.thinking_tokens, trace.tokens, answer, is_lost=not trace.answer_tokens
+    )
     audit = audit_of(run, replace(options, audit=_PLAN))
     return Run(options, audit, sum(probe.cost for probe in probes))
 
@@ -84,10 +86,12 @@ def one_stream(runs: Sequence[Run], settings: AdaptiveSettings, seed: int) -> di
     draws = np.random.default_rng([seed, 1]).integers(len(runs), size=REQUESTS)
     served = list(serve((runs[each] for each in draws), settings, seed))
     compared = [each for each in served if each.run.audit.changed is not None]
+    could_exit = [each for each in compared if each.run.audit.exits[LOOSEST]]
     full_tokens = sum(each.run.audit.tokens for each in served)
     return {
         "tokens_saved": 1 - sum(each.tokens for each in served) / full_tokens,
         "changed": sum(each.is_changed for each in compared) / max(1, len(compared)),
+        "changed_if_it_could_exit": fmean([each.is_changed for each in could_exit] or [0]),
         "audited": sum(each.is_audited for each in served),
         "uncomparable": len(served) - len(compared),
     }

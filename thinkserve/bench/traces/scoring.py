@@ -106,18 +106,18 @@ def cut_off(trace: Trace, max_tokens: int) -> Trace:
 
 
 def replay_under_limit(trace: Trace, method: Method, every_probe: bool, max_tokens: int) -> Outcome:
-    """As `replay`, but the thinking is also closed when only the answer's reserve is left."""
+    """As `replay`, but a run that reaches the limit goes back to where the reserve was left."""
     budget = max_tokens - tokens_for_answer(max_tokens, method.options.answer_reserve)
     in_time = [probe for probe in trace.probes if probe.position < budget]
     outcome = replay(trace.model_copy(update={"probes": in_time}), method, every_probe)
-    spent = outcome.probe_tokens
-    if not outcome.exited and budget < max_tokens:
-        outcome = fixed_budget(trace, budget)
+    spent, dropped = outcome.probe_tokens, 0
+    if not outcome.exited and budget < max_tokens < trace.tokens:
+        outcome, dropped = fixed_budget(trace, budget), max_tokens - budget
     if not outcome.exited:
         return full_run(cut_off(trace, max_tokens), spent)
     length = outcome.position + trace.answer_tokens
     correct = outcome.correct and length <= max_tokens  # The answer may still be cut off.
-    tokens = min(length, max_tokens) + spent
+    tokens = min(length, max_tokens) + spent + dropped
     return replace(outcome, tokens=tokens, correct=correct, probe_tokens=spent)
 
 

@@ -1,0 +1,59 @@
+"""The latest audits that some threshold or cap would have stopped, each with all its columns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cluster.messages import Audit, Effect
+from deployments.adaptive.audit.thresholds import COLUMNS
+
+WINDOW = 1000
+
+_ROW = np.dtype(
+    [
+        ("tokens", np.int32),
+        ("is_compared", bool),
+        ("is_lost", bool),
+        ("spent", np.int32, COLUMNS),
+        ("exits", bool, COLUMNS),
+        ("changed", bool, COLUMNS),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Recent:
+    rows: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, _ROW))
+    """Oldest first. The fields are those of `Audit`."""
+
+    def after(self, audit: Audit) -> "Recent":
+        if not any(audit.exits):
+            return self
+        is_compared, changed = audit.changed is not None, audit.changed or False
+        row = audit.tokens, is_compared, audit.is_lost, audit.spent, audit.exits, changed
+        return Recent(np.append(self.rows[1 - WINDOW :], np.array([row], _ROW)))
+
+    def stops_first(self, column: int, usual: int | None) -> NDArray[np.bool_]:
+        """The audits that `column` stops before `usual` does. An earlier stop spends less."""
+        exits, spent = self.rows["exits"], self.rows["spent"]
+        if usual is None:
+            return exits[:, column]
+        return exits[:, column] & (~exits[:, usual] | (spent[:, column] < spent[:, usual]))
+
+    def under_both(self, name: str, column: int, usual: int | None) -> NDArray:
+        """Each audit's `changed` or `spent` if the earlier of the two columns stops it."""
+        values = self.rows[name]
+        if usual is None:
+            return values[:, column]
+        return np.where(self.stops_first(column, usual), values[:, column], values[:, usual])
+
+    def effect(self, column: int, usual: int | None = None) -> Effect | None:
+        """The mean effect of an exit that `column` takes before `usual`. None with no evidence."""
+        rows = self.rows[self.stops_first(column, usual)]
+        if not (rows["is_compared"] | rows["is_lost"]).any():
+            return None
+        # Replies that cannot be read are taken to change as often as those that can.
+        among_compared = rows["changed"][:, column].sum() / max(1, rows["is_compared"].sum())
+        changed = among_compared * (1 - rows["is_lost"].mean())
+        return Effect(float(changed), float((rows["tokens"] - rows["spent"][:, column]).mean()))
