@@ -3,8 +3,6 @@
 import os
 from collections.abc import Callable
 
-import thinkserve.release.old_imports  # noqa: F401
-
 
 def register() -> str | None:
     """The entry point: name our platform only where vLLM finds none of its own."""

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import thinkserve.release.old_imports  # noqa: F401
-
 
 def app(args: dict[str, Any]) -> Any:
     """Build the application. docs/settings.md lists what `args` may hold."""

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-import thinkserve.release.old_imports  # noqa: F401
 from scheduler_plugin.client import read_status, reconfigure
 from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure
 

@@ -1,3 +1,1 @@
 """The command line and the benchmarks."""
-
-import thinkserve.release.old_imports  # noqa: F401

@@ -1,3 +1,1 @@
 """Microbatching: split a step so that one part computes while another waits for its all-to-all."""
-
-import thinkserve.release.old_imports  # noqa: F401

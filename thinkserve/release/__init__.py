@@ -1,4 +1,4 @@
-"""What this release is built on, and what it keeps from earlier ones.
+"""What this release is built on.
 
 It imports nothing else of ours, so every package may import it.
 """
