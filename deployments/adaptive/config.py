@@ -34,6 +34,7 @@ _NOT_A_RULE = ("answer_reserve", "kind")
 _ANY_TASK = Task()
 
 USUAL_AUDIT_SHARE = 0.05
+SUGGESTED_LIMIT = 0.05
 
 
 class AdaptiveSettings(BaseModel):

@@ -71,6 +71,8 @@ spec:
         # Each audit is judged at the threshold that was in force for it, so it is new evidence.
         # Five changed answers more than the limit allows keep a few unlucky audits from firing it.
         # An hour catches a sharp change, and a day catches light traffic.
+        # The last two clauses add up the estimated changes of every kind of exit. Those for load
+        # count against the autopilot's limit.
         - alert: ThinkserveAnswersChanging
           expr: |
             (
@@ -86,11 +88,27 @@ spec:
               sum by (namespace) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result!="uncomparable"}[24h]))
               * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
             )
+            or
+            (
+              sum by (namespace) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason!="load"}[1h]))
+              > 5 +
+              sum by (namespace) (increase(thinkserve_adaptive_requests_total{job="thinkserve"}[1h]))
+              * max by (namespace) (thinkserve_adaptive_max_changed{job="thinkserve"})
+            )
+            or
+            (
+              sum by (namespace) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve"}[1h]))
+              > 5 +
+              sum by (namespace) (increase(thinkserve_adaptive_requests_total{job="thinkserve"}[1h]))
+              * max by (namespace) (max_over_time(thinkserve_autopilot_max_changed{job="thinkserve"}[1h]))
+              and
+              sum by (namespace) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason="load"}[1h])) > 0
+            )
           for: 10m
           labels: {severity: warning}
           annotations:
             summary: Early exits in {{ $labels.namespace }} have changed more answers than max_changed allows.
-            description: The threshold tightens unaided. Read `thinkserve adaptive get`, and raise audit_share for it to follow sooner.
+            description: "`thinkserve adaptive get` shows which exits. Thresholds and caps tighten unaided, and sooner with a higher audit_share. Deadlines are the clients' own."
 
         # Every method but prompting holds its probes for a short answer under 5%.
         - alert: ThinkserveProbesCostly

@@ -1,10 +1,8 @@
 """The autopilot, live on two expert-parallel ranks of pretended GPUs. No test here times it."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tests.gpu_path.test_live import EXPERT_PARALLEL, ask, check_an_moe
+from tests.gpu_path.test_live import EXPERT_PARALLEL, check_an_moe
 from tests.rehearsal.server import serving
 from tests.rehearsal.settings import Rehearsal
 from tests.support.actors import is_gone, replica_process
@@ -74,21 +72,3 @@ def test_it_lowers_the_limit_resumes_after_a_restart_and_restores_it(started, ad
 
     admin.set("autopilot", {"enabled": False})
     assert [row["config"]["max_num_seqs"] for row in admin.get_scheduler()["replicas"]] == [100] * 2
-
-
-def test_a_queue_cuts_the_thinking_and_its_end_gives_it_back(started, admin):
-    admin.set_scheduler({"max_num_seqs": 2})
-    admin.set("adaptive-compute", {"threshold": 1, "token_interval": 10**6})
-    admin.set("autopilot", {"ttft_ms": 1000, "max_effort": "heavy"})
-    with ThreadPoolExecutor(9) as pool:
-        own_wish = pool.submit(ask, started, reasoning_effort="xhigh")
-        wait_until(lambda: started.metric("vllm:num_requests_running") == 1)
-        choices = list(pool.map(lambda n: ask(started, f"Question {n}"), range(8)))
-    cut = [each for each in choices if each["adaptive_compute"].get("reason") == "load"]
-    assert cut
-    assert all("\\boxed" in each["message"]["content"] for each in cut)
-    assert own_wish.result()["adaptive_compute"]["exit"] == "natural"
-    assert admin.get("autopilot")["limits"]["thinking_cap"] is None
-    wait_until(
-        lambda: started.metric("thinkserve_adaptive_early_exits_total", reason="load") == len(cut)
-    )

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 import pytest
 
-from deployments.adaptive.audit.policy import FIRST_AUDITS
+from deployments.adaptive.audit.ledger import FIRST_AUDITS
 from tests.gpu_path.test_live import ask
 from tests.rehearsal import script
 from tests.rehearsal.models import R1_7B

@@ -56,6 +56,17 @@ def audits(changed, limit, values="0+{}x30", of=100):
     ]
 
 
+def changes(limit, under_load, **by_reason):
+    """Of 100 requests a minute."""
+    estimated = "thinkserve_adaptive_estimated_changes_total"
+    return [
+        series("thinkserve_adaptive_max_changed", f"{limit}x30"),
+        series("thinkserve_autopilot_max_changed", f"{under_load}x30"),
+        series("thinkserve_adaptive_requests_total", "0+100x30"),
+        *(series(estimated, f"0+{count}x30", reason=each) for each, count in by_reason.items()),
+    ]
+
+
 ANSWERED = requests("2xx", "0+100x30")
 REFUSED = requests("4xx", "0+9000x30") + errors("invalid", "0+9000x30")
 SCRAPED = [series("up", "1x30")]
@@ -104,6 +115,15 @@ CASES = [
     ("AnswersChanging", "4%", audits(4, limit=0.05), None),
     ("AnswersChanging", "no limit", audits(50, limit=1), None),
     ("AnswersChanging", "two of three", audits(2, limit=0.05, values="0x5 {}x25", of=3), None),
+    ("AnswersChanging", "by deadlines", changes(0.05, 0.2, settled=3, deadline=5, load=0), PROD),
+    ("AnswersChanging", "by load too", changes(0.05, 0.05, settled=4, load=4), PROD),
+    (
+        "AnswersChanging",
+        "within the autopilot's limit",
+        changes(0.05, 0.2, settled=4, load=9),
+        None,
+    ),
+    ("AnswersChanging", "a lower limit, and no load", changes(0.05, 0.01, settled=4, load=0), None),
     ("ProbesCostly", "15%", GENERATING + group(PROBE_TOKENS, "a", "0+75x30", "0+75x30"), PROD),
     ("ProbesCostly", "5%", GENERATING + group(PROBE_TOKENS, "a", "0+25x30", "0+25x30"), None),
     ("ProbesCostly", "idle", [series(GENERATED, "9x30"), series(PROBE_TOKENS, "9x30")], None),

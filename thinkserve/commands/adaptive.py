@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from deployments.adaptive.config import AdaptiveChange, AdaptiveSettings
-from thinkserve.commands import audit_output
+from thinkserve.commands import audit_output, audit_plot
 from thinkserve.commands.live_resource import act, add_actions, add_flags, print_state, typed_change
 
 
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
     state = act(args, "adaptive-compute", lambda: typed_change(args, AdaptiveChange))
     code = print_state(args, "adaptive_compute", state, lambda s: print(audit_output.as_text(s)))
     if args.action == "get" and args.plot:
-        audit_output.save_plot(state, args.plot)
+        audit_plot.save_plot(state, args.plot)
     return code

@@ -1,85 +1,59 @@
-"""The reply of `/admin/adaptive-compute` in plain words, and as a plot."""
+"""The reply of `/admin/adaptive-compute` in plain words."""
 
 import json
+import math
 import textwrap
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
-from pathlib import Path
+from datetime import datetime
 from typing import Any
 
-from deployments.adaptive.config import USUAL_AUDIT_SHARE
+from deployments.adaptive.config import SUGGESTED_LIMIT, USUAL_AUDIT_SHARE
 from thinkserve.client.admin import lagging_replicas
-from thinkserve.errors import UserError
 
 State = Mapping[str, Any]
 
-_NAMES = {"short": "Short answers", "tool_call": "Tool calls", "json": "JSON"}
-_SUGGESTED_LIMIT = 0.05
-_ENOUGH_AUDITS = 200
+KIND_NAMES = {"short": "Short answers", "tool_call": "Tool calls", "json": "JSON"}
+_REASONS = {
+    "settled": "the answer was settled",
+    "load": "the autopilot cut it while requests queued",
+    "deadline": "deadline_ms was near",
+    "loop": "the thinking repeated itself",
+    "max_tokens": "the reply ran out of tokens",
+    "unclosed": "the model stopped inside its thinking",
+}
 _SET = "thinkserve adaptive set"
+_WIDTH = 100
 
 
 def as_text(state: State) -> str:
+    audit = state["audit"]
     config = " ".join(f"{name}={json.dumps(value)}" for name, value in state["config"].items())
-    advice, command = _next_step(state)
-    paragraphs = [
-        f"{_mode(state['config'])} {_version(state)}",
-        config,
-        *_findings(state["audit"]),
-        f"Next: {advice}",
+    advice, *choices = _next_step(state)
+    blocks = [
+        _wrapped(f"{_mode(state['config'])} {_version(state)}"),
+        _wrapped(config),
+        *_exits(audit),
+        *map(_wrapped, _findings(audit)),
+        *map(_wrapped, _warming_up(audit)),
+        "\n".join([_wrapped(f"Next: {advice}"), *choices]),
     ]
-    text = "\n\n".join(textwrap.fill(each, 100) for each in paragraphs)
-    return f"{text}\n    {command}" if command else text
+    return "\n\n".join(blocks)
 
 
-def save_plot(state: State, path: Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import.
-
-    kinds = {kind: each for kind, each in state["audit"]["kinds"].items() if each["audited"]}
-    if not kinds:
-        raise UserError("There is nothing to draw, as no answer has been compared yet.")
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for kind, figures in kinds.items():
-        _draw_kind(axes, f"{_NAMES[kind]}, {figures['audited']:,} audits", figures)
-    if (limit := state["config"]["max_changed"]) is not None:
-        axes.axhline(100 * limit, color="grey", linestyle="--", label="max_changed")
-    axes.set(
-        title="What settled exits would save and change, by threshold",
-        xlabel="Tokens saved, net of probes (%)",
-        ylabel="Answers changed (%), shaded up to the 90% bound",
-    )
-    axes.legend(loc="upper left")
-    try:
-        figure.savefig(path, dpi=130)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot write {path}: {error}") from None
-
-
-def _draw_kind(axes: Any, label: str, figures: State) -> None:
-    def place(point: State) -> tuple[float, float]:
-        return 100 * point["tokens_saved"], 100 * point["changed"] / point["audited"]
-
-    saved, changed = zip(*map(place, figures["sweep"]), strict=True)
-    (line,) = axes.plot(saved, changed, ".-", label=label)
-    bounds = [100 * point["changed_at_most"] for point in figures["sweep"]]
-    axes.fill_between(saved, changed, bounds, color=line.get_color(), alpha=0.15)
-    if figures["threshold"] is not None:
-        axes.plot(*place(figures), "o", color="black")
-        offset = {"xytext": (8, -12), "textcoords": "offset points"}
-        axes.annotate(f"in force: {figures['threshold']}", place(figures), **offset)
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH)
 
 
 def _mode(config: State) -> str:
     if not config["enabled"]:
-        return "The loop is off, unless a request asks for it."
+        return "Early exit is off, unless a request asks for it."
     if config["audit_share"] == 1:
         return "Shadow mode: every request is audited, and no reply is cut short."
     audits = f"{100 * config['audit_share']:g}% of requests are audited"
     if config["max_changed"] is None:
-        return f"The loop is on with a fixed threshold, and {audits}."
+        return f"Early exit is on with a fixed threshold, and {audits}."
     limit = f"{100 * config['max_changed']:g}%"
-    return f"The loop is on, exits may change {limit} of answers, and {audits}."
+    return f"Early exit is on, exits may change {limit} of answers, and {audits}."
 
 
 def _version(state: State) -> str:
@@ -88,74 +62,141 @@ def _version(state: State) -> str:
     return f"Version {state['version']} {where}."
 
 
+def _exits(audit: State) -> Iterator[str]:
+    """What was really done, or in shadow mode what would have been."""
+    served = audit["served"]
+    if served["requests"]:
+        yield _wrapped(_really_saved(served))
+    if audit["is_preview"] and (audited := audit["audited"] + audit["uncomparable"]):
+        yield f"Outside shadow mode, {audited:,} audited requests would have taken these exits:"
+    elif audit["is_preview"] or not served["requests"]:
+        return
+    rows = [f"  {'reason':<12}{'exits':>9}{'changed':>10}"]
+    for reason, meaning in _REASONS.items():
+        exits, changed = audit["reasons"][reason]["exits"], audit["reasons"][reason]["changed"]
+        estimate = "unknown" if changed is None else f"{math.ceil(changed):,}"
+        if audit["is_preview"] and reason == "load":
+            meaning = "at most, under the autopilot's deepest cut"
+        rows.append(f"  {reason:<12}{exits:>9,}{estimate:>10}   {meaning}")
+    yield "\n".join(rows)
+
+
+def _really_saved(served: State) -> str:
+    since = f"{datetime.fromtimestamp(served['since']):%b %d %H:%M}"
+    verb = "saved" if served["tokens_avoided"] >= 0 else "cost"
+    text = (
+        f"Since {since}, early exit has {verb} about {abs(served['tokens_avoided']):,} tokens on "
+        f"{served['requests']:,} requests: {abs(served['tokens_saved']):.0%}, net of probes and "
+        "audits. The savings and the changed answers are estimated from the audits."
+    )
+    if unknown := served["unestimated_exits"]:
+        text += f" No audit is like {unknown:,} of the exits, so their savings are left out."
+    return text
+
+
 def _findings(audit: State) -> Iterator[str]:
     if not (total := audit["audited"] + audit["uncomparable"]):
         yield "Nothing has been audited under this rule yet."
         return
-    summary = f"{total:,} requests thought in full. Exits would have {_effect(audit)}."
+    summary = f"The evidence is {total:,} audited requests, which thought in full."
     if audit["uncomparable"]:
         summary += f" Nothing is known of {audit['uncomparable']:,} that had no answer to compare."
     if audit["open_ended"]:
-        summary += f" Of those, {audit['open_ended']:,} were open-ended, and never exit."
+        summary += f" Of those, {audit['open_ended']:,} were open-ended, and never settle."
     yield summary
     for kind, figures in audit["kinds"].items():
+        name, recent = KIND_NAMES[kind], figures["recent"]
         if figures["threshold"] is not None and figures["sweep"]:
-            text = (
-                f"{_NAMES[kind]}: at {figures['threshold']}, exits would have {_effect(figures)}."
-            )
-            if (recent := figures["recent"])["audited"] < figures["audited"]:
-                text += " Of the last {audited:,}, they would have changed {changed:,}.".format_map(
-                    recent
-                )
+            text = f"{name}: the threshold of {figures['threshold']} {_effect(figures)}."
+            if recent["audited"] < figures["could_exit"]:
+                text += " Of the last {audited:,}, it changes {changed:,}.".format_map(recent)
             yield text
         elif figures["sweep"]:
-            yield f"{_NAMES[kind]}: {figures['audited']:,} compared. None exits as settled now."
+            yield f"{name}: {figures['audited']:,} compared. None exits as settled now."
 
 
 def _effect(figures: State) -> str:
-    text = f"saved {_saving(figures)}"
-    if not (compared := figures["audited"]):
+    interval = figures["tokens_saved_95"]
+    spread = " (95%: {:.0%} to {:.0%})".format(*interval) if interval else ""
+    text = f"saves {figures['tokens_saved']:.0%} of their tokens{spread}"
+    if not (compared := figures["could_exit"]):
         return text
     return (
-        f"{text}, and changed {figures['changed']:,} of {compared:,} answers: "
+        f"{text}, and changes {figures['changed']:,} of the {compared:,} answers that could exit: "
         f"{figures['changed'] / compared:.1%}, and at most {figures['changed_at_most']:.1%} with "
         "90% confidence"
     )
 
 
-def _saving(figures: State) -> str:
-    interval = figures["tokens_saved_95"]
-    spread = " (95%: {:.0%} to {:.0%})".format(*interval) if interval else ""
-    return f"{figures['tokens_saved']:.0%} of the tokens{spread}"
+def _kinds_in_use(audit: State) -> dict[str, State]:
+    """Before the first audit, short answers stand for all."""
+    used = {kind: figures for kind, figures in audit["kinds"].items() if figures["sweep"]}
+    return used or {"short": audit["kinds"]["short"]}
 
 
-def _next_step(state: State) -> tuple[str, str]:
-    """Advice, and the command that follows it, if one does."""
+def _warming_up(audit: State) -> Iterator[str]:
+    for kind, figures in _kinds_in_use(audit).items():
+        if not (warming := figures["warming_up"]):
+            continue
+        if left := warming["audits_left"]:
+            seconds = warming["seconds_left"]
+            time = f", or {math.ceil(seconds / 60):,} min at the rate so far" if seconds else ""
+            wait = f"for about {left:,} more audits{time}"
+        elif warming["first_audits_running"]:
+            wait = "until the longest of the first audits has ended"
+        else:
+            wait = "until a threshold is shown to be safe"
+        yield f"{KIND_NAMES[kind]}: still warming up, {wait}. Until then all of them think in full."
+
+
+def _next_step(state: State) -> list[str]:
+    """Advice, and the lines that offer commands to follow it."""
     config, audit = state["config"], state["audit"]
     if not state["model_thinks"]:
-        return "restart with a reasoning parser, as no thinking markers were found.", ""
+        return ["restart with a reasoning parser, as no thinking markers were found."]
     if not config["enabled"] or not config["audit_share"]:
         advice = "audit your traffic in shadow mode, in which no reply is cut short."
-        return advice, f"{_SET} enabled=true audit_share=1"
-    is_settling = any(each["threshold"] is not None for each in audit["kinds"].values())
+        return [advice, f"    {_SET} enabled=true audit_share=1"]
+    kinds, limit = _kinds_in_use(audit), config["max_changed"] or SUGGESTED_LIMIT
+    warm = {kind: figures for kind, figures in kinds.items() if not figures["warming_up"]}
     is_calibrating = config["max_changed"] is not None and config["audit_share"] < 1
-    if is_calibrating and is_settling:
-        return "nothing. The threshold follows your traffic.", ""
-    limit = config["max_changed"] or _SUGGESTED_LIMIT
-    if not (gains := list(_gains_under(limit, audit))):
-        if audit["audited"] + audit["uncomparable"] - audit["open_ended"] < _ENOUGH_AUDITS:
-            return f"wait for about {_ENOUGH_AUDITS} audits of a kind, and look again.", ""
-        advice = f"no threshold is shown to save tokens and change at most {limit:.1%} of answers."
-        return f"{advice} Allow more with max_changed, or leave settled exits off.", ""
-    if is_calibrating:
-        return "wait. The latest audits changed too many answers, so nothing settles for now.", ""
-    advice = f"allow {100 * limit:g}% of answers to change. {' '.join(gains)}"
-    return advice, f"{_SET} max_changed={limit} audit_share={USUAL_AUDIT_SHARE}"
+    if is_calibrating and (reasons := _over_the_limit(audit, limit)):
+        return [f"look at the exits for {reasons}, which change more answers than max_changed."]
+    if is_calibrating and any(each["threshold"] is not None for each in warm.values()):
+        return ["nothing. The threshold follows your traffic."]
+    if not is_calibrating and any(each["best"] for each in warm.values()):
+        return ["say what share of answers may change.", *_choices(warm)]
+    if any(_needs_only_time(each["warming_up"]) for each in kinds.values()):
+        return ["wait for the warm-up to end, and look again."]
+    advice = f"no threshold is shown to save tokens and change at most {limit:.1%} of answers."
+    return [f"{advice} Allow more with max_changed, or leave settled exits off."]
 
 
-def _gains_under(limit: float, audit: State) -> Iterator[str]:
-    for kind, figures in audit["kinds"].items():
-        safe = list(takewhile(lambda point: point["changed_at_most"] <= limit, figures["sweep"]))
-        if safe and safe[-1]["tokens_saved"] > 0:
-            best = safe[-1]
-            yield f"{_NAMES[kind]} would exit at {best['threshold']}, and save {_saving(best)}."
+def _needs_only_time(warming: State | None) -> bool:
+    return warming is not None and bool(warming["audits_left"] or warming["first_audits_running"])
+
+
+def _over_the_limit(audit: State, limit: float) -> str:
+    """The reasons that change answers, if together they have changed more than `limit` allows."""
+    changed = {reason: each["changed"] or 0 for reason, each in audit["reasons"].items()}
+    if sum(changed.values()) <= limit * audit["served"]["requests"]:
+        return ""
+    return " and ".join(reason for reason, n in changed.items() if n and reason != "settled")
+
+
+def _choices(kinds: Mapping[str, State]) -> Iterator[str]:
+    """One limit applies to every kind, so each choice has the lowest that any of them offers."""
+    for name, title in (("cautious", "Cautious"), ("best", "Best")):
+        offers = {kind: figures[name] for kind, figures in kinds.items() if figures[name]}
+        if not offers:
+            yield f"\n  {title}: a lower limit needs more audits before it can be shown."
+            continue
+        limit = min(offer["max_changed"] for offer in offers.values())
+        gains = (
+            f"{KIND_NAMES[kind].lower()} exit at {offer['threshold']}, which {_effect(offer)}"
+            for kind, offer in offers.items()
+            if offer["max_changed"] == limit
+        )
+        text = textwrap.fill(f"{title}: {'; '.join(gains)}.", _WIDTH - 2)
+        yield "\n" + textwrap.indent(text, "  ")
+        yield f"    {_SET} max_changed={limit:g} audit_share={USUAL_AUDIT_SHARE}"

@@ -40,6 +40,8 @@ def _show(state: Mapping[str, Any]) -> None:
     console.print(rows)
     limits = (f"{name}={value}" for name, value in state["limits"].items() if value is not None)
     console.print(f"In force: {' '.join(limits)}. Queued: {state['observed']['queued']}.")
+    if config["max_effort"] and config["ttft_ms"]:
+        console.print(_allowed(state["allowed"]))
     for message in state["unmet"].values():
         console.print(message, style="yellow")
     if state["decisions"]:
@@ -61,3 +63,12 @@ def _summary(config: Mapping[str, Any]) -> str:
     if config["max_effort"] and config["ttft_ms"]:
         return f"The autopilot is on, and may cut thinking up to the effort {config['max_effort']}."
     return "The autopilot is on. It cuts no thinking without both ttft_ms and max_effort."
+
+
+def _allowed(allowed: Mapping[str, Any]) -> str:
+    if (limit := allowed["max_changed"]) is None:
+        return "No max_changed is set, so it moves only among the efforts."
+    names = "confidence", "thinking_cap"
+    cuts = " ".join(f"{name}={allowed[name]}" for name in names if allowed[name] is not None)
+    found = f"cuts down to {cuts}" if cuts else "no deeper cut"
+    return f"The audit shows {found} to be within max_changed={limit:g}."

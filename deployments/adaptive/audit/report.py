@@ -15,9 +15,8 @@ from deployments.adaptive.audit.thresholds import (
     column_of_cap,
     level_of,
 )
-from deployments.adaptive.config import AdaptiveSettings
+from deployments.adaptive.config import SUGGESTED_LIMIT, AdaptiveSettings
 
-SUGGESTED_LIMIT = 0.05
 _CAUTIOUS_SHARES = (0.2, 0.5, 0.75)
 """Of the limit. The cautious choice has the lowest that the audits so far can show."""
 

@@ -96,6 +96,7 @@ class ScriptedSource:
     """In engine steps."""
     encode: object = encode
     decode: object = decode
+    context: int = 2**20
     requests: list = field(default_factory=list)
     open: set = field(default_factory=set)
     open_at_admission: dict = field(default_factory=dict)
@@ -110,7 +111,8 @@ class ScriptedSource:
             text, probability = await self._script(request)
             self.open_at_admission[request.id] = set(self.open)
             params = request.core.sampling_params
-            token_ids = self.encode(text)[: params.max_tokens]
+            room = self.context - len(request.core.prompt_token_ids)
+            token_ids = self.encode(text)[: min(params.max_tokens, room)]
             ending = FinishReason.STOP if token_ids == self.encode(text) else FinishReason.LENGTH
             for start in range(0, len(token_ids), self.tokens_per_delta):
                 new = token_ids[start : start + self.tokens_per_delta]

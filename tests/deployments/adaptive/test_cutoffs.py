@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.engine import FinishReason
 
+from cluster.stream import GenerationFailed
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs import watch
 from deployments.adaptive.cutoffs.deadline import Pace
@@ -16,10 +17,12 @@ from scheduler_plugin.hints import Lane
 from tests.deployments.adaptive.scripted import (
     ANSWER,
     EOS,
+    Received,
     ScriptedSource,
     chat_prompt,
     decode,
     encode,
+    loop_over,
     make_request,
     run,
     vocabulary,
@@ -38,7 +41,7 @@ def cut_at(position, thinking=THINKING):
 class TestTokenLimit:
     @pytest.mark.parametrize("tokens_per_delta", [1, 7, 1000])
     @pytest.mark.parametrize("probe_delay", [0, 1000])
-    async def test_the_thinking_ends_when_only_the_reserve_is_left(
+    async def test_a_reply_that_runs_out_goes_back_to_where_the_reserve_was_left(
         self, tokens_per_delta, probe_delay
     ):
         source = ScriptedSource(THINKING, never, ANSWER, tokens_per_delta, probe_delay)
@@ -48,13 +51,51 @@ class TestTokenLimit:
             received.report.as_json().items() >= {"exit": "early", "reason": "max_tokens"}.items()
         )
 
+    @pytest.mark.parametrize("tokens_per_delta", [1, 7])
+    @pytest.mark.parametrize("spare", [0, 1, 300])
+    async def test_a_reply_that_fits_is_left_alone(self, tokens_per_delta, spare):
+        whole = cut_at(900)
+        source = ScriptedSource(whole, never, tokens_per_delta=tokens_per_delta)
+        received = await run(source, make_request(max_tokens=len(encode(whole)) + spare))
+        assert (received.text, received.report.exit) == (whole, "natural")
+        assert not source.in_lane(Lane.CONTINUATION)
+
+    async def test_one_whose_answer_does_not_fit_goes_back_too(self):
+        whole = cut_at(395)
+        request = make_request({"answer_reserve": 50}, max_tokens=len(encode(whole)) - 1)
+        received = await run(ScriptedSource(whole, never), request)
+        assert received.text == cut_at(len(encode(whole)) - 51)
+        assert (received.report.reason, received.report.discarded_tokens) == ("max_tokens", 50)
+
+    @pytest.mark.parametrize("straddles", [False, True])
+    async def test_one_that_would_have_ended_at_a_stop_string_is_left_alone(self, straddles):
+        stop = decode(encode(THINKING)[340 if straddles else 360 : 380])
+        request = make_request({"answer_reserve": 50}, max_tokens=400, stop=[stop])
+        received = await run(ScriptedSource(THINKING, never), request)
+        assert received.token_ids == encode(THINKING)[:400]
+
+    async def test_the_tokens_that_were_held_back_are_sent_if_the_engine_fails(self):
+        class Fails(ScriptedSource):
+            async def generate(self, request):
+                async for delta in super().generate(request):
+                    if delta.output.finished and request.lane is Lane.NORMAL:
+                        raise GenerationFailed("Lost.")
+                    yield delta
+
+        received, request = Received([]), make_request({"answer_reserve": 50}, max_tokens=400)
+        with pytest.raises(GenerationFailed):
+            async for delta in loop_over(Fails(THINKING, never)).generate(request):
+                received.deltas.append(delta)
+        assert received.token_ids == encode(THINKING)[:399]
+
     async def test_the_reserve_is_at_most_half(self):
         received = await run(ScriptedSource(THINKING, never), make_request(max_tokens=100))
         assert received.text == cut_at(50)
 
     async def test_the_context_is_a_limit_too(self):
         request, context = make_request({"answer_reserve": 50}), len(encode(chat_prompt())) + 300
-        received = await run(ScriptedSource(THINKING, never), request, max_model_len=context)
+        source = ScriptedSource(THINKING, never, context=context)
+        received = await run(source, request, max_model_len=context)
         assert received.text == cut_at(250)
 
     @pytest.mark.parametrize("opening", ["```python\n", "Wrap it in <code> tags. "])
@@ -79,6 +120,13 @@ class TestTokenLimit:
         assert "reason" not in received.report.as_json()
 
 
+@pytest.mark.parametrize("max_tokens", [8000, 150], ids=["far from the limit", "in the reserve"])
+async def test_a_turn_that_ends_inside_its_thinking_is_answered(max_tokens):
+    source = ScriptedSource(decode(encode(THINKING)[:100]) + EOS, never)
+    received = await run(source, make_request(max_tokens=max_tokens))
+    assert (received.text, received.report.reason) == (cut_at(100), "unclosed")
+
+
 class Clocked(ScriptedSource):
     """Each token of the thinking takes `STEP_S`, on a clock that starts at 0."""
 
@@ -93,10 +141,10 @@ class Clocked(ScriptedSource):
 class TestDeadline:
     @pytest.fixture
     def run_until(self, monkeypatch):
-        async def run_until(deadline, source, reserve=100):
+        async def run_until(deadline, source, reserve=100, **sampling):
             monkeypatch.setattr(watch, "time", SimpleNamespace(time=lambda: source.now))
-            request = replace(make_request({"answer_reserve": reserve}), deadline=deadline)
-            return await run(source, request)
+            request = make_request({"answer_reserve": reserve}, **sampling)
+            return await run(source, replace(request, deadline=deadline))
 
         return run_until
 
@@ -124,6 +172,12 @@ class TestDeadline:
     async def test_the_thinking_gets_half_of_a_time_that_is_too_short_for_both(self, run_until):
         received = await run_until(100 * STEP_S, Clocked(THINKING, never), reserve=800)
         assert received.token_ids.index(*encode("</think>")) == pytest.approx(50, abs=2)
+
+    async def test_it_does_not_wait_to_see_whether_the_tokens_run_out(self, run_until):
+        source = Clocked(THINKING, never)
+        received = await run_until(550 * STEP_S, source, max_tokens=500)
+        assert (received.text, received.report.reason) == (cut_at(400), "deadline")
+        assert source.now < 450 * STEP_S
 
     async def test_a_request_that_is_late_already_answers_at_once(self, run_until):
         received = await run_until(-1, Clocked(THINKING, never))

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
+from vllm.v1.engine import FinishReason
 
 from cluster.routing.pool import EnginePool
 from deployments.adaptive import main_stream
@@ -73,7 +74,8 @@ class OneSlotEngine:
             async with aclosing(source.generate(request)) as deltas:
                 async for delta in deltas:
                     await self._before_token(self._name, request.lane, at)
-                    is_over = self._holder != request.id or delta.output.finished
+                    has_stopped = delta.output.finish_reason is FinishReason.STOP
+                    is_over = self._holder != request.id or has_stopped
                     if request.lane is Lane.NORMAL and is_thinking and is_over:
                         await asyncio.Event().wait()
                     yield replace(delta, engine=self._name)

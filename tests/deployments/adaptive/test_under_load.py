@@ -9,6 +9,7 @@ import pytest
 
 from cluster.messages import Chains, Cut
 from deployments.adaptive import under_load
+from deployments.adaptive.audit.thresholds import column_of_cap
 from deployments.adaptive.reading.task import Task
 from tests.deployments.adaptive.live import test_audit
 from tests.deployments.adaptive.scripted import (
@@ -22,7 +23,7 @@ from tests.deployments.adaptive.test_cutoffs import THINKING, cut_at
 from tests.deployments.adaptive.test_loop import never
 
 WHOLE = THINKING + "</think>" + ANSWER
-CAPPED = Cut("heavy", 128, confidence=0.5)
+CAPPED = Cut(thinking_cap=500, confidence=0.5)
 
 live = partial(test_audit.live, method="logprob")  # It judges each probe on its own.
 
@@ -31,17 +32,55 @@ def fairly_sure(context):
     return "{42}\n", 0.992  # Between the thresholds for medium and heavy.
 
 
-async def under(cut, options, reply=never, output=WHOLE):
-    loop = loop_over(ScriptedSource(output, reply))
+def unsure(context):
+    return "{42}\n", 0.1
+
+
+async def under(cut, options, reply=unsure, priority=0):
+    loop = loop_over(ScriptedSource(WHOLE, reply))
     await loop._backend.shedding.apply_cut(cut)
-    return await receive(loop.generate(replace(make_request(), adaptive=options)))
+    request = replace(make_request(), adaptive=options)
+    request.core.priority = priority
+    return await receive(loop.generate(request))
 
 
-@pytest.mark.parametrize("body", [{}, {"adaptive_compute": True}, {"reasoning_effort": "medium"}])
-async def test_a_cap_closes_the_thinking_and_the_model_answers(body):
+@pytest.mark.parametrize(
+    "body",
+    [
+        {},
+        {"adaptive_compute": True},
+        {"adaptive_compute": {"kind": "short"}},
+        {"reasoning_effort": "medium"},
+    ],
+)
+async def test_a_cap_closes_the_thinking_at_its_next_probe_and_the_model_answers(body):
     received = await under(CAPPED, live().options_for(body, Task()))
-    assert received.text == cut_at(1 + 128)
+    assert 500 <= (position := received.report.last_probe.position) < 650
+    assert received.text == cut_at(position)
     assert received.report.as_json().items() >= {"exit": "early", "reason": "load"}.items()
+
+
+async def test_a_cap_cuts_exactly_where_the_audit_scored_it():
+    cut = await under(Cut(thinking_cap=512), live().options_for({}, Task()))
+    audit = (await under(CAPPED, live(audit_share=1).options_for({}, Task()))).report.audit
+    spent = len(cut.token_ids) + cut.report.probe_tokens + cut.report.discarded_tokens
+    assert audit.spent[column_of_cap(512)] == pytest.approx(spent, abs=2)
+
+
+async def test_a_cap_leaves_alone_a_chain_whose_probes_find_no_answer():
+    assert (await under(CAPPED, live().options_for({}, Task()), never)).text == WHOLE
+
+
+@pytest.mark.parametrize("kind", ["open", "tool_call", "json"])
+async def test_and_any_request_that_wants_no_short_answer(kind):
+    options = live(settle_tool_calls=True, settle_json=True).options_for({}, Task(kind))
+    assert (await under(CAPPED, options)).text == WHOLE
+
+
+@pytest.mark.parametrize(("priority", "reason"), [(0, None), (100, "load"), (101, "load")])
+async def test_a_request_that_is_more_urgent_than_the_queue_is_left_alone(priority, reason):
+    cut, options = replace(CAPPED, priority=100), live().options_for({}, Task())
+    assert (await under(cut, options, priority=priority)).report.reason == reason
 
 
 @pytest.mark.parametrize(
@@ -51,8 +90,9 @@ async def test_a_cap_closes_the_thinking_and_the_model_answers(body):
         (Cut("light"), 0.992, None),
         (Cut("heavy"), 0.992, "settled"),
         (Cut("heavy"), 0.95, None),
-        (Cut("heavy", confidence=0.9), 0.95, "load"),
-        (Cut("heavy", confidence=0.9), 0.992, "settled"),
+        (Cut(confidence=0.9), 0.95, "load"),
+        (Cut(confidence=0.9), 0.992, "load"),
+        (Cut(confidence=0.9), 0.999, "settled"),
     ],
 )
 async def test_a_heavier_cut_loosens_the_threshold(cut, probability, reason):
@@ -67,6 +107,7 @@ async def test_a_heavier_cut_loosens_the_threshold(cut, probability, reason):
         ({}, {"adaptive_compute": {"effort": "medium"}}),
         ({}, {"reasoning_effort": "high"}),
         ({}, {"reasoning_effort": "xhigh"}),
+        ({}, {"adaptive_compute": {"kind": "short"}, "reasoning_effort": "xhigh"}),
         ({}, {"thinking_token_budget": 5000}),
         ({}, {"adaptive_compute": True, "reasoning_effort": "xhigh"}),
         ({}, {"chat_template_kwargs": {"thinking_budget": 5000}}),
@@ -80,29 +121,21 @@ async def test_a_requests_own_wish_and_shadow_mode_are_left_alone(settings, body
     assert received.text == WHOLE
 
 
-async def test_under_max_changed_only_the_cap_applies():
-    options = live(max_changed=0.05, audit_share=0).options_for({}, Task())
-    chosen = replace(options, may_settle=True, threshold=0.995)
-    assert (await under(Cut("heavy", 1024, 0.5), chosen, fairly_sure)).text == cut_at(1 + 1024)
+async def test_a_cut_applies_even_while_the_usual_limit_lets_nothing_settle():
+    options = live(max_changed=0.001, audit_share=0).options_for({}, Task())
+    assert (await under(Cut(), options, fairly_sure)).report.probes == 0
+    assert (await under(Cut(confidence=0.9), options, fairly_sure)).report.reason == "load"
 
 
-@pytest.mark.parametrize(
-    ("cut", "reason", "audits"),
-    [(CAPPED, "load", 0), (Cut("heavy", 8192), None, 0), (Cut("heavy"), None, 1)],
-)
-async def test_requests_under_a_cap_stay_out_of_the_audit(cut, reason, audits):
-    gateway = live(max_changed=0.05)
-    drawn = [gateway.options_for({}, Task()) for _ in range(500)]
-    cuttable = [options for options in drawn if options.under_load is not None]
-    assert 425 < len(cuttable) < 500  # The others keep the audit going.
-    options = cuttable[0]
-    report = (await under(cut, options, fairly_sure)).report
-    gateway.record(options, report, index=0)
-    assert (report.reason, len((await gateway.loop_status()).new_audits)) == (reason, audits)
+async def test_an_audited_request_thinks_in_full_under_any_cut():
+    options = live(max_changed=0.05).options_for({}, Task())
+    received = await under(CAPPED, options, fairly_sure)
+    assert received.text == WHOLE
+    assert received.report.audit.exits[column_of_cap(512)]
 
 
 async def test_a_cap_reaches_a_running_request_and_counts_it_until_it_ends():
-    source = ScriptedSource(WHOLE, never, answer=THINKING.removeprefix("<think>"))
+    source = ScriptedSource(WHOLE, unsure, answer=THINKING.removeprefix("<think>"))
     loop, request = (
         loop_over(source),
         replace(make_request(), adaptive=live().options_for({}, Task())),
@@ -114,7 +147,7 @@ async def test_a_cap_reaches_a_running_request_and_counts_it_until_it_ends():
     await shedding.apply_cut(CAPPED)
     while not ((report := (await anext(stream)).report) and report.reason):
         pass
-    assert (report.reason, await shedding.cuttable_chains()) == ("load", Chains(cut=1))
+    assert (report.reason, await shedding.cuttable_chains()) == ("load", Chains((), 1, priority=0))
     await stream.aclose()
     assert await shedding.cuttable_chains() == Chains()
 

@@ -6,42 +6,71 @@ from itertools import groupby, pairwise
 
 import pytest
 
-from cluster.control.autopilot.ladder import Ladder
+from cluster.control.autopilot.ladder import LOWEST_CAP, Ladder, Reach
 from cluster.control.autopilot.observations import p90
-from cluster.messages import Chains, Cut
+from cluster.messages import Allowance, Chains, Cut
 from thinkserve.bench.autopilot import surge
 
 TARGET_S = 10
 LENGTHS = range(500, 20_001, 500)
+CONFIDENCES = (0.99, 0.9, 0.5)
+EFFORTS = Reach.of("heavy", Allowance())
 
 
-def cuts(ladder, seconds, wait_s, lengths=LENGTHS, cut=0, max_effort="heavy", start=0):
+def down_to(lowest_cap, confidences=CONFIDENCES):
+    return Reach.of("heavy", Allowance(0.5, confidences, lowest_cap))
+
+
+ANY_CUT = down_to(LOWEST_CAP["heavy"])
+
+
+def cuts(ladder, seconds, wait_s, lengths=LENGTHS, cut=0, reach=ANY_CUT, start=0):
     """The cuts in turn, while five requests wait. Chains stop growing at the cap."""
     found = []
     for now in range(start, start + seconds):
         thinking = [min(each, ladder.cut.thinking_cap or each) for each in lengths]
         queued_s = [wait_s] * 5 if wait_s else []
-        ladder.follow(now, queued_s, Chains(thinking, cut), TARGET_S, max_effort)
+        ladder.follow(now, queued_s, Chains(thinking, cut), TARGET_S, reach)
         found.append(ladder.cut)
     return [cut for cut, _ in groupby(found)]
 
 
-@pytest.mark.parametrize(
-    ("max_effort", "lowest"), [("light", 8192), ("medium", 2048), ("heavy", 128)]
-)
-def test_thresholds_come_first_and_then_caps_down_to_max_effort(max_effort, lowest):
-    found = cuts(Ladder(), 300, wait_s=20, max_effort=max_effort)
+@pytest.mark.parametrize("lowest", [8192, 2048, 128])
+def test_confidences_come_first_and_then_caps_as_far_as_the_audit_allows(lowest):
+    found = cuts(Ladder(), 300, wait_s=20, reach=down_to(lowest))
     caps = [cut.thinking_cap for cut in found if cut.thinking_cap]
-    assert found[0] == Cut("light")
-    assert found[-len(caps) - 1] == replace(found[-1], thinking_cap=None)
+    assert found[: -len(caps)] == [Cut(confidence=each) for each in CONFIDENCES]
     assert all(0.7 <= lower / higher < 1 for higher, lower in pairwise(caps))
-    assert (found[-1].effort, found[-1].thinking_cap) == (max_effort, lowest)
+    assert found[-1] == Cut(None, lowest, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("max_effort", "efforts"), [("light", ["light"]), ("heavy", ["light", "medium", "heavy"])]
+)
+def test_with_no_limit_it_moves_only_among_the_efforts(max_effort, efforts):
+    reach = Reach.of(max_effort, Allowance())
+    assert cuts(Ladder(), 300, wait_s=20, reach=reach) == list(map(Cut, efforts))
+
+
+@pytest.mark.parametrize(
+    ("reach", "eased"),
+    [
+        (down_to(4096), Cut(None, 4096, 0.5)),
+        (down_to(None, (0.99, 0.95)), Cut(confidence=0.95)),
+        (down_to(None, ()), Cut()),
+        (EFFORTS, Cut()),
+    ],
+)
+def test_a_cut_is_eased_at_once_when_the_audit_no_longer_allows_it(reach, eased):
+    ladder = Ladder()
+    assert cuts(ladder, 300, wait_s=20)[-1].thinking_cap == 128
+    assert cuts(ladder, 1, wait_s=20, reach=reach, start=300) == [eased]
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        {"wait_s": 20, "max_effort": None},
+        {"wait_s": 20, "reach": Reach.of(None, Allowance())},
         {"wait_s": 0.8},
         {"wait_s": 0},
         {"wait_s": 20, "lengths": ()},
@@ -55,12 +84,12 @@ def test_thinking_is_left_alone(case):
 
 def test_a_few_starved_requests_among_many_served_cut_nothing():
     ladder = Ladder()
-    ladder.follow(0, [60] * 5, Chains(LENGTHS), TARGET_S, "heavy", served=50)
+    ladder.follow(0, [60] * 5, Chains(LENGTHS), TARGET_S, ANY_CUT, served=50)
     assert ladder.cut == Cut()
 
 
 def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
-    assert cuts(Ladder(), 7, wait_s=20, cut=2)[-1] == Cut("heavy", 19_000, confidence=0.5)
+    assert cuts(Ladder(), 5, wait_s=20, cut=2)[-1] == Cut(None, 19_000, confidence=0.5)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +99,7 @@ def test_the_first_cap_frees_as_many_slots_as_are_still_needed():
 def test_the_longer_the_wait_the_lower_the_cap_may_go(wait_s, lowest):
     ladder = Ladder()
     for now in range(300):
-        ladder.follow(now, [wait_s], Chains([ladder.cut.thinking_cap or 9000]), 300, "heavy")
+        ladder.follow(now, [wait_s], Chains([ladder.cut.thinking_cap or 9000]), 300, ANY_CUT)
     assert ladder.cut.thinking_cap == lowest
 
 
@@ -79,7 +108,7 @@ def test_a_short_queue_gets_the_effort_back_step_by_step():
     capped = cuts(ladder, 20, wait_s=20)[-1]
     found = cuts(ladder, 600, wait_s=0.8, start=20)
     assert found[:2] == [capped, replace(capped, thinking_cap=int(1.1 * capped.thinking_cap))]
-    assert found[-4:] == [Cut("heavy"), Cut("medium"), Cut("light"), Cut()]
+    assert found[-4:] == [*(Cut(confidence=each) for each in CONFIDENCES[::-1]), Cut()]
 
 
 def test_all_the_effort_is_back_two_seconds_after_the_queue_has_cleared():
@@ -90,8 +119,8 @@ def test_all_the_effort_is_back_two_seconds_after_the_queue_has_cleared():
 
 def test_a_lower_max_effort_applies_at_once():
     ladder = Ladder()
-    cuts(ladder, 60, wait_s=20)
-    assert cuts(ladder, 1, wait_s=20, max_effort="light", start=60) == [Cut()]
+    cuts(ladder, 60, wait_s=20, reach=EFFORTS)
+    assert cuts(ladder, 1, wait_s=20, reach=Reach.of("light", Allowance()), start=60) == [Cut()]
 
 
 def test_a_surge_is_held_on_both_targets_and_asks_for_a_group_meanwhile():

@@ -13,7 +13,7 @@ from cluster.control.autopilot.config import AutopilotChange, AutopilotSettings
 from cluster.control.autopilot.fanout import AutopilotFanout
 from cluster.control.autopilot.replica import PilotedRank
 from cluster.control.scheduler import SchedulerFanout
-from cluster.messages import OPERATOR, Chains, Cut
+from cluster.messages import OPERATOR, Allowance, Chains, Cut
 from cluster.stream import GenerationRequest
 from deployments.gateway.http.live_resources import resource_router
 from scheduler_plugin.config import SchedulerReconfigure
@@ -53,8 +53,8 @@ class Rank(Core):
 
 
 def arrived(name, seconds_ago, **fields):
-    core = SimpleNamespace(request_id=name, arrival_time=time.time() - seconds_ago)
-    return GenerationRequest(core, **fields)
+    core = SimpleNamespace(request_id=name, arrival_time=time.time() - seconds_ago, priority=0)
+    return GenerationRequest(core, adaptive=SimpleNamespace(under_load={}), **fields)
 
 
 class Loop:
@@ -77,10 +77,13 @@ class Cluster:
     async def call(self, method, *args):
         return await getattr(self.fanout, method.__name__)(*args[:-1])
 
+    def allowance(self, autopilot):
+        return Allowance(autopilot.max_changed)
+
     async def start_controller(self, start=OFF, values=START):
         engines, loops = await self.engines.fleet(), await self.loops.fleet()
         self.scheduler = SchedulerFanout(engines, values, timeout_s=60)
-        self.fanout = AutopilotFanout(start, self.scheduler, engines, loops, timeout_s=60)
+        self.fanout = AutopilotFanout(start, self.scheduler, engines, loops, self, timeout_s=60)
         await self.scheduler.recover()
         await self.fanout.recover()
 
@@ -121,6 +124,7 @@ async def test_it_is_off_at_first_and_only_observes(cluster):
     [
         *({"itl_ms": each} for each in (0, -1, "50", True, 1e300)),
         {"max_effort": "most"},
+        *({"max_changed": each} for each in (0, 1, "0.1")),
         {"enabled": None},
         {"colour": 1},
     ],
@@ -228,8 +232,8 @@ async def test_only_clients_who_wait_for_a_first_token_are_timed():
     with ExitStack() as streams:
         for request in requests:
             streams.enter_context(rank.autopilot.expecting(request))
-        assert (await rank.autopilot.observe()).queued_s == [pytest.approx(100, abs=50)]
+        assert (await rank.autopilot.observe()).queued == [(pytest.approx(100, abs=50), 0, True)]
         for name in ("prefilling", "prefilling", "probe", "moved"):
             rank.autopilot.note_token(name)
     seen = await rank.autopilot.observe()
-    assert (seen.first_tokens_s, seen.queued_s) == ([pytest.approx(500, abs=50)], [])
+    assert (seen.first_tokens_s, seen.queued) == ([pytest.approx(500, abs=50)], [])

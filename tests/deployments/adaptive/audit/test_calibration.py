@@ -2,10 +2,16 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from deployments.adaptive.audit.calibration import changed_at_most, choose_threshold
-from deployments.adaptive.audit.ledger import WINDOW
+from deployments.adaptive.audit.calibration import (
+    changed_at_most,
+    choose_threshold,
+    fewest_audits,
+    last_safe_column,
+)
+from deployments.adaptive.audit.recent import WINDOW
 from deployments.adaptive.audit.thresholds import THRESHOLDS, level_of
 from deployments.adaptive.presets import PRESETS
+from tests.deployments.adaptive.live.audits import scored, tally_of
 
 LIMIT = 0.05
 EASY = np.linspace(0, 0.12, len(THRESHOLDS))
@@ -19,7 +25,7 @@ def audits(random, shares, count):
 
 
 def true_share(shares, recent):
-    level = level_of(choose_threshold(recent, LIMIT))
+    level = last_safe_column(recent, LIMIT)
     return 0 if level is None else shares[level]
 
 
@@ -31,8 +37,25 @@ def test_the_bound_is_that_of_an_exact_binomial_test(changed, compared):
 
 def test_with_too_few_audits_there_is_no_threshold():
     unchanged = np.zeros((45, len(THRESHOLDS)), bool)  # 0.95 ** 45 is just under a tenth.
-    assert choose_threshold(unchanged[:0], LIMIT) is choose_threshold(unchanged[1:], LIMIT) is None
-    assert choose_threshold(unchanged, LIMIT) == THRESHOLDS[-1]
+    assert last_safe_column(unchanged[:0], LIMIT) is last_safe_column(unchanged[1:], LIMIT) is None
+    assert last_safe_column(unchanged, LIMIT) == len(THRESHOLDS) - 1
+    assert fewest_audits(LIMIT) == 45
+
+
+@pytest.mark.parametrize("probes", [[], [(200, "", 0.1)]], ids=["unprobed", "never sure"])
+def test_requests_that_cannot_exit_do_not_hide_the_changes_of_the_others(probes):
+    easy, hard = scored(probes, 300), scored([(200, "1", 0.9), (2000, "7", 1)], 4000)
+    tally = tally_of([*[easy] * 97, *[hard] * 3] * 20)
+    assert (tally.compared, tally.could_exit) == (2000, 60)
+    assert choose_threshold(tally.recent, LIMIT) > 0.9
+
+
+def test_of_thresholds_that_save_about_the_same_the_strictest_is_taken():
+    usual = scored([(200, "7", 0.9992)], 4000)
+    a_little_sooner = scored([(190, "7", 0.6), (200, "7", 0.9992)], 4000)
+    much_sooner = scored([(200, "7", 0.96), (2000, "7", 0.9992)], 4000)
+    assert choose_threshold(tally_of([usual, a_little_sooner] * 50).recent, LIMIT) == 0.999
+    assert choose_threshold(tally_of([usual, much_sooner] * 50).recent, LIMIT) == 0.95
 
 
 @pytest.mark.parametrize("count", [60, 200, WINDOW])

@@ -1,13 +1,35 @@
-from cluster.messages import Audit, AuditPlan
-from deployments.adaptive.audit.thresholds import THRESHOLDS
-from deployments.adaptive.config import AdaptiveSettings
+import math
+from dataclasses import replace
+
+from cluster.messages import Audit, AuditPlan, Probe
+from deployments.adaptive.audit.ledger import Tally
+from deployments.adaptive.audit.scoring import FullRun, audit_of
+from deployments.adaptive.audit.thresholds import CAPS, THRESHOLDS
+from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.live.served_model import ServedModel
 
 SERVED = ServedModel("HuggingFaceTB/SmolLM3-3B", has_markers=True)
+PLAN = AuditPlan(SERVED.rule(AdaptiveSettings()), 0.995)
 
 
 def made_up_audit(changed_from=0, tokens=1000, saved=300, kind="short"):
     """It exits at every threshold, with another answer at `changed_from` and the looser ones."""
-    plan, levels = AuditPlan(SERVED.rule(AdaptiveSettings()), 0.995), len(THRESHOLDS)
-    changed = None if changed_from is None else tuple(each <= changed_from for each in THRESHOLDS)
-    return Audit(plan, kind, tokens, (tokens - saved,) * levels, (True,) * levels, changed)
+    levels, no_caps = len(THRESHOLDS), (False,) * len(CAPS)
+    changed = tuple(each <= (changed_from or 0) for each in THRESHOLDS) + no_caps
+    spent = (tokens - saved,) * levels + (tokens,) * len(CAPS)
+    exits = (True,) * levels + no_caps
+    return Audit(PLAN, kind, tokens, spent, exits, None if changed_from is None else changed)
+
+
+def scored(probes, thinking_tokens):
+    """A run that ends in 7. Each probe is a position, an answer, and the confidence in it."""
+    options = replace(options_for(AdaptiveSettings(method="logprob"), ""), audit=PLAN)
+    asked = [Probe(at, 2, "", answer, (0, math.log(sure))) for at, answer, sure in probes]
+    return audit_of(FullRun(asked, thinking_tokens, thinking_tokens + 100, "7"), options)
+
+
+def tally_of(audits):
+    tally = Tally()
+    for audit in audits:
+        tally.add(audit)
+    return tally

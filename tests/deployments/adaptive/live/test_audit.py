@@ -13,7 +13,7 @@ from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.live.replica import LiveLoop
 from deployments.adaptive.live.service import SharedLedger
 from deployments.adaptive.reading.task import Task
-from tests.deployments.adaptive.live.audits import SERVED, made_up_audit
+from tests.deployments.adaptive.live.audits import SERVED, made_up_audit, scored
 from tests.deployments.adaptive.scripted import EOS, ScriptedSource, encode, make_request, run
 from tests.deployments.adaptive.test_loop import (
     CUT_RUN,
@@ -71,13 +71,45 @@ async def test_in_shadow_mode_no_rule_cuts_a_reply_and_one_that_runs_out_is_unco
     assert received.report.audit.changed is None
 
 
-async def test_outside_shadow_mode_an_audited_request_still_gets_an_answer_in_time():
+async def test_outside_shadow_mode_an_audited_request_is_rescued_but_not_compared():
     request = replace(
         make_request(max_tokens=100), adaptive=live(max_changed=0.1).options_for({}, Task())
     )
     received = await run(ScriptedSource(THINKING, never, "\\boxed{42}" + EOS), request)
     assert received.report.reason == "max_tokens"
-    assert received.report.audit.changed is not None
+    assert (received.report.audit.changed, received.report.audit.is_lost) == (None, True)
+
+
+LOOPING = THINKING + "Is it 41? No, it is not. " * 40
+
+
+@pytest.mark.parametrize(
+    ("output", "fields", "reason", "changed"),
+    [
+        (THINKING, {"max_tokens": 200}, "max_tokens", 0),
+        (THINKING + EOS, {}, "unclosed", 0),
+        (f"{LOOPING}</think>\\boxed{{43}}{EOS}", {}, "loop", 1),
+        (f"{LOOPING}</think>\\boxed{{42}}{EOS}", {}, "loop", 0),
+        (ending_in("\\boxed{42}"), {"deadline": 1}, "deadline", 1),
+    ],
+    ids=["max_tokens", "unclosed", "a loop that ends well", "a loop that adds nothing", "deadline"],
+)
+async def test_shadow_mode_previews_each_cutoff_and_takes_none(output, fields, reason, changed):
+    max_tokens = fields.get("max_tokens", 8000)
+    request = replace(in_shadow(max_tokens=max_tokens), deadline=fields.get("deadline"))
+    received = await run(ScriptedSource(output, once_solved), request)
+    assert received.token_ids == encode(output)[:max_tokens]
+    previewed, effect = received.report.audit.cutoff
+    assert (previewed, effect.changed) == (reason, changed)
+
+
+async def test_a_reply_that_fits_previews_no_rescue_and_no_exit_within_its_reserve():
+    whole = ending_in("\\boxed{42}")
+    request = in_shadow(max_tokens=len(encode(whole)))
+    request = replace(request, adaptive=replace(request.adaptive, answer_reserve=10_000))
+    audit = (await run(ScriptedSource(whole, once_solved), request)).report.audit
+    exited = await run(ScriptedSource(whole, once_solved), make_request(max_tokens=audit.tokens))
+    assert (audit.cutoff, audit.exits[USUAL]) == (None, exited.report.exit == "early")
 
 
 @pytest.mark.parametrize(("city", "changed"), [("Lima", False), ("Quito", True)])
@@ -111,6 +143,7 @@ class TestWhoIsAudited:
         [
             ({"adaptive_compute": True}, True),
             ({"adaptive_compute": {"answer_reserve": 9}, "reasoning_effort": "medium"}, True),
+            ({"adaptive_compute": {"kind": "short"}}, True),
             ({"adaptive_compute": {"threshold": 0.5}}, False),
             ({"adaptive_compute": {"effort": "light"}}, False),
             ({"dynasor": {}}, False),
@@ -131,7 +164,7 @@ class TestMaxChanged:
         loop = live(max_changed=0.05, audit_share=0, **settings)
         ledger = Ledger(SERVED.rule(AdaptiveSettings()))
         for _ in range(audits):
-            ledger.add(made_up_audit(changed_from=0.97))
+            ledger.add(scored([(200, "1", 0.975), (300, "7", 0.982), (900, "7", 1)], 1000))
         await loop.store_ledger(SharedLedger(ledger, 1))
         return loop
 

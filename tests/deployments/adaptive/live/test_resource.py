@@ -14,11 +14,11 @@ from deployments.adaptive.live.replica import LiveLoop
 from deployments.adaptive.reading.task import Task
 from deployments.gateway.http.live_resources import resource_router
 from tests.cluster.stand_ins import Replicas, eventually
-from tests.deployments.adaptive.live.audits import SERVED, made_up_audit
-from thinkserve.commands import audit_output
+from tests.deployments.adaptive.live.audits import SERVED, made_up_audit, scored
 
 PATH = "/admin/adaptive-compute"
 START = AdaptiveSettings()
+RIGHT_FROM_98 = scored([(200, "1", 0.975), (300, "7", 0.982), (900, "7", 1)], 1000)
 
 
 class Cluster:
@@ -43,11 +43,11 @@ class Cluster:
         await eventually(lambda: name in self.fanout._fleet.linked)
         return gateway
 
-    def finish(self, name, count, **audit):
+    def finish(self, name, count, audit=None, **made_up):
         gateway = self.gateways[name]
         options = gateway.options_for({"adaptive_compute": True}, Task())
         for _ in range(count):
-            gateway.record(options, LoopReport(audit=made_up_audit(**audit)), index=0)
+            gateway.record(options, LoopReport(audit=audit or made_up_audit(**made_up)), index=0)
 
     async def state(self):
         return (await self.http.get(PATH)).json()
@@ -143,10 +143,10 @@ async def test_audits_add_up_over_gateways_and_each_counts_once(cluster):
 @pytest.mark.parametrize("lost", ["the Controller", "a Gateway", "both"])
 async def test_the_settings_and_the_counts_survive(cluster, lost):
     await cluster.patch(enabled=True, max_changed=0.05, audit_share=0)
-    cluster.finish("a", 60, changed_from=0.97)
+    cluster.finish("a", 60, RIGHT_FROM_98)
     await cluster.state()
     await eventually(lambda: cluster.gateways["b"].options_for({}, Task()).may_settle)
-    cluster.finish("b", 5, changed_from=0.97)  # The Controller has yet to hear of these.
+    cluster.finish("b", 5, RIGHT_FROM_98)  # The Controller has yet to hear of these.
 
     if lost != "the Controller":
         cluster.replicas.kill("a")
@@ -184,31 +184,6 @@ async def test_another_rule_starts_a_new_audit_and_another_threshold_does_not(cl
     assert (await cluster.patch(token_interval=32)).json()["audit"]["audited"] == 0
 
 
-async def test_the_command_leads_from_off_through_shadow_mode_to_a_limit(cluster, tmp_path):
-    async def told():
-        return " ".join(audit_output.as_text(await cluster.state()).split())
-
-    assert (await told()).endswith("set enabled=true audit_share=1")
-    await cluster.patch(enabled=True, audit_share=1)
-    assert "wait for about 200 audits" in await told()
-
-    cluster.finish("a", 4, changed_from=0.999)
-    cluster.finish("a", 196, changed_from=0.9)
-    text = await told()
-    assert "saved 30% of the tokens" in text
-    assert "changed 4 of 200 answers: 2.0%, and at most 4.0%" in text
-    assert "Short answers would exit at 0.93" in text
-    assert text.endswith("set max_changed=0.05 audit_share=0.05")
-    audit_output.save_plot(await cluster.state(), tmp_path / "audit.png")
-    assert (tmp_path / "audit.png").stat().st_size > 10_000
-
-    state = (await cluster.patch(max_changed=0.05, audit_share=0.05)).json()
-    assert state["audit"]["kinds"]["short"]["threshold"] == 0.93
-    assert "Next: nothing" in await told()
-    await cluster.patch(max_changed=0.001)
-    assert "no threshold is shown" in await told()
-
-
 async def test_the_series_judge_an_audit_at_the_threshold_that_was_in_force(cluster):
     cluster.finish("a", 3, changed_from=0.99)
     cluster.finish("a", 1, changed_from=0.995)
@@ -216,7 +191,8 @@ async def test_the_series_judge_an_audit_at_the_threshold_that_was_in_force(clus
     gateway = cluster.gateways["a"]
     await eventually(lambda: gateway._shared.revision)
     options = gateway.options_for({"adaptive_compute": True}, Task())
-    gateway.record(options, LoopReport("early", reason="settled"), index=0)
+    gateway.count(options, LoopReport(probe_tokens=20), tokens=1000)
+    gateway.count(options, LoopReport("early", reason="settled", threshold=0.995), tokens=700)
     gateway.record(options, LoopReport(audit=made_up_audit()), index=1)
 
     def sample(name, **labels):
@@ -225,5 +201,6 @@ async def test_the_series_judge_an_audit_at_the_threshold_that_was_in_force(clus
     results = [sample("audits_total", kind="short", result=r) for r in ("unchanged", "changed")]
     assert results == [3, 1]
     assert sample("audit_tokens_with_exits_total") / sample("audit_tokens_total") == 0.7
-    assert sample("estimated_tokens_saved_total") == 300
+    assert sample("estimated_tokens_saved_total") == 300 - 20
+    assert sample("estimated_changes_total", reason="settled") == 1 / 4
     assert (sample("threshold", kind="short"), sample("threshold", kind="tool_call")) == (0.995, 1)

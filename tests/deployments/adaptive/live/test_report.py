@@ -1,0 +1,178 @@
+"""What `thinkserve adaptive get` tells an operator, from shadow mode to real exits."""
+
+from contextlib import ExitStack, aclosing
+from dataclasses import replace
+
+import pytest
+
+from cluster.control.autopilot.config import AutopilotSettings
+from cluster.messages import Effect, LoopReport
+from deployments.adaptive.live.counted import Counted
+from deployments.adaptive.reading.task import Task
+from tests.cluster.stand_ins import eventually
+from tests.deployments.adaptive.live.audits import scored
+from tests.deployments.adaptive.live.test_resource import cluster as cluster
+from tests.deployments.adaptive.scripted import (
+    ScriptedSource,
+    TakesTheShortcut,
+    loop_over,
+    make_request,
+    receive_with_shortcut,
+)
+from tests.deployments.adaptive.test_loop import FULL_RUN, once_solved
+from thinkserve.commands import audit_output, audit_plot
+
+STEADY = scored([(300, "7", 0.96), (600, "7", 0.9992)], 900)
+MISLED = scored([(300, "1", 0.96), (600, "7", 0.9992)], 900)
+
+
+async def told(cluster):
+    return " ".join(audit_output.as_text(await cluster.state()).split())
+
+
+async def after_shadow_mode(cluster):
+    """At 0.95, four of 200 answers change. At 0.999 none does."""
+    await cluster.patch(enabled=True, audit_share=1)
+    cluster.finish("a", 4, MISLED)
+    cluster.finish("a", 196, STEADY)
+    await cluster.state()
+
+
+async def serving(cluster, **settings):
+    """A Gateway that has the audits of shadow mode, and the options of a request there."""
+    await after_shadow_mode(cluster)
+    await cluster.patch(audit_share=0, **settings)
+    gateway = cluster.gateways["b"]
+    await eventually(lambda: gateway._ledger.kinds)
+    return gateway, gateway.options_for({}, Task())
+
+
+async def test_it_leads_from_off_through_shadow_mode_to_a_limit(cluster, tmp_path):
+    assert (await told(cluster)).endswith("set enabled=true audit_share=1")
+    await cluster.patch(enabled=True, audit_share=1)
+    assert "still warming up, for about 200 more audits" in await told(cluster)
+
+    await after_shadow_mode(cluster)
+    cautious, best = (await told(cluster)).partition("Cautious: ")[2].split("Best: ")
+    assert "exit at 0.999, which saves 29% of their tokens" in cautious
+    assert cautious.endswith("set max_changed=0.025 audit_share=0.05 ")
+    assert "exit at 0.95, which saves 59% of their tokens" in best
+    assert "changes 4 of the 200 answers that could exit: 2.0%, and at most 4.0%" in best
+    assert best.endswith("set max_changed=0.05 audit_share=0.05")
+    audit_plot.save_plot(await cluster.state(), tmp_path / "audit.png")
+    assert (tmp_path / "audit.png").stat().st_size > 10_000
+
+    for limit, threshold in ((0.025, 0.999), (0.05, 0.95)):
+        state = (await cluster.patch(max_changed=limit, audit_share=0.05)).json()
+        assert state["audit"]["kinds"]["short"]["threshold"] == threshold
+        assert "Next: nothing" in await told(cluster)
+    await cluster.patch(max_changed=0.0001)
+    cluster.finish("a", 1800, STEADY)
+    assert "no threshold is shown" in await told(cluster)
+
+
+async def test_the_time_left_of_the_warm_up_follows_from_the_rate_so_far(cluster):
+    await cluster.patch(enabled=True, max_changed=0.05)
+    cluster.finish("a", 51, STEADY)
+    await cluster.state()
+    cluster.fanout._shared.ledger.kinds["short"].first_at -= 100
+    assert "for about 149 more audits, or 5 min at the rate so far" in await told(cluster)
+
+
+async def test_nothing_settles_on_the_easy_requests_that_finish_first(cluster):
+    await cluster.patch(enabled=True, max_changed=0.05)
+    gateway = cluster.gateways["b"]
+
+    def running():
+        return gateway.first_audits.following(gateway.options_for({}, Task()))
+
+    async def threshold():
+        return (await cluster.state())["audit"]["kinds"]["short"]["threshold"]
+
+    with ExitStack() as hard_requests:
+        hard_requests.enter_context(running())
+        cluster.finish("a", 300, STEADY)
+        assert await threshold() is None
+        assert "until the longest of the first audits has ended" in await told(cluster)
+    assert await threshold() == 0.95
+    await eventually(lambda: gateway.options_for({}, Task()).audit)
+    with gateway.first_audits.following(replace(make_request().adaptive, audit=STEADY.plan)):
+        assert await threshold() == 0.95  # The evidence stands, whatever runs later.
+
+
+async def test_shadow_mode_previews_every_reason(cluster):
+    await after_shadow_mode(cluster)
+    unsettled = scored([(300, "7", 0.1)], 900)
+    cluster.finish("a", 3, replace(unsettled, cutoff=("deadline", Effect(1, 500))))
+    cluster.finish("a", 2, replace(unsettled, cutoff=("max_tokens", Effect(0, 0))))
+    cluster.finish("a", 1, replace(STEADY, cutoff=("loop", Effect(1, 100))))  # It settles first.
+    await cluster.state()
+    cluster.fanout.allowance(AutopilotSettings(max_effort="heavy", max_changed=0.1))
+    audit = (await cluster.state())["audit"]
+    assert audit["is_preview"]
+    assert {reason: tuple(each.values()) for reason, each in audit["reasons"].items()} == {
+        "settled": (201, 0),
+        "deadline": (3, 3),
+        "max_tokens": (2, 0),
+        "load": (206, 4),
+        "loop": (0, 0),
+        "unclosed": (0, 0),
+    }
+
+
+async def test_real_exits_are_counted_by_reason_with_what_they_changed_and_saved(cluster):
+    gateway, options = await serving(cluster, threshold=0.999)
+    exits = [
+        (100, LoopReport(reason="settled", threshold=0.999), 700),
+        (100, LoopReport(reason="load", threshold=0.95, confidence=0.96), 400),
+        (50, LoopReport(reason="load", threshold=0.999, confidence=0.2, closed_at=260), 360),
+        (10, LoopReport(reason="deadline", closed_at=200), 300),
+        (10, LoopReport(reason="max_tokens", closed_at=500, discarded_tokens=400), 600),
+        (10, LoopReport(reason="loop"), 900),
+        (20, LoopReport(probe_tokens=4), 1000),
+    ]
+    for count, report, tokens in exits:
+        for _ in range(count):
+            gateway.count(options, report, tokens)
+    audit = (await cluster.state())["audit"]
+    assert {reason: tuple(each.values()) for reason, each in audit["reasons"].items()} == {
+        "settled": (100, 0),
+        "load": (150, 3),  # One in 50 is misled at the first probe.
+        "deadline": (10, 10),  # No audit had an answer by then.
+        "max_tokens": (10, 0),
+        "loop": (10, None),
+        "unclosed": (0, 0),
+    }
+    saved = 100 * (300 - 14) + 150 * (600 - 12) + 10 * (600 - 181) - 10 * 100 - 20 * 4
+    assert (audit["served"]["requests"], audit["served"]["tokens_avoided"]) == (300, saved)
+    assert f"early exit has saved about {saved:,} tokens on 300 requests" in await told(cluster)
+
+
+async def test_it_does_not_say_that_all_is_well_while_other_exits_pass_the_limit(cluster):
+    gateway, options = await serving(cluster, max_changed=0.05)
+    await cluster.patch(audit_share=0.05)
+    gateway.count(options, LoopReport(reason="deadline", closed_at=200), 300)
+    assert "Next: look at the exits for deadline" in await told(cluster)
+
+
+async def test_an_exit_under_a_rule_of_the_requests_own_is_not_vouched_for(cluster):
+    gateway, _ = await serving(cluster)
+    options = gateway.options_for({"dynasor": {}}, Task())
+    gateway.count(options, LoopReport(reason="settled", threshold=0.999), 700)
+    assert (await cluster.state())["audit"]["reasons"]["settled"] == {"exits": 1, "changed": None}
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_stream_is_counted_however_it_ends(cluster, hangs_up):
+    loop = loop_over(TakesTheShortcut(ScriptedSource(FULL_RUN, once_solved)))
+    source = Counted(loop, cluster.gateways["a"])
+    if hangs_up:
+        async with aclosing(source.generate(make_request())) as deltas:
+            while not ((report := (await anext(deltas)).report) and report.reason):
+                pass
+    else:
+        received = await receive_with_shortcut(source, make_request())
+        report = received.report
+        generated = len(received.token_ids) + report.probe_tokens + report.discarded_tokens
+        assert (await cluster.state())["audit"]["served"]["tokens"] == generated
+    assert (await cluster.state())["audit"]["reasons"]["settled"]["exits"] == 1
