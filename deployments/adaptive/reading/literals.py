@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from pprint import saferepr
 
 _MAX_CHARACTERS = 400
 _FONT = re.compile(r"\\(?:text|textbf|texttt|mathrm|mathbf|mathtt|mbox)\{([^{}]*)\}")
@@ -22,6 +23,11 @@ def read_literal(answer: str) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as `\d`.
             value = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
         return None
     return value if isinstance(value, str | bytes | list | tuple | dict) else None
+
+
+def same_value(first: object, second: object) -> bool:
+    """Whether two literals are equal. Unlike `==`, it tells 1 from True."""
+    return saferepr(first) == saferepr(second)

@@ -1,13 +1,18 @@
 """Reading tool calls and JSON into one spelling, so that equal content gives equal text."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 _CALL_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,8}tool.?call[^<>\[\]\s]{0,24}[>\]]", re.IGNORECASE)
-_CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 _OPENINGS = ("<", "[", "{")
+
+
+class _Inexact(ValueError):
+    """Python's value would not hold all that the JSON says."""
 
 
 def may_open_a_call(reply: str) -> bool:
@@ -16,11 +21,33 @@ def may_open_a_call(reply: str) -> bool:
 
 
 def read_json(reply: str) -> str:
-    """Empty unless all of `reply` is one JSON value."""
+    """Empty unless all of `reply` is one JSON value.
+
+    JSON that has a repeated key, or a number that no float holds, stays as it is written.
+    """
     try:
-        return _spelled(json.loads(reply, parse_float=_number))
+        json.loads(reply)
+        return _spelled(_parse(reply))
+    except _Inexact:
+        return reply.strip()
     except (ValueError, RecursionError):
         return ""
+
+
+def read_arguments(text: str) -> Any:
+    """The value of a call's arguments. If they cannot be read exactly, their text."""
+    try:
+        return _parse(text.strip() or "{}")
+    except (ValueError, RecursionError):
+        return text
+
+
+def is_exact(number: str) -> bool:
+    """Whether a float holds this JSON number, neither rounded nor out of range."""
+    try:
+        return math.isfinite(value := float(number)) and Decimal(number) == Decimal(repr(value))
+    except InvalidOperation:  # Even Decimal has a largest exponent.
+        return False
 
 
 def read_calls(reply: str) -> str:
@@ -33,7 +60,8 @@ def read_calls(reply: str) -> str:
     if len(parts) == 1:
         return _as_calls([reply]) or read_json(reply)
     # Mistral's calls have no closing marker. In other families, prose may follow the last one.
-    is_closed = len(set(_CALL_MARKER.findall(reply))) > 1
+    markers = _CALL_MARKER.findall(reply)
+    is_closed = markers[-1] != markers[0]
     calls = [part.strip() for part in parts[1 : -1 if is_closed else None] if part.strip()]
     return _as_calls(calls) or "\n".join(map(_with_json_respelled, calls))
 
@@ -41,15 +69,29 @@ def read_calls(reply: str) -> str:
 def spell_calls(calls: Iterable[tuple[str, Any]]) -> str:
     """A JSON list of these names and arguments. Empty if there are none."""
     listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    return read_json(json.dumps(listed)) if listed else ""
+    try:
+        return read_json(json.dumps(listed)) if listed else ""
+    except RecursionError:
+        return ""
 
 
 def _as_calls(texts: list[str]) -> str:
-    values = [json.loads(read_json(text) or "null") for text in texts]
+    try:
+        values = [_parse(text) for text in texts]
+    except (ValueError, RecursionError):
+        return ""
     calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(c, Mapping) and {"name"} <= c.keys() <= _CALL_KEYS for c in calls):
+    if not all(map(_is_call, calls)):
         return ""
     return spell_calls((c["name"], c.get("arguments", c.get("parameters", {}))) for c in calls)
+
+
+def _is_call(value: Any) -> bool:
+    """An `id` or a `type` says nothing about a call, but in any other object it is content."""
+    if not isinstance(value, Mapping):
+        return False
+    keys = value.keys() - {"id", "type"}
+    return value.keys() == {"name"} or keys in ({"name", "arguments"}, {"name", "parameters"})
 
 
 def _with_json_respelled(text: str) -> str:
@@ -59,10 +101,23 @@ def _with_json_respelled(text: str) -> str:
     return text[:start] + arguments + text[end:] if arguments else text
 
 
+def _parse(text: str) -> Any:
+    return json.loads(text, parse_float=_number, parse_constant=_number, object_pairs_hook=_object)
+
+
 def _number(text: str) -> int | float:
+    if not is_exact(text):
+        raise _Inexact
     value = float(text)
-    return int(value) if value.is_integer() else value
+    return int(Decimal(repr(value))) if value.is_integer() else value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise _Inexact
+    return members
 
 
 def _spelled(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+    text = json.dumps(value, sort_keys=True, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()  # A lone surrogate stays an escape.

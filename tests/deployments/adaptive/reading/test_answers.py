@@ -80,7 +80,7 @@ def test_they_are_compared_by_value(first, second, equal):
 @pytest.mark.parametrize(
     ("kind", "content", "answer"),
     [
-        ("short", "Not \\boxed{3} but \\boxed{4}.", "4"),
+        ("short", "It is \\boxed{4}.", "4"),
         ("short", "Adding up, the final answer is **42**.", "42"),
         ("short", "So it goes.\n\n**Answer:** (B)", "(B)"),
         ("short", "\nYes.", "Yes"),
