@@ -9,7 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from deployments.adaptive.reading.structured import is_exact
 from thinkserve.errors import UserError
+
+
+class _RoundedFloat(float):
+    """A number that no float holds. Read as text, as an answer is, it has all of its digits."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -20,12 +31,14 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         if not line:
             continue
         try:
-            record = json.loads(line)
+            record = _parse(line)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{path}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
                 "Each line must hold one object."
             ) from None
+        except RecursionError:
+            raise UserError(f"{path}, line {number}: the JSON is nested too deeply") from None
         if not isinstance(record, dict):
             raise UserError(f"{path}, line {number}: each line must hold one JSON object")
         yield number, record
@@ -34,8 +47,8 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 def read_json(path: Path) -> Any:
     """The one JSON value that fills the file. None if it is not that."""
     try:
-        return json.loads(read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
-    except json.JSONDecodeError:
+        return _parse(read_text(path).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"))
+    except (json.JSONDecodeError, RecursionError):
         return None
 
 
@@ -52,3 +65,19 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         number = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {number}: not UTF-8 text") from None
+
+
+def _parse(text: str) -> Any:
+    return json.loads(text, parse_int=_integer, parse_float=_decimal)
+
+
+def _integer(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:  # Python refuses more than 4,300 digits, and a model has written 5,500.
+        return text
+
+
+def _decimal(text: str) -> float:
+    value = float(text)
+    return value if repr(value) == text or is_exact(text) else _RoundedFloat(text)
