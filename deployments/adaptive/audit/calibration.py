@@ -12,7 +12,8 @@ from deployments.adaptive.audit.thresholds import LOOSEST, THRESHOLDS
 CONFIDENCE = 0.9
 
 _ABOUT_THE_SAME = 0.02
-"""A stricter threshold is preferred if it gives up at most this share of the saving."""
+"""A threshold that allows ten times the doubt must save this share more, or it is not worth it."""
+_LOOSENESS = np.log10(1 - np.array(THRESHOLDS))
 _SHORT_WINDOWS = (10, 20, 50, 100, 200, 400)
 _SURPRISE = 0.005
 """The latest audits overrule the older ones if those, or the limit, make them this unlikely."""
@@ -40,8 +41,8 @@ def choose_threshold(recent: Recent, max_changed: float) -> float | None:
     if (loosest := last_safe_column(changed, max_changed)) is None:
         return None
     saved = rows["tokens"].sum() - rows["spent"][:, : loosest + 1].sum(0)
-    is_enough = saved >= saved.max() - _ABOUT_THE_SAME * abs(saved.max())
-    return THRESHOLDS[is_enough.argmax()]
+    price = _ABOUT_THE_SAME * max(1, saved.max()) * _LOOSENESS[: loosest + 1]
+    return THRESHOLDS[(saved - price).argmax()]
 
 
 def last_safe_column(changed: NDArray[np.bool_], max_changed: float) -> int | None:

@@ -87,11 +87,14 @@ class Cutoffs:
 
     def preview(self) -> Cutoff | None:
         """For a run that has ended uncut, the cutoff that would have closed its thinking."""
-        at_reserve = Cutoff(self.reserve_at, "max_tokens")
-        if self._due and self._can_close_at(self._due.position):
-            return self._due
-        is_rescued = self._can_close_at(self.reserve_at) and self._is_lost_after(self.reserve_at)
-        return at_reserve if is_rescued else None
+        if self._due and (cutoff := self._first_possible(self._due)):
+            return cutoff
+        is_lost = self._is_lost_after(self.reserve_at)
+        return self._first_possible(Cutoff(self.reserve_at, "max_tokens")) if is_lost else None
+
+    def _first_possible(self, due: Cutoff) -> Cutoff | None:
+        positions = filter(self._can_close_at, range(due.position, len(self._chain.token_ids)))
+        return next((Cutoff(position, due.reason) for position in positions), None)
 
     def _note_end(self, finish_reason: str) -> None:
         chain = self._chain

@@ -14,13 +14,14 @@ from deployments.adaptive.reading.task import Task
 from tests.deployments.adaptive.live import test_audit
 from tests.deployments.adaptive.scripted import (
     ANSWER,
+    EOS,
     ScriptedSource,
+    encode,
     loop_over,
     make_request,
     receive,
 )
 from tests.deployments.adaptive.test_cutoffs import THINKING, cut_at
-from tests.deployments.adaptive.test_loop import never
 
 WHOLE = THINKING + "</think>" + ANSWER
 CAPPED = Cut(thinking_cap=500, confidence=0.5)
@@ -63,18 +64,19 @@ async def test_a_cap_closes_the_thinking_at_its_next_probe_and_the_model_answers
 async def test_a_cap_cuts_exactly_where_the_audit_scored_it():
     cut = await under(Cut(thinking_cap=512), live().options_for({}, Task()))
     audit = (await under(CAPPED, live(audit_share=1).options_for({}, Task()))).report.audit
-    spent = len(cut.token_ids) + cut.report.probe_tokens + cut.report.discarded_tokens
-    assert audit.spent[column_of_cap(512)] == pytest.approx(spent, abs=2)
+    thinking = cut.report.closed_at + cut.report.probe_tokens + cut.report.last_probe.cost + 8
+    assert audit.spent[column_of_cap(512)] == thinking + len(encode("</think>" + ANSWER))
 
 
 async def test_a_cap_leaves_alone_a_chain_whose_probes_find_no_answer():
-    assert (await under(CAPPED, live().options_for({}, Task()), never)).text == WHOLE
+    received = await under(CAPPED, live().options_for({}, Task()), lambda _: ("Hmm, so", 0.9))
+    assert received.text == WHOLE
 
 
 @pytest.mark.parametrize("kind", ["open", "tool_call", "json"])
 async def test_and_any_request_that_wants_no_short_answer(kind):
-    options = live(settle_tool_calls=True, settle_json=True).options_for({}, Task(kind))
-    assert (await under(CAPPED, options)).text == WHOLE
+    options = test_audit.live(settle_tool_calls=True, settle_json=True).options_for({}, Task(kind))
+    assert (await under(CAPPED, options, lambda _: ('{"a": 1}' + EOS, 0.5))).text == WHOLE
 
 
 @pytest.mark.parametrize(("priority", "reason"), [(0, None), (100, "load"), (101, "load")])

@@ -25,7 +25,7 @@ def run(seed: int) -> list[Sample]:
             requests.append(Request(began_s + rng.uniform(0, seconds), prompt_tokens, tokens))
         began_s += seconds
     requests.sort(key=lambda request: request.arrival_s)
-    settings = AdaptiveSettings()
+    settings = AdaptiveSettings(method="logprob")
     runs = runs_of([_made_up_run(each.tokens, rng) for each in requests], settings)
     chains = dict(zip(requests, map(Chain, runs), strict=True))
     loop = Loop(Arm(settles=True), chains, 0, allowance_after(runs, settings, TARGETS))

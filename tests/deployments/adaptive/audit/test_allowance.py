@@ -47,7 +47,7 @@ def test_so_does_the_confidence():
 def test_a_cap_is_judged_together_with_the_confidence_beside_it():
     """Each alone changes 6% of these answers."""
     sure = scored([(200, "7", 0.6), (4000, "7", 1)], 5000)
-    mixed = [*[sure] * 44, *[MISLEADING] * 3, *[RIGHT_FROM_1000] * 3] * 20
+    mixed = [*[MISLEADING] * 3, *[RIGHT_FROM_1000] * 3, *[sure] * 44] * 20
     found = allowed(mixed, max_changed=0.1)
     assert (found.confidences[-1], found.lowest_cap) == (0.5, 1024)
     assert allowed(mixed, max_changed=0.2).lowest_cap == 128

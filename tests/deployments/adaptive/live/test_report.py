@@ -143,7 +143,7 @@ async def test_real_exits_are_counted_by_reason_with_what_they_changed_and_saved
         "loop": (10, None),
         "unclosed": (0, 0),
     }
-    saved = 100 * (300 - 14) + 150 * (600 - 12) + 10 * (600 - 181) - 10 * 100 - 20 * 4
+    saved = 100 * (300 - 14) + 150 * (600 - 12) + 10 * (900 - 181) - 10 * 100 - 20 * 4
     assert (audit["served"]["requests"], audit["served"]["tokens_avoided"]) == (300, saved)
     assert f"early exit has saved about {saved:,} tokens on 300 requests" in await told(cluster)
 
