@@ -72,7 +72,7 @@ class Client:
     async def count_thinking(self, reply: Reply) -> None:
         """Fill in `reply.thinking_tokens` where the server did not.
 
-        vLLM counts none if the prompt opened the thinking, as DeepSeek-R1's does.
+        Plain vLLM counts none if the prompt opened the thinking, as DeepSeek-R1's does.
         """
         if reply.thinking and not reply.thinking_tokens:
             with suppress(UserError):  # Another server may have no /tokenize.

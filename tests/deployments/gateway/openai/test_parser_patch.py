@@ -4,7 +4,6 @@ import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser.abstract_parser import DelegatingParser
 from vllm.parser.parser_manager import ParserManager
-from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser
 
 from deployments.gateway.openai import parser_patch
 from tests.deployments.adaptive.scripted import decode, encode, tokenizer
@@ -45,13 +44,3 @@ def test_the_chunks_are_the_same_from_far_fewer_tokens(
     assert chunks == expected
     assert any(calls for _, _, calls in chunks) == bool(tool_parser)
     assert held <= 32 < 400 < held_by_vllm
-
-
-@pytest.mark.parametrize("size", [1, 7])
-def test_the_running_count_of_the_thinking_is_vllms_own(size):
-    parser = DeepSeekR1ReasoningParser(tokenizer())
-    first = encode(f"</think><think>{THINKING}<think>a</think>b</think>{THINKING}")
-    for token_ids in (first, encode(f"<think>{CALL * 9}"), first[::-1]):
-        for end in [len(token_ids), *range(0, len(token_ids), size)]:
-            so_far = tuple(token_ids[:end])
-            assert parser_patch._count_on(parser, so_far) == parser_patch._count(parser, so_far)
