@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
     from cluster.routing.prefixes import PromptKeys
 
+_KV, _EC = "kv_transfer_params", "ec_transfer_params"
+_SENDS = ("do_remote_decode", "remote_decoder")
+"""By these, vLLM's connectors know a request whose blocks another engine is going to read."""
+_READS = ("do_remote_prefill", "remote_block_ids", "remote_prefiller", "remote_kv_source")
+
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
@@ -69,10 +74,14 @@ class GenerationRequest:
         params = copy(self.core.sampling_params)
         params.max_tokens -= len(token_ids)
         params.min_tokens = max(0, params.min_tokens - len(token_ids))
-        if token_ids and params.prompt_logprobs is not None:
+        params.extra_args = params.extra_args and _without_spent_transfers(params.extra_args)
+        prompt_scores = params.prompt_logprobs, params.prompt_logprob_token_ids
+        if token_ids and any(each is not None for each in prompt_scores):
             # The prompt logprobs have been sent, and asking again would bypass the prefix cache.
-            params.prompt_logprobs = None
+            params.prompt_logprobs = params.prompt_logprob_token_ids = None
             params.skip_reading_prefix_cache = False
+        if params.trace_decode_token_ids:
+            params.trace_decode_token_ids = params.trace_decode_token_ids[len(token_ids) :]
         prompt = self.core.prompt_token_ids  # None if it was given as embeddings.
         core = msgspec.structs.replace(
             self.core,
@@ -85,6 +94,23 @@ class GenerationRequest:
         return replace(
             self, core=core, progress=None, failover=None, own_prompt_length=length, shortcut=None
         )
+
+
+def _without_spent_transfers(extra_args: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what tells an engine to read KV blocks or encoder outputs from another.
+
+    Their owner frees them after one read, which an engine may have made even if it was lost before
+    its first token. The next request finds its prompt cached, or computes it.
+    """
+    kept = {name: value for name, value in extra_args.items() if name != _EC}
+    params = kept.get(_KV) or {}
+    reads = {name for name in _READS if params.get(name)}
+    if any(map(params.get, _SENDS)):
+        # Whichever request finishes must still hold its blocks, and say where they are.
+        kept[_KV] = {name: value for name, value in params.items() if name not in reads}
+    elif reads:
+        del kept[_KV]
+    return kept  # Other params, such as a limit on offloading, hold for any number of requests.
 
 
 @dataclass(slots=True)
