@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import ConfigDict
@@ -28,12 +27,13 @@ def keep_field(messages: serving.AnthropicServingMessages, name: str) -> None:
     messages.messages_full_converter = convert_with_field
 
 
-def annotate_event(event: str, fields_for: Callable[[bool], dict[str, Any]]) -> str:
-    """Add fields to the event that has the stop reason. They depend on whether tokens ran out."""
-    if not event.startswith(_LAST_DELTA):
-        return event
-    data = json.loads(event.partition("data: ")[2])
-    data |= fields_for(data["delta"].get("stop_reason") == "max_tokens")
+def is_last_delta(event: str) -> bool:
+    """Whether this is the event that has the stop reason."""
+    return event.startswith(_LAST_DELTA)
+
+
+def with_fields(event: str, fields: dict[str, Any]) -> str:
+    data = json.loads(event.partition("data: ")[2]) | fields
     return serving.wrap_data_with_event(json.dumps(data, separators=(",", ":")), "message_delta")
 
 

@@ -1,10 +1,7 @@
 """Our fields on vLLM's routes: `adaptive_compute` and `deadline_ms` in, the loop's report out."""
 
-import json
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -12,17 +9,16 @@ from vllm.exceptions import VLLMValidationError
 
 from cluster.messages import AdaptiveOutcome, LoopOptions, LoopReport
 from deployments.adaptive.config import InvalidOption
-from deployments.gateway.openai import anthropic
+from deployments.gateway.openai import anthropic, cohere, reports
 from deployments.gateway.openai.admission import current_claim
+from deployments.gateway.openai.reports import FIELD, Annotator
 from deployments.gateway.openai.request_context import RequestContext
 from deployments.gateway.openai.usage import UsageReporter
 
-FIELD = "adaptive_compute"
 MAX_DEADLINE_MS = 10**12
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 _ABOUT_THINKING = ("thinking_token_budget", "chat_template_kwargs")
-_LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 class Extensions:
@@ -32,26 +28,32 @@ class Extensions:
         usage: UsageReporter,
         on_finish: Callable[[LoopOptions, LoopReport, int], None] = lambda *_: None,
     ) -> None:
-        """`on_finish` also gets the choice's index."""
+        """`on_finish` gets each finished choice once, with its index.
+
+        Each round of a response with built-in tools is a choice.
+        """
         self._on_finish = on_finish
         self._resolve = resolve
         self._usage = usage
 
     def install(self, state: Any) -> None:
-        choices = self._annotate_choices
+        chat, chunks = "create_chat_completion", reports.add_to_chunks
         for serving, method, annotate in (
-            (state.openai_serving_chat, "create_chat_completion", choices),
-            (state.openai_serving_chat_batch, "create_batch_chat_completion", choices),
-            (state.openai_serving_completion, "create_completion", choices),
-            (state.openai_serving_responses, "create_responses", self._annotate_response),
-            (state.anthropic_serving_messages, "create_chat_completion", self._annotate_message),
-            (state.cohere_serving_chat_v2, "create_chat_completion", choices),
+            (state.openai_serving_chat, chat, chunks),
+            (state.openai_serving_chat_batch, "create_batch_chat_completion", chunks),
+            (state.openai_serving_completion, "create_completion", chunks),
+            (state.openai_serving_responses, "create_responses", None),
+            (state.anthropic_serving_messages, chat, reports.add_to_anthropic_event),
+            (state.cohere_serving_chat_v2, chat, reports.add_to_cohere_event),
         ):
             if serving is not None:
                 setattr(serving, method, self._wrap(getattr(serving, method), annotate))
+        reports.add_to_responses(state.openai_serving_responses)
         anthropic.keep_field(state.anthropic_serving_messages, FIELD)
+        if state.cohere_serving_chat_v2 is not None:
+            cohere.keep_field(state.cohere_serving_chat_v2, FIELD)
 
-    def _wrap(self, handler: Handler, annotate: Callable[[Any, RequestContext], Any]) -> Handler:
+    def _wrap(self, handler: Handler, annotate: Annotator | None) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
             fields = request.model_extra or claim.extra_fields
@@ -65,67 +67,27 @@ class Extensions:
                 return await handler(request, raw_request)
             claim.context = context
             result = await handler(request, raw_request)
+            if annotate is None:
+                return result
             if isinstance(result, AsyncGenerator):
-                return _annotated(result, annotate, context)
-            return annotate(result, context)
+                return reports.add_to_stream(result, annotate, context)
+            return reports.add_to_completion(result, context)
 
         return handle
 
     def _context_for(self, fields: Mapping[str, Any]) -> RequestContext:
         try:
-            return RequestContext(self._resolve(fields), _deadline(fields.get("deadline_ms")))
+            options, deadline = self._resolve(fields), _deadline(fields.get("deadline_ms"))
         except InvalidOption as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
+        asked = fields.get(FIELD)
+        has_reserve = isinstance(asked, dict) and asked.get("answer_reserve") is not None
+        return RequestContext(options, deadline, sets_own_reserve=has_reserve, count=self._count)
 
-    def _annotate_choices(self, result: Any, context: RequestContext) -> Any:
-        """`result` is a whole completion, an error, or a piece of an event stream."""
-        if not isinstance(result, str):
-            for choice in getattr(result, "choices", ()):
-                if report := self._finish(context, choice.index, choice.finish_reason == "length"):
-                    setattr(choice, FIELD, report)
-            return result
-        # Inside a JSON string these quotes would be escaped, so content cannot match.
-        if '"finish_reason":"' not in result:
-            return result
-        return "\n".join(self._annotate_line(line, context) for line in result.split("\n"))
-
-    def _annotate_line(self, line: str, context: RequestContext) -> str:
-        if not line.startswith("data: {"):
-            return line
-        chunk = json.loads(line.removeprefix("data: "))
-        for choice in chunk.get("choices", ()):
-            reason = choice.get("finish_reason")
-            if reason and (report := self._finish(context, choice["index"], reason == "length")):
-                choice[FIELD] = report
-        return "data: " + json.dumps(chunk, ensure_ascii=False, separators=(",", ":"))
-
-    def _annotate_response(self, result: Any, context: RequestContext) -> Any:
-        """`result` is a whole response, an error, or one event."""
-        response = result.response if getattr(result, "type", "") in _LAST_EVENTS else result
-        status = getattr(response, "status", None)
-        if status in ("completed", "incomplete") and (
-            report := self._finish(context, len(context.choices) - 1, status == "incomplete")
-        ):
-            setattr(response, FIELD, report)
-        return result
-
-    def _annotate_message(self, result: Any, context: RequestContext) -> Any:
-        """`result` is a chat completion that is yet to be converted, or one Anthropic event."""
-
-        def fields_for(ran_out: bool) -> dict[str, Any]:
-            report = self._finish(context, 0, ran_out)
-            return {FIELD: report} if report else {}
-
-        if isinstance(result, str):
-            return anthropic.annotate_event(result, fields_for)
-        return self._annotate_choices(result, context)
-
-    def _finish(self, context: RequestContext, index: int, ran_out: bool) -> dict[str, Any] | None:
-        """Count a finished choice, and return its report if the loop ran."""
-        if not context.choices or (report := context.choices[index].report) is None:
-            return None
-        if ran_out and report.exit != "early":
-            report = replace(report, exit="length")
+    def _count(self, context: RequestContext, index: int) -> None:
+        choice = context.choices[index]
+        report = choice.final_report
+        assert report is not None and context.options is not None
         outcome = AdaptiveOutcome(
             report.exit,
             report.probes,
@@ -134,20 +96,8 @@ class Extensions:
             report.probe_latencies,
             report.reason,
         )
-        self._usage.add(context.choices[index].engine, outcome)
-        if context.options:
-            self._on_finish(context.options, report, index)
-        return report.as_json()
-
-
-async def _annotated(
-    stream: AsyncGenerator[Any, None],
-    annotate: Callable[[Any, RequestContext], Any],
-    context: RequestContext,
-) -> AsyncGenerator[Any, None]:
-    async with aclosing(stream):
-        async for piece in stream:
-            yield annotate(piece, context)
+        self._usage.add(choice.engine, outcome)
+        self._on_finish(context.options, report, index)
 
 
 def _effort_of(request: Any) -> str | None:

@@ -111,6 +111,8 @@ class FrontEnd(async_llm.AsyncLLM):
             await claim.refuse(error)
             raise
         claim.submitted(params.n)
+        if (context := claim.context) and context.options:
+            collector.on_finish = partial(context.finish, len(context.choices) - params.n)
         if may_merge(params):
             collector.budget = self._chunks
         return collector

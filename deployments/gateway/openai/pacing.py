@@ -5,8 +5,10 @@ a limit, a busy Gateway spends its core on them and its streams fall behind the 
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
+from vllm.outputs import CompletionOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
@@ -53,6 +55,8 @@ class PacedCollector(RequestOutputCollector):
     def __init__(self, output_kind: RequestOutputKind, request_id: str) -> None:
         super().__init__(output_kind, request_id)
         self.budget: ChunkBudget | None = None
+        self.on_finish: Callable[[CompletionOutput], None] | None = None
+        """Gets each choice's last output, in the reader's task: a fault ends only one request."""
         self._turn = -float("inf")
         self._changed = Wakeup()
         self._is_holding = self._has_ended = False
@@ -83,4 +87,8 @@ class PacedCollector(RequestOutputCollector):
             super().put(self._error)
         if self.budget is not None:
             self._turn = self.budget.next_turn(time.monotonic())
+        if self.on_finish is not None:
+            for choice in output.outputs:
+                if choice.finish_reason:
+                    self.on_finish(choice)
         return output

@@ -1,0 +1,96 @@
+"""Put each finished choice's report into the reply, on each of vLLM's APIs."""
+
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
+
+from cluster.messages import LoopReport
+from deployments.gateway.openai import anthropic, cohere
+from deployments.gateway.openai.admission import current_claim
+from deployments.gateway.openai.request_context import RequestContext
+
+FIELD = "adaptive_compute"
+
+Annotator = Callable[[str, RequestContext], str]
+"""Adds the reports to one piece of an event stream."""
+
+
+def _fields_for(context: RequestContext, index: int) -> dict[str, Any]:
+    """What to add to a finished choice: its report, if the loop ran."""
+    report = context.choices[index].final_report if context.choices else None
+    return {FIELD: report.as_json()} if report else {}
+
+
+def add_to_completion(result: Any, context: RequestContext) -> Any:
+    """`result` is a whole completion or an error. Other APIs have yet to convert it."""
+    for choice in getattr(result, "choices", ()):
+        for name, value in _fields_for(context, choice.index).items():
+            setattr(choice, name, value)
+    return result
+
+
+def add_to_chunks(piece: str, context: RequestContext) -> str:
+    # Inside a JSON string these quotes would be escaped, so content cannot match.
+    if '"finish_reason":"' not in piece:
+        return piece
+    return "\n".join(_annotate_line(line, context) for line in piece.split("\n"))
+
+
+def _annotate_line(line: str, context: RequestContext) -> str:
+    if not line.startswith("data: {"):
+        return line
+    chunk = json.loads(line.removeprefix("data: "))
+    for choice in chunk.get("choices", ()):
+        if choice.get("finish_reason"):
+            choice |= _fields_for(context, choice["index"])
+    return "data: " + json.dumps(chunk, ensure_ascii=False, separators=(",", ":"))
+
+
+def add_to_anthropic_event(event: str, context: RequestContext) -> str:
+    is_last = anthropic.is_last_delta(event)
+    return anthropic.with_fields(event, _fields_for(context, 0)) if is_last else event
+
+
+def add_to_cohere_event(event: str, context: RequestContext) -> str:
+    is_last = cohere.is_last_event(event)
+    return cohere.with_fields(event, _fields_for(context, 0)) if is_last else event
+
+
+def add_to_responses(serving: Any) -> None:
+    """One method makes each finished response: whole or streamed, in the background or not.
+
+    It returns the very object that it stores, so the report is also there for a later reader.
+    """
+    make_response = serving.responses_full_generator
+
+    async def make_with_report(*args: Any, **kwargs: Any) -> Any:
+        response = await make_response(*args, **kwargs)
+        context = current_claim().context  # A background task keeps its request's claim.
+        rounds = [c.final_report for c in context.choices if c.final_report] if context else []
+        if rounds and isinstance(response, ResponsesResponse):
+            setattr(response, FIELD, _total(rounds).as_json())
+        return response
+
+    serving.responses_full_generator = make_with_report
+
+
+def _total(rounds: list[LoopReport]) -> LoopReport:
+    """With built-in tools a response thinks once for each call. Its usage sums the rounds too."""
+    return replace(
+        next((report for report in reversed(rounds) if report.exit == "early"), rounds[-1]),
+        probes=sum(report.probes for report in rounds),
+        probe_tokens=sum(report.probe_tokens for report in rounds),
+        discarded_tokens=sum(report.discarded_tokens for report in rounds),
+    )
+
+
+async def add_to_stream(
+    stream: AsyncGenerator[str, None], annotate: Annotator, context: RequestContext
+) -> AsyncGenerator[str, None]:
+    async with aclosing(stream):
+        async for piece in stream:
+            yield annotate(piece, context)
