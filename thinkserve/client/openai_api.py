@@ -76,6 +76,11 @@ class Reply:
             return self.report["exit"]
         return "length" if self.finish_reason == "length" else "natural"
 
+    @property
+    def was_rescued(self) -> bool:
+        """Whether it hit the token limit, and the server closed its thinking to get an answer."""
+        return self.finish_reason == "length" and (self.report or {}).get("reason") == "max_tokens"
+
 
 def greedy_fields(tokens: int) -> dict[str, Any]:
     """Request fields that ask for exactly `tokens` tokens, with no sampling."""

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from deployments.adaptive.reading.final import is_unchanged
 from thinkserve.bench.accuracy.arms import OFF, Arm
+from thinkserve.bench.accuracy.rescued import for_grading
 from thinkserve.bench.common.intervals import paired_interval, ratio_interval, share_interval
 from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result
@@ -63,7 +64,8 @@ def _totals(run: ArmRun) -> Result:
         "exits": {kind: sum(reply.exit == kind for reply in replies) for kind in EXITS},
         # A run that exits early keeps that exit even if its answer then runs out of tokens.
         "truncated": len(truncated),
-        "truncated_after_exit": sum(reply.exit == "early" for reply in truncated),
+        "truncated_after_exit": sum(r.exit == "early" and not r.was_rescued for r in truncated),
+        "rescued": sum(reply.was_rescued for reply in truncated),
     }
 
 
@@ -94,7 +96,7 @@ def _against(arm: _ByProblem, off: _ByProblem) -> Result:
 def _changes(arm: Sequence[Reply], off: Sequence[Reply], problems: Sequence[Problem]) -> Result:
     """Only a full run that ended with an answer can be compared with."""
     compared = [
-        (problem, not is_unchanged(problem.kind, problem.answer_in(reply), final))
+        (problem, not is_unchanged(problem.kind, problem.answer_in(for_grading(reply)), final))
         for reply, full, problem in zip(arm, off, problems, strict=True)
         if full.finish_reason != "length" and (final := problem.answer_in(full))
     ]
@@ -114,7 +116,7 @@ def _means(problems: Sequence[Problem], values: Iterable[float]) -> list[float]:
 def _by_problem(replies: Sequence[Reply], problems: Sequence[Problem]) -> _ByProblem:
     means = partial(_means, problems)
     grades = [
-        problem.is_solved_by(reply)
+        problem.is_solved_by(for_grading(reply))
         for reply, problem in zip(replies, problems, strict=True)
         if problem.gold is not None
     ]

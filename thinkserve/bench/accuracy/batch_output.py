@@ -83,6 +83,8 @@ def _notes(arm: Result) -> list[str]:
         note = f"{arm['arm']}: {truncated:,} of {arm['runs']:,} runs ran out of tokens"
         if after_exit := arm["truncated_after_exit"]:
             note += f", {after_exit:,} of them after an early exit"
+        if rescued := arm.get("rescued"):
+            note += f". For {rescued:,} the server cut the thinking to get an answer"
         notes.append(f"{note}. Raise --max-tokens, or the context length, to see them finish.")
     if uncomparable := arm.get("uncomparable"):
         notes.append(f"{arm['arm']}: {uncomparable:,} runs have no answer under off to compare.")

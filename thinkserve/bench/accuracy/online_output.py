@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
+from thinkserve.bench.accuracy.rescued import for_grading
 from thinkserve.bench.common.intervals import share_interval
 from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result, error_bars, marker, table, with_interval
@@ -34,6 +35,7 @@ def figures(point: Mapping[str, Any], samples: Sequence[Sample]) -> Result:
         "first_error": errors[0] if errors else None,
         "early_exits": sum(reply.exit == "early" for reply in replies),
         "truncated": sum(reply.finish_reason == "length" for reply in replies),
+        "rescued": sum(reply.was_rescued for reply in replies),
         "median_latency_s": median(each["latency_s"] for each in on_time) if on_time else None,
         "mean_tokens": fmean(reply.tokens_spent for reply in replies) if on_time else None,
     }
@@ -75,7 +77,7 @@ def draw(axes: Any, result: Result) -> None:
 
 
 def _is_right(reply: Reply, problem: Problem) -> bool:
-    return problem.gold is None or problem.is_solved_by(reply)
+    return problem.gold is None or problem.is_solved_by(for_grading(reply))
 
 
 def _title(result: Result) -> str:

@@ -89,6 +89,20 @@ def test_a_run_that_exits_early_and_then_hits_the_cap_counts_as_truncated(batch,
     assert "3 of 4 runs ran out of tokens, 2 of them after an early exit" in capsys.readouterr().out
 
 
+def test_a_rescued_answer_is_graded_and_counted_apart(batch, capsys):
+    def by_problem(body):
+        n = number_asked(body)
+        report = early_exit() | {"reason": "max_tokens" if n else "settled"}
+        return reply(f"\\boxed{{{n}}}" if n else "So", report=report, finish_reason="length")
+
+    with scripted_openai(by_problem) as (url, _):
+        (medium,) = run_json(capsys, *batch, "--url", url, "--arms", "medium")["arms"]
+        assert main([*batch, "--url", url, "--arms", "medium"]) == 0
+    assert medium["accuracy"] == 0.75
+    assert (medium["truncated"], medium["truncated_after_exit"], medium["rescued"]) == (4, 1, 3)
+    assert "For 3 the server cut the thinking" in capsys.readouterr().out
+
+
 def test_ctrl_c_keeps_every_finished_reply(batch, capsys):
     resumed = threading.Event()
 
