@@ -80,6 +80,15 @@ def test_every_route_gives_an_answer_under_a_token_limit_and_says_why(server):
     assert server.metric("thinkserve_adaptive_early_exits_total", reason="max_tokens") == before + 5
 
 
+def test_a_rescued_answer_keeps_the_limits_finish_reason_though_it_ends_by_itself(server):
+    ends_by_itself = {"structured_outputs": {"choice": ["5"]}, "max_tokens": 50}
+    for loop, ending in (({}, "length"), ({"answer_reserve": 20}, "stop")):
+        body = CHAT | ends_by_itself | {"adaptive_compute": {"threshold": 1} | loop}
+        (choice,) = chat(server, body)["choices"]
+        assert choice["adaptive_compute"]["reason"] == "max_tokens"
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("5", ending)
+
+
 def test_with_thinking_switched_off_the_loop_does_not_run(server):
     body = EXITS | {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 40}
     assert "adaptive_compute" not in chat(server, body)["choices"][0]
