@@ -108,7 +108,7 @@ def rollout(tmp_path_factory):
     shadowed, served = runs[:SHADOWED], runs[-SERVED:]
     assert not {run.id for run in shadowed} & {run.id for run in served}
     (traces := folder / "traces.jsonl").write_text("".join(r.as_line() for r in shadowed + served))
-    words = [R1_7B, LOOP, "--adaptive-compute-audit-share", 1, "--gateway-max-requests", 4096]
+    words = [R1_7B, LOOP, "--adaptive-compute-audit-share", 1]
     with (
         serving(Rehearsal(traces=str(traces), speed=100), words, folder) as server,
         pytest.MonkeyPatch.context() as patch,
