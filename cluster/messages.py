@@ -153,6 +153,8 @@ class LoopOptions:
     """Whether the model must first say that one short answer is all that the request wants."""
     reads_past_code: bool = False
     """Whether code in the thinking is only quoted, so that probes go on after it."""
+    has_tools: bool = False
+    """Whether the model may call one. If not, the start of a call in its thinking is a quote."""
     probe_timeout_s: float | None = None
     """Unset: the value that the replica started with."""
     audit: AuditPlan | None = None

@@ -130,6 +130,7 @@ def resolve(
     field, dynasor = body.get("adaptive_compute"), body.get("dynasor")
     if not isinstance(field, bool | dict | None):
         raise InvalidOption("adaptive_compute", "must be true, false or an object")
+    has_tools = task.kind == "tool_call"  # Whatever kind the client states.
     asked: dict[str, Any] = {}
     if dynasor is not None:
         asked |= _parse(_DynasorField, "dynasor", dynasor).as_overrides()
@@ -144,6 +145,7 @@ def resolve(
     if is_explicit := _overrides_the_server(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     options = options_for(_overridden(settings, asked), model, has_markers, task)
+    options = replace(options, has_tools=has_tools)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
     if effort := _EFFORT_FOR.get(reasoning_effort):
         usual = options_for(_overridden(settings, {"effort": effort}), model, has_markers)

@@ -4,55 +4,81 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
+from vllm.sampling_params import SamplingParams
+
 from cluster.stream import Delta, GenerationRequest
+from deployments.adaptive.answer_start import AnswerStart
 from deployments.adaptive.chain import ANSWER_CUE, Chain
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend
-from deployments.adaptive.splice import continuation, join
+from deployments.adaptive.splice import can_restart_after_thinking, continuation, join
+from deployments.adaptive.vocabulary import Vocabulary
 
-_MOST_TOKENS_HELD = 8
+_FEWEST_ANSWER_TOKENS = 2
+"""The first is often a line break."""
+_NEVER = -100.0
+
+
+def chain_for(request: GenerationRequest, vocabulary: Vocabulary) -> Chain:
+    """An empty chain, which ends and is closed as the request's tools and grammar demand."""
+    options, grammar = request.adaptive, request.core.sampling_params.structured_outputs
+    assert options is not None  # Other requests bypass the loop.
+    has_grammar = bool(grammar) and not can_restart_after_thinking(grammar)
+    return Chain(
+        vocabulary,
+        request.core.prompt_token_ids,
+        options.reads_past_code,
+        options.has_tools,
+        has_format=has_grammar or options.kind in ("json", "tool_call"),
+    )
 
 
 async def answer_after_exit(
     backend: Backend, request: GenerationRequest, chain: Chain, main: MainStream
 ) -> AsyncGenerator[Delta, None]:
     """The closing tokens and the answer, in place of the tokens that `main` holds back."""
+    vocabulary, is_free_text = backend.vocabulary, _is_free_text(request.core.sampling_params)
     thinking, inserted = chain.token_ids[: main.position], chain.closing(main.position)
-    cued = inserted + backend.vocabulary.encode(ANSWER_CUE)
+    cued = inserted + (vocabulary.encode(ANSWER_CUE) if chain.may_begin_answer else [])
     rest = continuation(request, thinking + inserted, main.engine)
 
     async with AsyncExitStack() as streams:
         answer = await streams.enter_async_context(aclosing(backend.source.generate(rest)))
-        opening = [await anext(answer)]
+        first = await anext(answer)
         await main.close()  # Only now, so that the continuation gets the main request's slot.
+        start = AnswerStart(vocabulary, is_free_text)
+        await start.read(first, answer)
 
-        has_room_for_cue = len(thinking) + len(cued) < backend.token_limit(request)
-        if await _thinks_again(backend, opening, answer) and has_room_for_cue:
-            # Begin the answer for it. The new request takes over the slot in its turn.
-            again = continuation(request, thinking + cued, opening[-1].engine)
+        has_room = len(thinking) + len(cued) < backend.token_limit(request)
+        if (start.thinks_again or start.is_empty) and has_room:
+            # Ask once more. The new request takes over the slot in its turn.
+            again = continuation(request, thinking + cued, start.deltas[-1].engine)
             again = replace(again.continued(f"{rest.id}-cued", []), parent=rest.id)
-            rethinking, inserted = answer, cued
+            _insist_on_an_answer(again.core.sampling_params, vocabulary.start_id)
+            failed, inserted = answer, cued
             answer = await streams.enter_async_context(aclosing(backend.source.generate(again)))
-            opening = [await anext(answer)]
-            await rethinking.aclose()
+            first = await anext(answer)
+            await failed.aclose()
+            start = AnswerStart(vocabulary, is_free_text)
+            await start.read(first, answer)
 
-        for delta in (*join(inserted, opening[0]), *opening[1:]):
+        inserted = start.keep_one_marker(inserted)
+        for delta in (*join(inserted, start.deltas[0], main.first_if_held), *start.deltas[1:]):
             yield delta
         async for delta in answer:
+            start.follow(delta)
             yield delta
 
 
-async def _thinks_again(
-    backend: Backend, opening: list[Delta], answer: AsyncGenerator[Delta, None]
-) -> bool:
-    """Whether the answer begins with the opening marker. Reads into `opening` until that shows."""
-    while markers := backend.vocabulary.markers:
-        token_ids = [each for delta in opening for each in delta.output.new_token_ids]
-        text = backend.vocabulary.decode(token_ids).lstrip()
-        if text.startswith(markers.start):
-            return True
-        may_yet = markers.start.startswith(text) and len(token_ids) < _MOST_TOKENS_HELD
-        if not may_yet or opening[-1].output.finished:
-            break
-        opening.append(await anext(answer))
-    return False
+def _is_free_text(params: SamplingParams) -> bool:
+    """A structural tag binds only the calls in a reply, and Mistral's own grammar does likewise."""
+    grammar = params.structured_outputs
+    return not grammar or bool(grammar.structural_tag) or can_restart_after_thinking(grammar)
+
+
+def _insist_on_an_answer(params: SamplingParams, start_id: int | None) -> None:
+    """Keep the model from ending its turn at once, and from opening its thinking."""
+    if params.structured_outputs is None:  # A grammar may allow nothing else.
+        params.min_tokens = min(max(params.min_tokens, _FEWEST_ANSWER_TOKENS), params.max_tokens)
+    if start_id is not None and not params.logit_bias:  # The client's may be at the size limit.
+        params.logit_bias = {start_id: _NEVER}

@@ -15,15 +15,15 @@ from cluster.stream import Delta, GenerationRequest, TokenSource
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.cutoffs.watch import Cutoffs
-from deployments.adaptive.early_exit import answer_after_exit
+from deployments.adaptive.early_exit import answer_after_exit, chain_for
 from deployments.adaptive.live.audited_stream import audited
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
 from deployments.adaptive.schedule import tokens_to_confirm
 from deployments.adaptive.splice import can_restart_after_thinking, remainder
 from deployments.adaptive.startup import obstacles
+from deployments.adaptive.startup.served_vocabulary import served_vocabulary
 from deployments.adaptive.under_load import Shedding, UnderLoad
-from deployments.adaptive.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -113,7 +113,7 @@ class AdaptiveLoop:
             logger.log(level, obstacles.NO_TOKENIZER)
             return source
 
-        vocabulary = Vocabulary.of(tokenizer, vllm_config.reasoning_config)
+        vocabulary = served_vocabulary(tokenizer, vllm_config)
         if why_off := conflict or obstacles.unusable_markers(vocabulary):
             logger.log(level, why_off)
         elif vocabulary.markers is None:
@@ -131,8 +131,7 @@ class AdaptiveLoop:
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         if request.adaptive is not None:
             if not (reason := self._why_no_early_exit(request)):
-                prompt = request.core.prompt_token_ids
-                chain = Chain(self._backend.vocabulary, prompt, request.adaptive.reads_past_code)
+                chain = chain_for(request, self._backend.vocabulary)
                 if not chain.is_over:
                     chain.extend(request.progress.token_ids if request.progress else ())
                     return self._think(request, chain)
@@ -165,6 +164,8 @@ class AdaptiveLoop:
             return "its prompt is given as embeddings"
         if vocabulary.end_id in params.stop_token_ids:
             return "its stop_token_ids include the marker that closes the thinking"
+        if vocabulary.markers is None and request.adaptive and request.adaptive.has_tools:
+            return "it has tools, and with no thinking markers an exit would rule out a call"
         if not (grammar := params.structured_outputs):
             return ""
         # A continuation starts its grammar afresh, which is wrong if the thinking was part of it.

@@ -58,6 +58,11 @@ class MainStream:
     def held_tokens(self) -> int:
         return len(self._chain.token_ids) - self.position
 
+    @property
+    def first_if_held(self) -> Delta | None:
+        """The stream's first delta, which describes the prompt, if nothing has been released."""
+        return self._held[0] if self._held and not self.position else None
+
     async def has_more(self) -> bool:
         """Wait for a delta or the end. If the stream failed, raise once nothing is held."""
         while not self._held and not self._reader.done():

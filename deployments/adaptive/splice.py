@@ -18,6 +18,12 @@ from scheduler_plugin.hints import Lane
 # Two rules of `mistral_common`'s grammar: the thinking is optional, and the answer is free text.
 _MISTRAL_BODY = re.compile(r"^body: (think\? |content\b)", re.MULTILINE)
 _MISTRAL_CONTENT = "\ncontent: (/(.|\\n)+/)+\n"
+_ABOUT_THE_PROMPT = (
+    "prefill_stats",
+    "events",
+    "new_prompt_logprobs_tensors",
+    "prompt_token_id_logprobs",
+)
 
 
 def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
@@ -64,22 +70,32 @@ def can_restart_after_thinking(constraint: StructuredOutputsParams) -> bool:
     return _MISTRAL_CONTENT in grammar and bool(_MISTRAL_BODY.search(grammar))
 
 
-def join(closing: list[int], first: Delta) -> tuple[Delta, Delta]:
-    """A delta for the inserted `closing` tokens, then the continuation's `first` delta."""
-    inserted = EngineCoreOutput(
-        first.output.request_id,
-        closing,
-        _logprobs_of_inserted(closing, like=first.output.new_logprobs),
-    )
+def join(closing: list[int], first: Delta, unsent: Delta | None = None) -> list[Delta]:
+    """A delta for the inserted `closing` tokens, if any, then the continuation's `first` delta.
+
+    `unsent` is the main request's first delta, if the client never got it.
+    """
     # Drop the fields about the continuation's own prompt and queueing: the client never sent it.
-    output = msgspec.structs.replace(
-        first.output,
-        prefill_stats=None,
-        events=None,
-        new_prompt_logprobs_tensors=None,
-        prompt_token_id_logprobs=None,
-    )
-    return replace(first, output=inserted), replace(first, output=output)
+    outputs = [msgspec.structs.replace(first.output, **dict.fromkeys(_ABOUT_THE_PROMPT))]
+    if closing:
+        logprobs = _logprobs_of_inserted(closing, like=first.output.new_logprobs)
+        outputs.insert(0, EngineCoreOutput(first.output.request_id, closing, logprobs))
+    if unsent:
+        for name in _ABOUT_THE_PROMPT:
+            setattr(outputs[0], name, getattr(unsent.output, name))
+    return [replace(first, output=output) for output in outputs]
+
+
+def overwrite(delta: Delta, offset: int, token_id: int) -> None:
+    """Put an inserted token in the place of one of the delta's own, so the count stays the same."""
+    output = delta.output
+    output.new_token_ids = [*output.new_token_ids]
+    output.new_token_ids[offset] = token_id
+    if (own := output.new_logprobs) and (row := _logprobs_of_inserted([token_id], like=own)):
+        columns = [np.array(column) for column in own[:3]]  # The engine's may be read-only.
+        for column, value in zip(columns, row[:3], strict=True):
+            column[offset] = value[0]
+        output.new_logprobs = LogprobsLists(*columns)
 
 
 def _rows(logprobs: LogprobsLists | None, rows: slice) -> LogprobsLists | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,19 +13,38 @@ if TYPE_CHECKING:
     from vllm.config import ReasoningConfig
     from vllm.tokenizers import TokenizerLike
 
+    from deployments.adaptive.startup.families import Family
+
+_TOOL_CALL = "<tool_call>"
+_CALL_TOKEN = re.compile("tool.?call", re.IGNORECASE)
+
 
 @dataclass(frozen=True, slots=True)
 class Markers:
     start: str
     end: str
     forced_end: str
-    """The text that an exit inserts: `end`, perhaps after a phrase that the operator configured."""
+    """The text that an exit inserts: `end`, perhaps inside a phrase that the operator set."""
+    call_start: str | None = _TOOL_CALL
+    """What begins a tool call, if that ends the thinking of a request with tools."""
+    has_unknown_parser: bool = False
+    """If so, the parser may end the thinking of any request at anything that looks like a call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endings:
+    """What ends the thinking. A marker that has a token is only quoted if it is spelled out."""
+
+    tokens: dict[int, str]
+    texts: tuple[str, ...]
 
 
 class Vocabulary:
     """The little that the loop needs to know about a model's tokens."""
 
-    def __init__(self, tokenizer: TokenizerLike, markers: Markers | None) -> None:
+    def __init__(
+        self, tokenizer: TokenizerLike, markers: Markers | None, turn_ends: Iterable[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self.markers = markers
         self.piece = cache(lambda token_id: self.decode([token_id]))
@@ -34,14 +54,25 @@ class Vocabulary:
         self.boundaries = frozenset(
             id_ for text, id_ in self.control_ids.items() if text not in marker_text
         )
-        """Control tokens other than the markers, such as a turn's start. No probe follows one."""
+        """Control tokens other than the markers, such as a turn's start."""
+        self.start_id = self.control_ids.get(markers.start) if markers else None
         self.end_id = self.control_ids.get(markers.end) if markers else None
         self.eos_id: int | None = tokenizer.eos_token_id
+        self.turn_ends = frozenset(id_ for id_ in (self.eos_id, *turn_ends) if id_ is not None)
+        """The tokens with which the model ends its turn. A client's stop tokens are not in it."""
+        self.endings = cache(self._endings)
 
     @classmethod
-    def of(cls, tokenizer: TokenizerLike, reasoning: ReasoningConfig | None) -> Self:
+    def of(
+        cls,
+        tokenizer: TokenizerLike,
+        reasoning: ReasoningConfig | None,
+        family: Family | None = None,
+        turn_ends: Iterable[int] = (),
+    ) -> Self:
+        """`family` is that of the parser in `reasoning`, if it is a known one."""
         if reasoning is None or not reasoning.enabled:
-            return cls(tokenizer, None)
+            return cls(tokenizer, None, turn_ends)
         spell = partial(tokenizer.decode, skip_special_tokens=False)
         end = spell(reasoning.natural_reasoning_end_token_ids)
         forced_end = spell(reasoning.reasoning_end_token_ids)
@@ -49,7 +80,14 @@ class Vocabulary:
             # No parser gave an end marker, so vLLM used the operator's `reasoning_end_str`. That
             # may have a phrase around the marker, which the model itself would not write.
             end = _without_phrase(end, _control_ids(tokenizer, None))
-        return cls(tokenizer, Markers(spell(reasoning.reasoning_start_token_ids), end, forced_end))
+        markers = Markers(
+            spell(reasoning.reasoning_start_token_ids),
+            end,
+            forced_end,
+            call_start=family.call_start if family else _TOOL_CALL,
+            has_unknown_parser=bool(reasoning.reasoning_parser) and family is None,
+        )
+        return cls(tokenizer, markers, turn_ends)
 
     def controls_in(self, text: str) -> set[int]:
         return {id_ for token, id_ in self.control_ids.items() if token in text}
@@ -75,6 +113,16 @@ class Vocabulary:
         """The prompt after its last boundary token. Earlier markers belong to other turns."""
         turn = list(takewhile(lambda token_id: token_id not in self.boundaries, reversed(prompt)))
         return "".join(map(self.piece, reversed(turn)))
+
+    def _endings(self, has_tools: bool) -> Endings:
+        markers = self.markers
+        texts = {markers.end} if markers else set()
+        if markers is None or markers.has_unknown_parser:
+            texts |= {_TOOL_CALL, *filter(_CALL_TOKEN.search, self.control_ids)}
+        elif has_tools and markers.call_start:
+            texts.add(markers.call_start)
+        tokens = {self.control_ids[text]: text for text in texts & self.control_ids.keys()}
+        return Endings(tokens, tuple(texts - self.control_ids.keys()))
 
 
 def _control_ids(tokenizer: TokenizerLike, markers: Markers | None) -> dict[str, int]:

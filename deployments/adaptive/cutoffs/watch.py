@@ -30,7 +30,11 @@ class Cutoffs:
         options = request.adaptive
         assert options is not None  # Other requests bypass the loop.
         self._chain, self._vocabulary, self._limit = chain, vocabulary, limit
-        self._stop_strings = request.core.sampling_params.stop or ()
+        params = request.core.sampling_params
+        self._stop_strings = params.stop or ()
+        self._ignores_eos = params.ignore_eos
+        self._grammar_waits = bool(params.structured_outputs) and not request.core.reasoning_ended
+        """Whether the engine applies a grammar only once it has seen the thinking end."""
         self._is_shadow = bool(options.audit and options.audit.is_shadow)
         self._reserve = tokens_for_answer(limit, options.answer_reserve)
         self._deadline = request.deadline if self._reserve else None
@@ -53,6 +57,9 @@ class Cutoffs:
         if output.finished:
             self._note_end(str(output.finish_reason))
         if chain.end is not None:
+            if self._grammar_waits and chain.start is None and not chain.ends_in_call:
+                # The model does not think, so its answer would never come under the grammar.
+                self._close_by(chain.end, "unclosed")
             return
         if (position := self._repetition.find(chain.token_ids)) is not None:
             self._close_by(position, "loop")
@@ -100,8 +107,11 @@ class Cutoffs:
         chain = self._chain
         self._has_run_out = finish_reason == "length"
         last = len(chain.token_ids) - 1
-        ends_turn = chain.end == last and chain.token_ids[last] == self._vocabulary.eos_id
-        if finish_reason == "stop" and ends_turn and chain.start is not None:
+        # With `ignore_eos`, only the client's own stop tokens end a request.
+        if finish_reason != "stop" or self._ignores_eos or not chain.lacks_answer:
+            return
+        # A grammar that has taken over may allow an empty answer.
+        if chain.end == last or not self._grammar_waits:
             self._close_by(last, "unclosed")
 
     def _is_lost_after(self, position: int) -> bool:
@@ -117,13 +127,12 @@ class Cutoffs:
 
     def _can_close_at(self, position: int) -> bool:
         chain = self._chain
-        is_open = self._due == (position, "unclosed") or chain.is_between_markers(position)
-        return (
-            is_open
-            and position < len(chain.token_ids)
-            and not chain.splits_character(position)
-            and position + len(chain.closing(position)) < self._limit
+        if position >= len(chain.token_ids):
+            return False
+        is_open = self._due == (position, "unclosed") or (
+            chain.is_between_markers(position) and not chain.splits_character(position)
         )
+        return is_open and position + len(chain.closing(position)) < self._limit
 
     def _close_by(self, position: int, reason: ExitReason) -> None:
         if self._due is None or position < self._due.position:

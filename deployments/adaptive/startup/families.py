@@ -14,17 +14,25 @@ class Family:
     markers: tuple[str, str] | None = _TAGS
     switch: str = "enable_thinking"
     """The chat template's variable that switches thinking on and off."""
+    call_start: str | None = "<tool_call>"
+    """What begins a tool call, if the parser lets that end the thinking."""
+    starts_in_reasoning: bool = True
+    """Whether the parser takes output for reasoning even if no marker has opened the thinking."""
 
 
-R1 = Family("deepseek_r1")
+R1 = Family("deepseek_r1", call_start=None)
 # SmolLM3 needs Qwen3's parser. Its system prompt quotes `</think>`, which `deepseek_r1` takes
 # for the end of the thinking; `qwen3` looks at the last turn only.
 QWEN3 = Family("qwen3")
 GLM = Family("glm47")
-DEEPSEEK_V3 = Family("deepseek_v3", switch="thinking")
-GEMMA4 = Family("gemma4", ("<|channel>", "<channel|>"))
-KIMI_K2 = Family("kimi_k2", switch="thinking")
-MAGISTRAL = Family("mistral", ("[THINK]", "[/THINK]"))
+DEEPSEEK_V3 = Family("deepseek_v3", switch="thinking", call_start=None)
+GEMMA4 = Family(
+    "gemma4", ("<|channel>", "<channel|>"), call_start="<|tool_call>", starts_in_reasoning=False
+)
+KIMI_K2 = Family("kimi_k2", switch="thinking", call_start="<|tool_calls_section_begin|>")
+MAGISTRAL = Family(
+    "mistral", ("[THINK]", "[/THINK]"), call_start="[TOOL_CALLS]", starts_in_reasoning=False
+)
 GPT_OSS = Family("openai_gptoss", None)
 
 FAMILIES = (R1, QWEN3, GLM, DEEPSEEK_V3, GEMMA4, KIMI_K2, MAGISTRAL, GPT_OSS)
@@ -53,6 +61,7 @@ def family_by_name(model: str) -> Family | None:
 
 
 def family_by_parser(parser: str | None) -> Family | None:
+    parser = "glm47" if parser == "glm45" else parser  # Two names for one class.
     return next((family for family in FAMILIES if family.parser == parser), None)
 
 

@@ -22,7 +22,7 @@ from deployments.adaptive.live.counted import Counted
 from deployments.adaptive.live.replica import LiveLoop
 from deployments.adaptive.live.served_model import ServedModel
 from deployments.adaptive.startup import obstacles
-from deployments.gateway.openai import failures, logprob_replies, parser_patch
+from deployments.gateway.openai import failures, logprob_replies, parser_patch, thinking_parser
 from deployments.gateway.openai.admission import current_claim
 from deployments.gateway.openai.every_rank import EveryRank
 from deployments.gateway.openai.extensions import Extensions
@@ -60,6 +60,7 @@ async def build_openai_app(
     app.state.server = SimpleNamespace(should_exit=False)
     await init_app_state(front_end, app.state, args, _TASKS)
     failures.install(app)
+    thinking_parser.install(app.state, config, settings.adaptive_compute.enabled)
     logprob_replies.build_in_a_thread(app.state.openai_serving_completion)
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 

@@ -215,7 +215,9 @@ class TestNoExit:
     async def test_a_probe_that_returns_after_the_thinking_is_ignored(self, ending):
         output = "<think>\n" + GUESS + SOLUTION.rstrip() + ending + FILLER + EOS
         source = ScriptedSource(output, probe_delay=200)
-        received = await run(source)
+        request = make_request()
+        request = replace(request, adaptive=replace(request.adaptive, has_tools=True))
+        received = await run(source, request)
         assert received.token_ids == encode(output)
         assert (received.report.exit, received.report.probes) == ("natural", 1)
 
