@@ -14,6 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 TAGS = ("<think>", "</think>")
 CHANNEL = ("<|channel>", "<channel|>")
 BRACKETS = ("[THINK]", "[/THINK]")
+CALL_TAGS = ("<tool_call>", "</tool_call>")
+OTHER_END = "<|end_of_text|>"
+"""Only `generation_config.json` says that this token ends a turn."""
 
 _DROP_OLD_THINKING = "m.content.split('</think>')[-1]"
 _THINKING_IS_OFF = "enable_thinking is defined and not enable_thinking"
@@ -44,7 +47,7 @@ class Format:
         )
 
     def write(self, folder):
-        pieces = (*self.user, *self.assistant, self.end_of_turn, *self.special)
+        pieces = (*self.user, *self.assistant, self.end_of_turn, OTHER_END, *self.special)
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -54,6 +57,8 @@ class Format:
         tokenizer.save(str(folder / "tokenizer.json"))
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_of_turn}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        ends = [tokenizer.token_to_id(each) for each in (self.end_of_turn, OTHER_END)]
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
         (folder / "chat_template.jinja").write_text(self.template)
 
 
@@ -106,6 +111,7 @@ def _glm(new_turn):
         new_turn,
         old_answer=f"'<think></think>' + {_DROP_OLD_THINKING}",
         preamble="[gMASK]",
+        added=(*TAGS, *CALL_TAGS),
         special=("[gMASK]",),
     )
 
@@ -138,7 +144,7 @@ _V31_TURN = _either("thinking", "<think>", "</think>")
 FORMATS = {
     "r1": _deepseek(new_turn="<think>\n"),
     "r1-0528": _deepseek(old_answer=_DROP_OLD_THINKING),
-    "qwen3": _chatml(new_turn=_either(_THINKING_IS_OFF, _EMPTY_THINKING)),
+    "qwen3": _chatml(new_turn=_either(_THINKING_IS_OFF, _EMPTY_THINKING), added=TAGS + CALL_TAGS),
     "qwen3.5": _chatml(new_turn=_either(_THINKING_IS_OFF, _EMPTY_THINKING, "<think>\n")),
     "qwen3.5-small": _chatml(new_turn=_either("enable_thinking", "<think>\n", _EMPTY_THINKING)),
     "glm-4.5": _glm(_either(_THINKING_IS_OFF, "<think></think>")),
@@ -146,7 +152,9 @@ FORMATS = {
     "deepseek-v3.1": _deepseek(new_turn=_V31_TURN),
     "gemma-4": _gemma(_either("not enable_thinking", "<|channel>thought\n<channel|>")),
     "gemma-4-small": _gemma(""),
-    "kimi-k2-thinking": _kimi(old_answer="'<think></think>' + m.content"),
+    "kimi-k2-thinking": _kimi(
+        old_answer="'<think></think>' + m.content", added=(*TAGS, "<|tool_calls_section_begin|>")
+    ),
     "magistral": MistralFormat("v13", "Draft your thoughts between [THINK] and [/THINK]."),
     "magistral-hf": Format(
         ("[INST]",),
