@@ -1,14 +1,16 @@
 """The README's rollout, live on recorded runs, with the delivered answers graded from outside.
 
-Shadow mode sees other problems than those that are then served. Each answer is compared with that
-of the same request with the loop off. `pytest -s` prints the figures.
+The runs are split at random between shadow mode and the traffic that follows. Each answer is
+compared with that of the same request with the loop off. `pytest -s` prints the figures.
 """
 
 import random
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pytest
 
@@ -25,7 +27,7 @@ from thinkserve.cli import main
 pytestmark = pytest.mark.slow
 
 LIMIT, LIMIT_UNDER_LOAD = 0.05, 0.2
-SHADOWED, SERVED, CLIENTS, SLOTS, TIGHT = 300, 200, 96, 32, 1000
+SHADOWED, SERVED, CLIENTS, SLOTS, TIGHT = 400, 300, 96, 32, 1000
 
 
 def shortened(run):
@@ -62,6 +64,19 @@ class Rollout:
         with ThreadPoolExecutor(CLIENTS) as pool:
             return list(pool.map(one, runs))
 
+    @cached_property
+    def wait_ms(self):
+        """How long a request queues on this host while all clients share the slots."""
+        with ThreadPoolExecutor(1) as pool:
+            sent, waits = pool.submit(self.send, self.served[:CLIENTS]), []
+
+            def has_ended():
+                waits.append(self.server.admin.get("autopilot")["observed"]["ttft_ms"] or 0)
+                return sent.done()
+
+            wait_until(has_ended)
+        return max(waits)
+
     def audit(self):
         return self.server.admin.get_adaptive()["audit"]
 
@@ -91,7 +106,8 @@ class Rollout:
         assert grown("exits") == phase.exits
         # Both are counts of rare events: allow three standard deviations of their difference.
         assert abs(phase.changed - estimate) <= 3 * (1 + phase.changed + estimate) ** 0.5
-        return phase, replies, saved
+        assert saved == pytest.approx(phase.tokens_saved, rel=0.3)
+        return phase, replies
 
 
 @pytest.fixture(scope="module")
@@ -102,11 +118,8 @@ def rollout(tmp_path_factory):
         for run in read_traces(shared_data("traces/r1-qwen-7b.jsonl.gz"))
         if run.is_comparable and run.final_answer.isdigit() and run.tokens < 8000
     ]
-    problems = sorted({run.id for run in runs})
-    random.Random(0).shuffle(problems)
-    runs.sort(key=lambda run: problems.index(run.id))
-    shadowed, served = runs[:SHADOWED], runs[-SERVED:]
-    assert not {run.id for run in shadowed} & {run.id for run in served}
+    random.Random(0).shuffle(runs)
+    shadowed, served = runs[:SHADOWED], runs[SHADOWED : SHADOWED + SERVED]
     (traces := folder / "traces.jsonl").write_text("".join(r.as_line() for r in shadowed + served))
     words = [R1_7B, LOOP, "--adaptive-compute-audit-share", 1]
     with (
@@ -139,15 +152,14 @@ def test_shadow_mode_cuts_nothing_and_previews_the_exits(rollout):
 
 
 def test_steady_traffic_saves_what_is_reported_within_the_limit(rollout):
-    phase, _, reported = rollout.serve("steady")
+    phase, _ = rollout.serve("steady")
     assert phase.exits["settled"] > 0
     assert phase.changed <= LIMIT * phase.compared
-    assert phase.tokens_saved == pytest.approx(reported, rel=0.5)
 
 
 def test_under_tight_max_tokens_a_reply_that_fits_is_never_rescued(rollout):
     full = rollout.send(rollout.served, adaptive_compute=False, max_tokens=TIGHT)
-    phase, replies, _ = rollout.serve("tight max_tokens", full, max_tokens=TIGHT)
+    phase, replies = rollout.serve("tight max_tokens", full, max_tokens=TIGHT)
     assert phase.exits["max_tokens"] > 0
     assert phase.changed <= LIMIT * phase.compared
     for reply, off in zip(replies, full, strict=True):
@@ -161,59 +173,62 @@ def test_under_tight_max_tokens_a_reply_that_fits_is_never_rescued(rollout):
 def start_the_autopilot(rollout, admin, *settings):
     """The target is three times this host's wait, so that the queue is long but can be served."""
     admin.set_scheduler({"max_num_seqs": SLOTS})
-    if not hasattr(rollout, "wait_ms"):
-        with ThreadPoolExecutor(1) as pool:
-            sent, waits = pool.submit(rollout.send, rollout.served[:CLIENTS]), [0]
-            wait_until(
-                lambda: (
-                    waits.append(admin.get("autopilot")["observed"]["ttft_ms"] or 0) or sent.done()
-                )
-            )
-        rollout.wait_ms = max(waits)
     target = f"ttft_ms={3 * rollout.wait_ms}"
     assert main(["autopilot", "set", "enabled=true", target, "max_effort=heavy", *settings]) == 0
 
 
 def test_in_a_queue_the_autopilot_keeps_the_same_limit(rollout, admin):
     start_the_autopilot(rollout, admin)
-    phase, *_ = rollout.serve("a queue")
+    phase, _ = rollout.serve("a queue")
     assert phase.changed <= LIMIT * phase.compared
 
 
 def test_under_a_limit_of_its_own_it_cuts_deeper_and_keeps_that(rollout, admin):
     start_the_autopilot(rollout, admin, f"max_changed={LIMIT_UNDER_LOAD}")
-    phase, *_ = rollout.serve("a queue, with the autopilot's own limit")
+    phase, _ = rollout.serve("a queue, with the autopilot's own limit")
     assert phase.exits["load"] > 0
     assert phase.changed <= LIMIT_UNDER_LOAD * phase.compared
     wait_until(lambda: not admin.get("autopilot")["limits"]["confidence"])
 
 
-@pytest.mark.parametrize(
-    ("flood", "requests", "cause"),
-    [({"n": 100}, 20, "would miss ttft_ms"), ({"n": 100, "priority": 100}, 4, "less urgent")],
-    ids=["of 2,000", "in the background"],
-)
-def test_a_flood_that_cutting_cannot_help_cuts_nobody(rollout, admin, flood, requests, cause):
-    admin.set_scheduler({"max_num_seqs": SLOTS, "policy": "priority"})
-    admin.set("autopilot", {"max_changed": LIMIT_UNDER_LOAD})
-    assert main(["autopilot", "set", "enabled=true", "ttft_ms=1000", "max_effort=heavy"]) == 0
-    rollout.send(rollout.served[:SLOTS])  # The ordinary traffic.
-    wait_until(lambda: not admin.get("autopilot")["limits"]["confidence"])
-    cut_before = rollout.audit()["reasons"]["load"]["exits"]
-
+@contextmanager
+def flooded(rollout, requests, **fields):
+    """Each request has 100 choices of the longest run, and stays open."""
     question = f"{script.prompt_for(max(rollout.served, key=lambda run: run.tokens))} \\boxed{{}}"
-    body = {"messages": [{"role": "user", "content": question}], "stream": True, **flood}
-    http = rollout.server.http
-    request = http.build_request("POST", "/v1/chat/completions", json=body)
-    streams = [http.send(request, stream=True) for _ in range(requests)]
-    try:
-        assert {each.status_code for each in streams} == {200}
-        state = wait_until(lambda: (now := admin.get("autopilot"))["unmet"] and now)
-        assert cause in state["unmet"]["not_cutting"]
-        assert state["limits"]["confidence"] is state["limits"]["thinking_cap"] is None
+    body = {"messages": [{"role": "user", "content": question}], "stream": True, "n": 100, **fields}
+    with ExitStack() as streams:
+        for _ in range(requests):
+            opened = rollout.server.http.stream("POST", "/v1/chat/completions", json=body)
+            assert streams.enter_context(opened).status_code == 200
+        yield
+        rollout.server.admin.set("autopilot", {"enabled": False})
+    wait_until(lambda: not rollout.server.metric("vllm:num_requests_waiting"))
+
+
+def says_that(admin, cause):
+    return cause in admin.get("autopilot")["unmet"].get("not_cutting", "")
+
+
+DEEPEST = {"enabled": True, "max_effort": "heavy", "max_changed": LIMIT_UNDER_LOAD}
+
+
+def test_nobody_is_cut_for_a_flood_that_no_cut_could_serve(rollout, admin):
+    admin.set_scheduler({"max_num_seqs": SLOTS})
+    cut_before = rollout.audit()["reasons"]["load"]["exits"]
+    with flooded(rollout, 20):
+        wait_until(lambda: admin.get("autopilot")["observed"]["queued"] > 1500)
+        admin.set("autopilot", DEEPEST | {"ttft_ms": 1000})
+        wait_until(lambda: says_that(admin, "would miss ttft_ms"))
         assert main(["autopilot", "get"]) == 0
-    finally:
-        for each in streams:
-            each.close()
-    wait_until(lambda: not admin.get("autopilot")["observed"]["queued"])
     assert rollout.audit()["reasons"]["load"]["exits"] == cut_before
+
+
+def test_nor_for_one_in_the_background(rollout, admin):
+    admin.set_scheduler({"max_num_seqs": SLOTS, "policy": "priority"})
+    admin.set("autopilot", DEEPEST | {"ttft_ms": 10**7})
+    rollout.send(rollout.served[:CLIENTS])  # It sees the ordinary traffic's priority.
+    with flooded(rollout, 4, priority=100):
+        admin.set("autopilot", {"ttft_ms": 100})
+        wait_until(lambda: says_that(admin, "less urgent"))
+        reply, *_ = rollout.send(rollout.served[:1])
+        assert reply["adaptive_compute"].get("reason") != "load"

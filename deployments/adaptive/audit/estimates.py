@@ -1,6 +1,10 @@
 """Estimate what one real exit changed and saved, from the audits that would have taken it too."""
 
-from cluster.messages import AnswerKind, Effect, LoopOptions, LoopReport
+from functools import cache
+
+import numpy as np
+
+from cluster.messages import Effect, LoopOptions, LoopReport
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.scoring import RESCUES
 from deployments.adaptive.audit.thresholds import cap_index, column_of_cap, level_of
@@ -11,25 +15,30 @@ class Estimates:
 
     def __init__(self, ledger: Ledger, audited: LoopOptions) -> None:
         self._ledger, self._audited = ledger, audited
-        self._at_probes: dict[tuple[AnswerKind, int, int | None], Effect | None] = {}
+        self._outcomes = cache(lambda kind, *columns: ledger.of(kind).recent.outcomes(*columns))
 
-    def effect_of(self, options: LoopOptions, report: LoopReport, delivered: int) -> Effect | None:
+    def effect_of(
+        self, options: LoopOptions, report: LoopReport, delivered: int, max_tokens: int
+    ) -> Effect | None:
         """None if there was no exit, or if no audit is like it."""
+        cost = report.probe_tokens + report.discarded_tokens
+        most_saved = max_tokens - delivered - cost
         if report.reason in RESCUES:  # With the loop off, all but the answer was generated too.
             return Effect(0, report.closed_at - delivered - report.probe_tokens)
         tally = self._ledger.kinds.get(report.kind or options.kind)
         if report.reason is None or tally is None:
             return None
         if report.reason in ("settled", "load"):
-            return self._at_a_probe(options, report)
+            return self._at_a_probe(options, report, most_saved)
         if report.reason == "deadline":
             mean = tally.blind_cuts[cap_index(report.closed_at)].mean
         else:  # Thinking that loops is like no other, and only shadow mode lets it run on.
             mean = tally.cutoffs(report.reason, None).mean
-        cost = report.probe_tokens + report.discarded_tokens
-        return mean and Effect(mean.changed, mean.saved - cost)
+        return mean and Effect(mean.changed, min(mean.saved - cost, most_saved))
 
-    def _at_a_probe(self, options: LoopOptions, report: LoopReport) -> Effect | None:
+    def _at_a_probe(
+        self, options: LoopOptions, report: LoopReport, most_saved: int
+    ) -> Effect | None:
         if _how_it_probes(options) != _how_it_probes(self._audited):
             return None
         column, usual = level_of(report.threshold), None
@@ -38,11 +47,10 @@ class Estimates:
                 column, usual = column_of_cap(report.closed_at), column
             elif options.may_settle:
                 usual = level_of(options.threshold)
-        if column is None:
+        if column is None or not (outcomes := self._outcomes(options.kind, column, usual)):
             return None
-        if (key := (options.kind, column, usual)) not in self._at_probes:
-            self._at_probes[key] = self._ledger.of(options.kind).recent.effect(column, usual)
-        return self._at_probes[key]
+        changed, saved = outcomes
+        return Effect(changed, float(np.minimum(saved, most_saved).mean()))
 
 
 def _how_it_probes(options: LoopOptions) -> tuple[object, ...]:

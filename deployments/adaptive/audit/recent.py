@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.messages import Audit, Effect
+from cluster.messages import Audit
 from deployments.adaptive.audit.thresholds import COLUMNS
 
 WINDOW = 1000
@@ -48,12 +48,13 @@ class Recent:
             return values[:, column]
         return np.where(self.stops_first(column, usual), values[:, column], values[:, usual])
 
-    def effect(self, column: int, usual: int | None = None) -> Effect | None:
-        """The mean effect of an exit that `column` takes before `usual`. None with no evidence."""
+    def outcomes(self, column: int, usual: int | None) -> tuple[float, NDArray[np.int32]] | None:
+        """Of the exits that `column` takes before `usual`: the share that change their answer,
+        and the tokens that each saves. None with no evidence."""
         rows = self.rows[self.stops_first(column, usual)]
         if not (rows["is_compared"] | rows["is_lost"]).any():
             return None
         # Replies that cannot be read are taken to change as often as those that can.
         among_compared = rows["changed"][:, column].sum() / max(1, rows["is_compared"].sum())
         changed = among_compared * (1 - rows["is_lost"].mean())
-        return Effect(float(changed), float((rows["tokens"] - rows["spent"][:, column]).mean()))
+        return float(changed), rows["tokens"] - rows["spent"][:, column]

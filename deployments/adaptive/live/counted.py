@@ -42,4 +42,4 @@ class Counted:
                         yield delta
         finally:
             if report is not None:
-                self._loop.count(options, report, tokens)
+                self._loop.count(options, report, tokens, request.core.sampling_params.max_tokens)

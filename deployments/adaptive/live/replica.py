@@ -75,11 +75,11 @@ class LiveLoop:
             self._new_entries.append((next(self._numbers), audit))
             self.series.record_audit(audit)
 
-    def count(self, options: LoopOptions, report: LoopReport, tokens: int) -> None:
+    def count(self, options: LoopOptions, report: LoopReport, tokens: int, max_tokens: int) -> None:
         """Take a choice that has ended in any way, after `tokens` were delivered."""
         if options.audit and options.audit.is_shadow:
             return
-        effect = self._estimates.effect_of(options, report, tokens)
+        effect = self._estimates.effect_of(options, report, tokens, max_tokens)
         saved = effect.saved if effect else -report.probe_tokens
         self._served.add(time.time(), report, tokens, effect, saved)
         self.series.record_effect(report.reason, effect.changed if effect else 0, saved)

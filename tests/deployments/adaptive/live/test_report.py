@@ -133,7 +133,7 @@ async def test_real_exits_are_counted_by_reason_with_what_they_changed_and_saved
     ]
     for count, report, tokens in exits:
         for _ in range(count):
-            gateway.count(options, report, tokens)
+            gateway.count(options, report, tokens, 8000)
     audit = (await cluster.state())["audit"]
     assert {reason: tuple(each.values()) for reason, each in audit["reasons"].items()} == {
         "settled": (100, 0),
@@ -148,17 +148,23 @@ async def test_real_exits_are_counted_by_reason_with_what_they_changed_and_saved
     assert f"early exit has saved about {saved:,} tokens on 300 requests" in await told(cluster)
 
 
+async def test_an_exit_saves_no_more_than_max_tokens_would_have_allowed(cluster):
+    gateway, options = await serving(cluster, threshold=0.999)
+    gateway.count(options, LoopReport(reason="settled", threshold=0.999), 700, max_tokens=750)
+    assert (await cluster.state())["audit"]["served"]["tokens_avoided"] == 50
+
+
 async def test_it_does_not_say_that_all_is_well_while_other_exits_pass_the_limit(cluster):
     gateway, options = await serving(cluster, max_changed=0.05)
     await cluster.patch(audit_share=0.05)
-    gateway.count(options, LoopReport(reason="deadline", closed_at=200), 300)
+    gateway.count(options, LoopReport(reason="deadline", closed_at=200), 300, 8000)
     assert "Next: look at the exits for deadline" in await told(cluster)
 
 
 async def test_an_exit_under_a_rule_of_the_requests_own_is_not_vouched_for(cluster):
     gateway, _ = await serving(cluster)
     options = gateway.options_for({"dynasor": {}}, Task())
-    gateway.count(options, LoopReport(reason="settled", threshold=0.999), 700)
+    gateway.count(options, LoopReport(reason="settled", threshold=0.999), 700, 8000)
     assert (await cluster.state())["audit"]["reasons"]["settled"] == {"exits": 1, "changed": None}
 
 

@@ -191,8 +191,8 @@ async def test_the_series_judge_an_audit_at_the_threshold_that_was_in_force(clus
     gateway = cluster.gateways["a"]
     await eventually(lambda: gateway._shared.revision)
     options = gateway.options_for({"adaptive_compute": True}, Task())
-    gateway.count(options, LoopReport(probe_tokens=20), tokens=1000)
-    gateway.count(options, LoopReport("early", reason="settled", threshold=0.995), tokens=700)
+    gateway.count(options, LoopReport(probe_tokens=20), 1000, max_tokens=8000)
+    gateway.count(options, LoopReport("early", reason="settled", threshold=0.995), 700, 8000)
     gateway.record(options, LoopReport(audit=made_up_audit()), index=1)
 
     def sample(name, **labels):
