@@ -55,6 +55,7 @@ async def think(
         else:
             return  # No early exit: the client got the main request's output unchanged.
 
+        load.reason = reason
         async with aclosing(answer_after_exit(backend, request, chain, main)) as answer:
             closing = await anext(answer)
             prober.note_exit(reason, main.position, main.held_tokens)

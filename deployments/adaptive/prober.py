@@ -122,7 +122,6 @@ class Prober:
         return exit.reason
 
     def note_exit(self, reason: ExitReason, position: int, discarded_tokens: int) -> None:
-        self._load.reason = reason
         self.report = replace(
             self.report,
             exit="early",

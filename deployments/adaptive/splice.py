@@ -18,6 +18,7 @@ from scheduler_plugin.hints import Lane
 # Two rules of `mistral_common`'s grammar: the thinking is optional, and the answer is free text.
 _MISTRAL_BODY = re.compile(r"^body: (think\? |content\b)", re.MULTILINE)
 _MISTRAL_CONTENT = "\ncontent: (/(.|\\n)+/)+\n"
+_ABOUT_THE_END = ("finish_reason", "stop_reason", "kv_transfer_params", "ec_transfer_params")
 _ABOUT_THE_PROMPT = (
     "prefill_stats",
     "events",
@@ -34,11 +35,14 @@ def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
         output,
         new_token_ids=tokens[:size],
         new_logprobs=_rows(logprobs, slice(size)),
-        finish_reason=None,
-        stop_reason=None,
+        **dict.fromkeys(_ABOUT_THE_END),
     )
-    rest = EngineCoreOutput(output.request_id, tokens[size:], _rows(logprobs, slice(size, None)))
-    rest.finish_reason, rest.stop_reason = output.finish_reason, output.stop_reason
+    rest = EngineCoreOutput(
+        output.request_id,
+        tokens[size:],
+        _rows(logprobs, slice(size, None)),
+        **{name: getattr(output, name) for name in _ABOUT_THE_END},
+    )
     return replace(delta, output=head), replace(delta, output=rest)
 
 

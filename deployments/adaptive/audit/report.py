@@ -17,7 +17,7 @@ from deployments.adaptive.audit.thresholds import (
 )
 from deployments.adaptive.config import SUGGESTED_LIMIT, AdaptiveSettings
 
-_CAUTIOUS_SHARES = (0.2, 0.5, 0.75)
+_CAUTIOUS_SHARES = (0.5, 0.75)
 """Of the limit. The cautious choice has the lowest that the audits so far can show."""
 
 Json = dict[str, Any]
