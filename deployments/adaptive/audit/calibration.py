@@ -14,7 +14,7 @@ CONFIDENCE = 0.9
 _ABOUT_THE_SAME = 0.02
 """A threshold that allows ten times the doubt must save this share more, or it is not worth it."""
 _LOOSENESS = np.log10(1 - np.array(THRESHOLDS))
-_SHORT_WINDOWS = (10, 20, 50, 100, 200, 400)
+_SHORT_WINDOWS = (10, 20, 50, *range(100, 900, 100))
 _SURPRISE = 0.005
 """The latest audits overrule the older ones if those, or the limit, make them this unlikely."""
 
