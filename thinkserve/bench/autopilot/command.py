@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--queue-s", "The autopilot's ttft_ms here, in seconds.", positive, 200, metavar="S")
     add("--max-effort", "The autopilot's.", default="heavy", choices=get_args(Effort))
     meaning = "The autopilot's max_changed, for a row each. One more row has no limit."
-    add("--limits", meaning, _shares, "0.05,0.1,0.2", metavar="X,X")
+    add("--limits", meaning, _shares, "0.05,0.2,0.4", metavar="X,X")
     add("--method", "The stop rule.", default="answer", choices=list(METHODS))
     add("--budgets", "The fixed thinking budgets to try.", counts, "1024,2048,2304,2560,3072,4096")
     flag_adder(parser)("--seed", "The seed of what is drawn at random.", int, 0)
@@ -108,7 +108,7 @@ def _answer_on_time(
     }
     for limit in args.limits:
         limited = settings.model_copy(update={"max_changed": limit})
-        arms[f"and the autopilot, max_changed={limit:g}"] = Arm(True, True, limited)
+        arms[f"max_changed={limit:g}"] = Arm(True, True, limited)
     rows: dict[str, Result] = {}
     for name, arm in bar.track(arms.items(), description="settings"):
         played = [scenario.play(arm, rate) for rate in args.rates]

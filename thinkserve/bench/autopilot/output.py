@@ -74,8 +74,8 @@ def _show_targets(found: Result, console: Console) -> None:
 def _show_answers(found: Result, console: Console) -> None:
     title = f"{found['model']}: right within {found['deadline_s']:g} s, by requests a second"
     rates = (f"{rate:g}" for rate in found["rates"])
-    highest = f"highest rate for {found['share']:.0%}"
-    rows = table("", *rates, highest, "answers changed at it", title=title)
+    highest = f"highest rate\nfor {found['share']:.0%}"
+    rows = table("", *rates, highest, "changed\nat it", title=title)
     for name, row in found["rows"].items():
         shares, rate = (f"{share:.1%}" for share in row["shares"]), row["highest_rate"]
         at_rate = (f"{rate:.2f}", f"{row['changed_at_highest_rate']:.1%}") if rate else ("none", "")
