@@ -86,8 +86,10 @@ class Audit:
     """Whether the full run ended before its answer, so that no exit could have changed one."""
     cutoff: tuple[ExitReason, Effect | None] | None = None
     """The rule that closed its thinking with no probe, or would have, and the effect if known."""
-    blind_cuts: tuple[Effect, ...] = ()
+    blind_cuts: tuple[Effect | None, ...] = ()
     """The effect of closing the thinking at each cap that it reached, lowest first, unprobed."""
+    doubtful: tuple[bool, ...] | None = None
+    """In place of `changed`: whether its later probes or its prose speak against the exit."""
 
 
 Effort = Literal["light", "medium", "heavy"]
@@ -120,6 +122,7 @@ class Allowance:
     """The lowest cap that is within the limit, together with the last of `confidences`."""
     tokens_per_request: float | None = None
     """What an average request would take under the deepest of these cuts."""
+    uncut_tokens_per_request: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

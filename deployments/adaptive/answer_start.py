@@ -1,5 +1,6 @@
 """The start of an answer after an exit, which shows whether the model has left its thinking."""
 
+import re
 from collections.abc import AsyncGenerator, Sequence
 
 from cluster.stream import Delta
@@ -8,7 +9,8 @@ from deployments.adaptive.vocabulary import Vocabulary
 
 MOST_TOKENS_HELD = 64
 _MOST_LINES_HELD = 2
-_QUOTES = ("`", "'", '"')
+_QUOTING = re.compile(r"""(?:[`'"]|[^\W\d] )\Z""")
+"""What comes before a marker that is only mentioned: a quotation mark, or a word."""
 _CODE_FENCE = "```"
 
 
@@ -99,7 +101,8 @@ class AnswerStart:
             return
         before, closed, after = self._text.partition(markers.end)
         is_call = markers.call_start is not None and markers.call_start in before
-        if is_call or before.lstrip().startswith("{") or (closed and before.endswith(_QUOTES)):
+        is_quoted = closed and (_QUOTING.search(before) or before.count(_CODE_FENCE) % 2)
+        if is_call or before.lstrip().startswith("{") or is_quoted:
             self._is_prose = False
         elif closed:
             self._closings.append(_span_of(markers.end, self._pieces))

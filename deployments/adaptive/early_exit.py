@@ -39,7 +39,8 @@ async def answer_after_exit(
     """The closing tokens and the answer, in place of the tokens that `main` holds back."""
     vocabulary, is_free_text = backend.vocabulary, _is_free_text(request.core.sampling_params)
     thinking, inserted = chain.token_ids[: main.position], chain.closing(main.position)
-    cued = inserted + (vocabulary.encode(ANSWER_CUE) if chain.may_begin_answer else [])
+    cue = _cue_for(request.core.sampling_params) if chain.may_begin_answer else ""
+    cued = inserted + vocabulary.encode(cue)
     rest = continuation(request, thinking + inserted, main.engine)
 
     async with AsyncExitStack() as streams:
@@ -68,6 +69,12 @@ async def answer_after_exit(
         async for delta in answer:
             start.follow(delta)
             yield delta
+
+
+def _cue_for(params: SamplingParams) -> str:
+    """Our own words must not end the reply at one of the client's stop strings."""
+    cues = ANSWER_CUE, ANSWER_CUE.lstrip()
+    return next((cue for cue in cues if not any(stop in cue for stop in params.stop or ())), "")
 
 
 def _is_free_text(params: SamplingParams) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from deployments.adaptive.audit.ledger import FIRST_AUDITS
 from deployments.adaptive.config import SUGGESTED_LIMIT, USUAL_AUDIT_SHARE
 from thinkserve.client.admin import lagging_replicas
 
@@ -48,7 +49,9 @@ def _mode(config: State) -> str:
     if not config["enabled"]:
         return "Early exit is off, unless a request asks for it."
     if config["audit_share"] == 1:
-        return "Shadow mode: every request is audited, and no reply is cut short."
+        return (
+            "Shadow mode: every request is audited, and no reply is cut short unless it asks to be."
+        )
     audits = f"{100 * config['audit_share']:g}% of requests are audited"
     if config["max_changed"] is None:
         return f"Early exit is on with a fixed threshold, and {audits}."
@@ -83,13 +86,20 @@ def _exits(audit: State) -> Iterator[str]:
 
 def _really_saved(served: State) -> str:
     since = f"{datetime.fromtimestamp(served['since']):%b %d %H:%M}"
+    unknown = served["unestimated_exits"]
+    if served["tokens_avoided"] is None:
+        return (
+            f"Since {since}, {served['exits']:,} of {served['requests']:,} requests have exited "
+            f"early. What that saved is unknown, as no audit is like {unknown:,} of the exits."
+        )
     verb = "saved" if served["tokens_avoided"] >= 0 else "cost"
     text = (
         f"Since {since}, early exit has {verb} about {abs(served['tokens_avoided']):,} tokens on "
-        f"{served['requests']:,} requests: {abs(served['tokens_saved']):.0%}, net of probes and "
-        "audits. The savings and the changed answers are estimated from the audits."
+        f"{served['requests']:,} requests, with {served['exits']:,} exits: "
+        f"{abs(served['tokens_saved']):.0%}, net of probes and audits. "
+        "The savings and the changed answers are estimated from the audits."
     )
-    if unknown := served["unestimated_exits"]:
+    if unknown:
         text += f" No audit is like {unknown:,} of the exits, so their savings are left out."
     return text
 
@@ -100,7 +110,7 @@ def _findings(audit: State) -> Iterator[str]:
         return
     summary = f"The evidence is {total:,} audited requests, which thought in full."
     if audit["uncomparable"]:
-        summary += f" Nothing is known of {audit['uncomparable']:,} that had no answer to compare."
+        summary += f" {audit['uncomparable']:,} had no answer to compare."
     if audit["open_ended"]:
         summary += f" Of those, {audit['open_ended']:,} were open-ended, and never settle."
     yield summary
@@ -160,12 +170,16 @@ def _next_step(state: State) -> list[str]:
     kinds, limit = _kinds_in_use(audit), config["max_changed"] or SUGGESTED_LIMIT
     warm = {kind: figures for kind, figures in kinds.items() if not figures["warming_up"]}
     is_calibrating = config["max_changed"] is not None and config["audit_share"] < 1
-    if is_calibrating and (reasons := _over_the_limit(audit, limit)):
-        return [f"look at the exits for {reasons}, which change more answers than max_changed."]
+    if reasons := " and ".join(audit["over_the_limit"]):
+        return [f"look at the exits for {reasons}. Lately they have changed too many answers."]
+    if reasons := " and ".join(audit["unchecked"]):
+        return [f"look at the exits for {reasons}. No audit shows how many answers they change."]
     if is_calibrating and any(each["threshold"] is not None for each in warm.values()):
         return ["nothing. The threshold follows your traffic."]
     if not is_calibrating and any(each["best"] for each in warm.values()):
         return ["say what share of answers may change.", *_choices(warm)]
+    if audit["open_ended"] >= FIRST_AUDITS and not any(each["sweep"] for each in kinds.values()):
+        return ["have clients ask for a box, or state their `kind`. So far no request may settle."]
     if any(_needs_only_time(each["warming_up"]) for each in kinds.values()):
         return ["wait for the warm-up to end, and look again."]
     advice = f"no threshold is shown to save tokens and change at most {limit:.1%} of answers."
@@ -174,14 +188,6 @@ def _next_step(state: State) -> list[str]:
 
 def _needs_only_time(warming: State | None) -> bool:
     return warming is not None and bool(warming["audits_left"] or warming["first_audits_running"])
-
-
-def _over_the_limit(audit: State, limit: float) -> str:
-    """The reasons that change answers, if together they have changed more than `limit` allows."""
-    changed = {reason: each["changed"] or 0 for reason, each in audit["reasons"].items()}
-    if sum(changed.values()) <= limit * audit["served"]["requests"]:
-        return ""
-    return " and ".join(reason for reason, n in changed.items() if n and reason != "settled")
 
 
 def _choices(kinds: Mapping[str, State]) -> Iterator[str]:

@@ -115,7 +115,8 @@ class Pilot:
         reach = Reach.of(settings.max_effort if ttft_s else None, allowance)
         ladder, priority, self._why_not = self._ladder, self._cut.priority, ""
         if seen and ttft_s and settings.max_effort:
-            queue = self._triage.assess(now, seen, chains, ttft_s, allowance, reach)
+            by_priority = bounds.policy == "priority"
+            queue = self._triage.assess(now, seen, chains, ttft_s, allowance, reach, by_priority)
             why = ladder.follow(now, queue.waits_s, chains, ttft_s, reach, self._latencies.served)
             priority = queue.priority if queue.waits_s else priority
             self._why_not = queue.why_not

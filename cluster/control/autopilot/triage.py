@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_high
 
 from cluster.control.autopilot.ladder import Reach
 from cluster.control.autopilot.observations import Observation, Queued
@@ -30,7 +31,7 @@ class Queue:
 
     waits_s: Sequence[float] = ()
     priority: int | None = None
-    """That of its least urgent request."""
+    """That of the bulk of its requests."""
     why_not: str = ""
     """Why nothing is cut, although requests queue."""
 
@@ -48,6 +49,7 @@ class Triage:
         target_s: float,
         allowance: Allowance,
         reach: Reach,
+        serves_by_priority: bool,
     ) -> Queue:
         self._tokens_per_s = seen.tokens_per_s or self._tokens_per_s
         ordinary = self._ordinary_priority(now, seen.queued, chains)
@@ -59,11 +61,12 @@ class Triage:
             return Queue(why_not=_QUEUE_NOT_CUTTABLE)
         if reach.deepest == Cut():
             return Queue(why_not=_NO_EVIDENCE.format(allowance.max_changed))
-        if not self._can_meet(target_s, urgent, allowance.tokens_per_request):
-            return Queue(why_not=_HOPELESS.format(len(urgent)))
-        why_not = "" if chains.lengths or chains.cut else _NOTHING_CUTTABLE
-        waits_s = [each.waited_s for each in cuttable]
-        return Queue(waits_s, max(each.priority for each in cuttable), why_not)
+        in_the_way = urgent if serves_by_priority else seen.queued
+        if not self._can_meet(target_s, in_the_way, allowance):
+            return Queue(why_not=_HOPELESS.format(len(in_the_way)))
+        priority = median_high(each.priority for each in cuttable)
+        waits_s = [each.waited_s for each in cuttable if each.priority <= priority]
+        return Queue(waits_s, priority, "" if chains.lengths or chains.cut else _NOTHING_CUTTABLE)
 
     def _ordinary_priority(self, now: float, queued: Sequence[Queued], chains: Chains) -> int:
         """That of the most urgent traffic of late. The default of 0 is never background work."""
@@ -74,16 +77,17 @@ class Triage:
         self._priority_seen_at = {each: at for each, at in recent if now - at < _MEMORY_S}
         return min(self._priority_seen_at, default=0)
 
-    def _can_meet(self, target_s: float, queued: Sequence[Queued], tokens: float | None) -> bool:
-        """Whether cutting can meet the target, if each request then takes `tokens`."""
-        if not (tokens and self._tokens_per_s):
+    def _can_meet(self, target_s: float, queued: Sequence[Queued], allowance: Allowance) -> bool:
+        """Whether the deepest cut can meet the target. With no figures to go by, it may."""
+        if not ((tokens := allowance.tokens_per_request) and self._tokens_per_s):
             return True
         served_per_s = self._tokens_per_s / tokens
         waits_s = sorted((each.waited_s for each in queued), reverse=True)
         on_time = sum(waited + n / served_per_s <= target_s for n, waited in enumerate(waits_s))
         if 2 * on_time >= len(waits_s):
             return True
-        # These are lost. But while requests keep coming, working them off helps those that follow.
+        # These are lost. But if the queue would stay, working it off helps those that follow.
         arriving_per_s = sum(waited < target_s for waited in waits_s) / target_s
+        uncut_per_s = self._tokens_per_s / (allowance.uncut_tokens_per_request or tokens)
         worked_off = (served_per_s - arriving_per_s) * _TARGETS_TO_CATCH_UP * target_s
-        return 2 * arriving_per_s >= served_per_s and worked_off >= len(waits_s)
+        return 2 * arriving_per_s >= uncut_per_s and worked_off >= len(waits_s)

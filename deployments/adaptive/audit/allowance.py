@@ -1,13 +1,15 @@
 """How far the audit lets the autopilot cut the thinking of short answers."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from cluster.control.autopilot.config import AutopilotSettings
 from cluster.control.autopilot.ladder import LOWEST_CAP, efforts_up_to
 from cluster.messages import Allowance, Effort
-from deployments.adaptive.audit.calibration import choose_threshold, last_safe_column
+from deployments.adaptive.audit.calibration import (
+    choose_threshold,
+    is_plainly_over,
+    last_safe_column_of,
+)
 from deployments.adaptive.audit.ledger import Ledger, Tally
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.recent import Recent
@@ -29,8 +31,10 @@ def allowance(
     tally, preset = ledger.of("short"), preset_for(model)
     usual = Policy(settings, ledger).threshold(options_for(settings, model)) or 1
     steps = [preset.threshold(settings.method, effort) for effort in efforts_up_to(max_effort)]
+    uncut = _tokens(ledger, level_of(usual), None)
     if limit is None:
-        return Allowance(tokens_per_request=_tokens(ledger, level_of(min(usual, steps[-1])), None))
+        tokens = _tokens(ledger, level_of(min(usual, steps[-1])), None)
+        return Allowance(tokens_per_request=tokens, uncut_tokens_per_request=uncut)
     if tally.is_lopsided:
         return Allowance(limit)
 
@@ -39,20 +43,29 @@ def allowance(
     confidences = sorted({max(step, safe) for step in steps if max(step, safe) < usual})[::-1]
     level = level_of(min([usual, *confidences]))
     cap = _lowest_safe_cap(tally.recent, level, limit, max_effort)
-    allowed = Allowance(limit, tuple(confidences), cap)
-    return replace(allowed, tokens_per_request=_tokens(ledger, level, cap))
+    return Allowance(limit, tuple(confidences), cap, _tokens(ledger, level, cap), uncut)
 
 
 def _lowest_safe_cap(
     recent: Recent, level: int | None, limit: float, max_effort: Effort
 ) -> int | None:
-    """A cap that no audited chain has reached changes nothing there, but is no evidence."""
-    compared = Recent(recent.rows[recent.rows["is_compared"]])
-    caps = [cap for cap in reversed(CAPS) if cap >= LOWEST_CAP[max_effort]]
-    changed = [compared.under_both("changed", column_of_cap(cap), level) for cap in caps]
-    if (last := last_safe_column(np.column_stack(changed), limit)) is None:
+    """A cap must hold the limit over all requests, and not plainly pass it among those it reaches.
+
+    Otherwise many short chains would hide that it ruins the long ones.
+    """
+    rows, caps, columns = recent.rows, [], []
+    for cap in reversed([cap for cap in CAPS if cap >= LOWEST_CAP[max_effort]]):
+        changed = recent.under_both("changed", column := column_of_cap(cap), level)
+        reached = changed[rows["exits"][:, column] & ~rows["is_lost"]]
+        if is_plainly_over(int(reached.sum()), len(reached), limit):
+            break
+        caps.append(cap)
+        columns.append(changed)
+    if not caps or (last := last_safe_column_of(rows, np.column_stack(columns), limit)) is None:
         return None
-    return caps[last] if compared.stops_first(column_of_cap(caps[last]), level).any() else None
+    # A cap that has stopped no audited chain has changed none, but that is no evidence.
+    is_tried = (recent.stops_first(column_of_cap(caps[last]), level) & rows["is_compared"]).any()
+    return caps[last] if is_tried else None
 
 
 def _tokens(ledger: Ledger, level: int | None, cap: int | None) -> float | None:

@@ -37,12 +37,29 @@ def choose_threshold(recent: Recent, max_changed: float) -> float | None:
     Requests that no threshold would stop are left out, or they would hide the others' changes.
     """
     rows = recent.rows[recent.rows["exits"][:, LOOSEST]]
-    changed = rows["changed"][rows["is_compared"], : len(THRESHOLDS)]
-    if (loosest := last_safe_column(changed, max_changed)) is None:
+    if (
+        loosest := last_safe_column_of(rows, rows["changed"][:, : LOOSEST + 1], max_changed)
+    ) is None:
         return None
-    saved = rows["tokens"].sum() - rows["spent"][:, : loosest + 1].sum(0)
+    # What is saved on replies that cannot be checked is no reason to loosen it.
+    compared = rows[rows["is_compared"]]
+    saved = compared["tokens"].sum() - compared["spent"][:, : loosest + 1].sum(0)
     price = _ABOUT_THE_SAME * max(1, saved.max()) * _LOOSENESS[: loosest + 1]
     return THRESHOLDS[(saved - price).argmax()]
+
+
+def last_safe_column_of(
+    rows: NDArray[np.void], changed: NDArray[np.bool_], max_changed: float
+) -> int | None:
+    """Doubts about replies that cannot be compared may tighten the choice, but never loosen it."""
+    samples = rows["is_compared"], ~rows["is_lost"]
+    columns = [last_safe_column(changed[sample], max_changed) for sample in samples]
+    return None if None in columns else min(each or 0 for each in columns)
+
+
+def is_plainly_over(changed: int, compared: int, max_changed: float) -> bool:
+    """Whether so many changes are too unlikely for a share that is within the limit."""
+    return changed > 0 and bool(bdtrc(changed - 1, compared, max_changed) < 1 - CONFIDENCE)
 
 
 def last_safe_column(changed: NDArray[np.bool_], max_changed: float) -> int | None:

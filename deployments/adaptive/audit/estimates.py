@@ -39,7 +39,10 @@ class Estimates:
     def _at_a_probe(
         self, options: LoopOptions, report: LoopReport, most_saved: int
     ) -> Effect | None:
-        if _how_it_probes(options) != _how_it_probes(self._audited):
+        # An effort of the autopilot's shortens the window too, which the audit does not score.
+        has_other_window = options.method == "prompting" and report.threshold != options.threshold
+        is_unlike = _how_it_probes(options) != _how_it_probes(self._audited)
+        if is_unlike or (has_other_window and report.reason == "settled"):
             return None
         column, usual = level_of(report.threshold), None
         if report.reason == "load":

@@ -13,22 +13,32 @@ _LONGEST_WAIT_S = 1800
 
 
 class FirstAudits:
-    def __init__(self) -> None:
-        self._begun: Counter[tuple[str, AnswerKind]] = Counter()
-        self._running: dict[object, tuple[str, AnswerKind, float]] = {}
+    """Make a new one for each rule."""
+
+    def __init__(self, rule: str) -> None:
+        self.rule = rule
+        self.ended: Counter[AnswerKind] = Counter()
+        """Audits that were recorded. A stream that is abandoned leaves its place to another."""
+        self._running: dict[int, tuple[AnswerKind, float]] = {}
 
     @contextmanager
     def following(self, options: LoopOptions) -> Iterator[None]:
-        """Wrap each choice's stream in this."""
-        stream = object()
-        if options.audit and self._begun[key := (options.audit.rule, options.kind)] < FIRST_AUDITS:
-            self._begun[key] += 1
-            self._running[stream] = *key, time.monotonic()
+        """Wrap each choice's stream in this. A request's choices share their `options`."""
+        request, kind = id(options), options.kind
+        is_followed = (
+            options.audit is not None
+            and self.ended[kind] < FIRST_AUDITS
+            and request not in self._running
+            and self.ended[kind] + sum(k == kind for k, _ in self._running.values()) < FIRST_AUDITS
+        )
+        if is_followed:
+            self._running[request] = kind, time.monotonic()
         try:
             yield
         finally:
-            self._running.pop(stream, None)
+            if is_followed:
+                del self._running[request]
 
-    def running(self, rule: str) -> set[AnswerKind]:
+    def running(self) -> set[AnswerKind]:
         since = time.monotonic() - _LONGEST_WAIT_S
-        return {kind for each, kind, at in self._running.values() if each == rule and at > since}
+        return {kind for kind, began_at in self._running.values() if began_at > since}

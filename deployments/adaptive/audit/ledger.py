@@ -14,6 +14,7 @@ from deployments.adaptive.audit.thresholds import CAPS, COLUMNS, LOOSEST, THRESH
 
 FIRST_AUDITS = 200
 """Under `max_changed`, each kind's first requests are all audited, to get evidence soon."""
+_PERIOD = 2000
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -39,7 +40,7 @@ class Savings:
     @property
     def interval(self) -> tuple[float, float] | None:
         """At 95%, by the delta method for a ratio of sums."""
-        if self.requests < 2:
+        if self.requests < 2 or not self.tokens:
             return None
         share = self.share
         residuals = self.saved_squared - 2 * share * self.products + share**2 * self.tokens_squared
@@ -121,12 +122,26 @@ class Ledger:
     rule: str
     kinds: defaultdict[AnswerKind, Tally] = field(default_factory=lambda: defaultdict(Tally))
     served: Served = field(default_factory=Served)
+    _periods: tuple[Served, Served] = field(default_factory=lambda: (Served(), Served()))
 
     def add(self, entry: Audit | Served, now: float = 0) -> None:
-        if isinstance(entry, Served):
-            self.served += entry
-        elif entry.plan.rule == self.rule:
+        if isinstance(entry, Audit):
+            if entry.plan.rule != self.rule:
+                return
             self.kinds[entry.kind].add(entry, now)
+            entry = Served.checked_by(entry)
+        self.served += entry
+        earlier, latest = self._periods
+        latest += entry
+        self._periods = (latest, Served()) if latest.requests >= _PERIOD else (earlier, latest)
+
+    @property
+    def served_lately(self) -> Served:
+        """The last few thousand requests, in which a long good past cannot hide a bad present."""
+        lately = Served()
+        for period in self._periods:
+            lately += period
+        return lately
 
     def of(self, kind: AnswerKind) -> Tally:
         """Unlike `kinds[kind]`, this adds nothing to the ledger."""

@@ -7,6 +7,7 @@ from cluster.messages import AnswerKind, AuditPlan, LoopOptions
 from deployments.adaptive.audit.calibration import choose_threshold, fewest_audits
 from deployments.adaptive.audit.ledger import FIRST_AUDITS, Ledger
 from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.presets import WINDOWS
 
 _MOST_FIRST_AUDITS = 2000
 """While no threshold is shown to be safe, every request is audited up to this many."""
@@ -57,6 +58,9 @@ class Policy:
         threshold = self.threshold(options)
         if threshold is not None and thinks_more:
             threshold = max(threshold, options.threshold)
+        if (settings := self._settings).max_changed is not None:
+            audited_window = settings.window or WINDOWS[settings.effort]
+            options = replace(options, window=max(options.window, audited_window))
         return _settling_at(threshold, options)
 
     def audit_share(self, kind: AnswerKind) -> float:

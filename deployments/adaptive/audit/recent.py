@@ -25,12 +25,12 @@ _ROW = np.dtype(
 @dataclass(frozen=True)
 class Recent:
     rows: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, _ROW))
-    """Oldest first. The fields are those of `Audit`."""
+    """Oldest first. The fields are those of `Audit`, with `doubtful` as `changed`."""
 
     def after(self, audit: Audit) -> "Recent":
         if not any(audit.exits):
             return self
-        is_compared, changed = audit.changed is not None, audit.changed or False
+        is_compared, changed = audit.changed is not None, audit.changed or audit.doubtful or False
         row = audit.tokens, is_compared, audit.is_lost, audit.spent, audit.exits, changed
         return Recent(np.append(self.rows[1 - WINDOW :], np.array([row], _ROW)))
 
@@ -54,7 +54,8 @@ class Recent:
         rows = self.rows[self.stops_first(column, usual)]
         if not (rows["is_compared"] | rows["is_lost"]).any():
             return None
-        # Replies that cannot be read are taken to change as often as those that can.
-        among_compared = rows["changed"][:, column].sum() / max(1, rows["is_compared"].sum())
-        changed = among_compared * (1 - rows["is_lost"].mean())
-        return float(changed), rows["tokens"] - rows["spent"][:, column]
+        # Doubts miss some changes. So a reply that cannot be read counts as no better than others.
+        changed, is_compared = rows["changed"][:, column], rows["is_compared"]
+        like_the_compared = changed[is_compared].sum() / max(1, is_compared.sum())
+        share = max(changed.mean(), like_the_compared * (1 - rows["is_lost"].mean()))
+        return float(share), rows["tokens"] - rows["spent"][:, column]

@@ -19,6 +19,8 @@ from deployments.adaptive.config import SUGGESTED_LIMIT, AdaptiveSettings
 
 _CAUTIOUS_SHARES = (0.5, 0.75)
 """Of the limit. The cautious choice has the lowest that the audits so far can show."""
+_BAD_LUCK = 5
+"""This many changed answers over the limit say little."""
 
 Json = dict[str, Any]
 Thresholds = Mapping[AnswerKind, float | None]
@@ -32,15 +34,17 @@ def report(
     at_their_levels = [(ledger.of(kind), level_of(each)) for kind, each in thresholds.items()]
     at_their_levels.append((open_ended, None))
     limit = settings.max_changed or SUGGESTED_LIMIT
-    reasons: Mapping[ExitReason, Exits] = ledger.served.reasons
+    served = ledger.served
     if policy.is_shadow:
-        load = _load_preview(ledger.of("short"), thresholds["short"], allowance)
-        reasons = _previews(at_their_levels) | {"load": load}
+        served = Served()
+        served.reasons.update(_previews(at_their_levels))
+        served.reasons["load"] = _load_preview(ledger.of("short"), thresholds["short"], allowance)
     return {
         **_figures(*at_their_levels),
         "open_ended": open_ended.requests,
         "is_preview": policy.is_shadow,
-        "reasons": {each: _of_exits(reasons.get(each, Exits())) for each in get_args(ExitReason)},
+        "reasons": {each: _of_exits(served, each) for each in get_args(ExitReason)},
+        **_concerns(ledger.served_lately, settings.max_changed, allowance.max_changed),
         "served": _of_served(ledger.served),
         "kinds": {
             kind: {
@@ -130,22 +134,45 @@ def _load_preview(tally: Tally, threshold: float | None, allowance: Allowance) -
     return Exits(round(scale * is_cut.sum()), 0, float(scale * changed))
 
 
-def _of_exits(exits: Exits) -> Json:
-    """Exits that no audit was like are taken to change as often as the others of their reason."""
-    mean = exits.mean
-    changed = round(mean.changed * exits.exits, 2) if mean else None if exits.exits else 0
-    return {"exits": exits.exits, "changed": changed}
+def _of_exits(served: Served, reason: ExitReason) -> Json:
+    changed = served.changed_by(reason)
+    return {
+        "exits": served.reasons.get(reason, Exits()).exits,
+        "changed": changed and round(changed, 2),
+    }
+
+
+def _concerns(lately: Served, limit: float | None, limit_under_load: float | None) -> Json:
+    """The reasons that have lately passed the limit together, and those that might, unseen."""
+    changed = {reason: lately.changed_by(reason) for reason in lately.reasons}
+    usual = [reason for reason, count in changed.items() if count and reason != "load"]
+    with_load = [*usual, "load"] if changed.get("load") else []
+
+    def passes(count: float, share: float | None) -> bool:
+        return share is not None and count > share * lately.could_exit + _BAD_LUCK
+
+    def total(reasons: list[Any]) -> float:
+        return sum(changed[reason] or 0 for reason in reasons)
+
+    over = usual if passes(total(usual), limit) else []
+    unknown = (reason for reason, count in changed.items() if count is None)
+    return {
+        "over_the_limit": with_load if passes(total(with_load), limit_under_load) else over,
+        "unchecked": [reason for reason in unknown if passes(lately.reasons[reason].exits, limit)],
+    }
 
 
 def _of_served(served: Served) -> Json:
-    with_loop_off = served.tokens + served.saved
+    exits, with_loop_off = sum(served.reasons.values(), Exits()), served.tokens + served.saved
+    is_known = with_loop_off > 0 and (exits.mean is not None or not exits.exits)
     return {
         "since": served.since,
         "requests": served.requests,
+        "exits": exits.exits,
+        "unestimated_exits": exits.unknown,
         "tokens": served.tokens,
-        "tokens_avoided": round(served.saved),
-        "tokens_saved": served.saved / with_loop_off if with_loop_off > 0 else 0.0,
-        "unestimated_exits": sum(exits.unknown for exits in served.reasons.values()),
+        "tokens_avoided": round(served.saved) if is_known else None,
+        "tokens_saved": served.saved / with_loop_off if is_known else None,
     }
 
 

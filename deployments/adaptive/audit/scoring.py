@@ -1,5 +1,6 @@
 """Score one full run: where each threshold and cap would have stopped it, and with which answer."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from deployments.adaptive.under_load import meets_cap
 
 RESCUES = ("max_tokens", "unclosed")
 """The exits that are taken only once the reply is lost."""
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[,. ](?=\d{3}\b)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,9 @@ class FullRun:
     answer: str
     """Empty if it was cut short, or gave nothing that a probe's answer can be compared with."""
     is_lost: bool = False
-    """Whether it ran out of tokens, or ended inside its thinking."""
+    """Whether it ran out of tokens, or ended inside its thinking, before any answer."""
+    prose: str = ""
+    """The text after the thinking, if the model ended it by itself."""
 
 
 def audit_of(run: FullRun, options: LoopOptions) -> Audit:
@@ -47,6 +51,10 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
             options.kind, run.probes[stop].answer, run.answer
         )
 
+    @cache
+    def is_doubtful(stop: int | None) -> bool:
+        return stop is not None and _is_contradicted(run.probes[stop].answer, run, options)
+
     level = level_of(options.audit.threshold)
     settles_at = None if level is None else stops[level]
     reach = run.thinking_tokens if settles_at is None else run.probes[settles_at].position
@@ -59,8 +67,20 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
         exits=tuple(stop is not None for stop in stops),
         changed=tuple(map(is_changed, stops)) if run.answer else None,
         is_lost=run.is_lost,
-        blind_cuts=tuple(filter(None, cuts)),
+        blind_cuts=tuple(cuts),
+        doubtful=None if run.answer or run.is_lost else tuple(map(is_doubtful, stops)),
     )
+
+
+def _is_contradicted(answer: str, run: FullRun, options: LoopOptions) -> bool:
+    """Whether the last probe found another answer, or the reply does not mention this number."""
+    last = next((probe.answer for probe in reversed(run.probes) if probe.answer), answer)
+    is_missing = answer.isdecimal() and run.prose and answer not in _numbers_in(run.prose)
+    return bool(is_missing) or not is_unchanged(options.kind, answer, last)
+
+
+def _numbers_in(text: str) -> list[str]:
+    return re.findall(r"\d+", _THOUSANDS_SEPARATOR.sub("", text))
 
 
 def blind_cut(run: FullRun, options: LoopOptions, position: int) -> Effect | None:

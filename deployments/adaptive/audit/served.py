@@ -3,7 +3,11 @@
 from collections import defaultdict
 from dataclasses import astuple, dataclass, field
 
-from cluster.messages import Effect, ExitReason, LoopReport
+from cluster.messages import Audit, Effect, ExitReason, LoopReport
+from deployments.adaptive.audit.calibration import is_plainly_over
+from deployments.adaptive.audit.thresholds import level_of
+
+_MOST_UNKNOWN = 1 / 3
 
 
 @dataclass
@@ -26,8 +30,11 @@ class Exits:
 
     @property
     def mean(self) -> Effect | None:
+        """None if too many are unknown for the others to speak for them."""
+        if not self.exits or self.unknown > _MOST_UNKNOWN * self.exits:
+            return None
         known = self.exits - self.unknown
-        return Effect(self.changed / known, self.saved / known) if known else None
+        return Effect(self.changed / known, self.saved / known)
 
 
 @dataclass
@@ -37,17 +44,41 @@ class Served:
     since: float | None = None
     """When the first one ended, in seconds since the epoch."""
     requests: int = 0
+    could_exit: int = 0
+    """Those that were probed, or exited with no probe."""
     tokens: int = 0
     """All that they generated, with probes and dropped tokens."""
     saved: float = 0
     """What they would have generated with the loop off, less `tokens`."""
     reasons: defaultdict[ExitReason, Exits] = field(default_factory=lambda: defaultdict(Exits))
+    checks: Exits = field(default_factory=Exits)
+    """The settled exits that the audits among them would have taken, under the rule of the time."""
+
+    @classmethod
+    def checked_by(cls, audit: Audit) -> "Served":
+        served, level = cls(), level_of(audit.plan.threshold)
+        if not audit.plan.is_shadow and level is not None and audit.exits[level]:
+            changed = audit.changed or audit.doubtful
+            served.checks.add(Effect(bool(changed and changed[level]), 0))
+        return served
+
+    def changed_by(self, reason: ExitReason) -> float | None:
+        """An estimate of the answers that `reason` has changed. None if too little is known."""
+        if not (exits := self.reasons.get(reason, Exits())).exits:
+            return 0
+        if (mean := exits.mean) is None:
+            return None
+        # Each exit was estimated from earlier audits, which know nothing of a shift in the traffic.
+        changed, checked = round(self.checks.changed), self.checks.exits
+        has_shifted = reason == "settled" and is_plainly_over(changed, checked, mean.changed)
+        return exits.exits * (changed / checked if has_shifted else mean.changed)
 
     def add(
         self, now: float, report: LoopReport, delivered: int, effect: Effect | None, saved: float
     ) -> None:
         self.since = self.since or now
         self.requests += 1
+        self.could_exit += bool(report.probes or report.reason)
         self.tokens += delivered + report.probe_tokens + report.discarded_tokens
         self.saved += saved
         if report.reason:
@@ -56,6 +87,8 @@ class Served:
     def __iadd__(self, other: "Served") -> "Served":
         self.since = min(filter(None, (self.since, other.since)), default=None)
         self.requests += other.requests
+        self.could_exit += other.could_exit
+        self.checks += other.checks
         self.tokens += other.tokens
         self.saved += other.saved
         for reason, exits in other.reasons.items():

@@ -10,6 +10,7 @@ from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.deadline import Pace, is_time_to_answer
 from deployments.adaptive.cutoffs.repetition import Repetition
 from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
+from deployments.adaptive.reading.short import first_box
 from deployments.adaptive.vocabulary import Vocabulary
 
 
@@ -115,14 +116,15 @@ class Cutoffs:
             self._close_by(last, "unclosed")
 
     def _is_lost_after(self, position: int) -> bool:
-        """The Gateway looks for stop strings, and has not seen the tokens that are held back."""
+        """Whether it ran out of tokens before it had boxed an answer, or come to a stop string."""
+        chain, decode = self._chain, self._vocabulary.decode
         if not self._has_run_out:
             return False
-        # A stop string may have begun in the tokens that were delivered.
-        start = max(
-            0, position - max((len(each.encode()) for each in self._stop_strings), default=0)
-        )
-        text = self._vocabulary.decode(self._chain.token_ids[start:]) if self._stop_strings else ""
+        if chain.end is not None and first_box(decode(chain.token_ids[chain.end :])):
+            return False
+        # The Gateway looks for stop strings, but has not seen the tokens that are held back.
+        longest = max((len(each.encode()) for each in self._stop_strings), default=0)
+        text = decode(chain.token_ids[max(0, position - longest) :]) if longest else ""
         return not any(each in text for each in self._stop_strings)
 
     def _can_close_at(self, position: int) -> bool:

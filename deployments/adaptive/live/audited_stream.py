@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from vllm.v1.engine import FinishReason
 
-from cluster.messages import AnswerKind, Audit, LoopOptions, LoopReport, Probe
+from cluster.messages import Audit, LoopOptions, LoopReport, Probe
 from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.audit.scoring import RESCUES, FullRun, audit_of, cutoff_effect
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.watch import Cutoffs
 from deployments.adaptive.reading.final import answer_of
+from deployments.adaptive.reading.short import first_box
 from deployments.adaptive.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
@@ -61,15 +62,16 @@ def _scored(
     options = replace(options, kind=report.kind or options.kind)
     preview = None if report.reason else cutoffs.preview()
     reason = report.reason or (preview and preview.reason)
-    is_lost = reason in RESCUES or (ended.has_run_out and not report.reason)
 
     end = _end_of_thinking(delivered, chain, vocabulary)
-    after = delivered[end:] if chain.has_markers else delivered
-    answer = "" if is_lost or report.reason else _answer_in(after, options.kind, vocabulary)
+    reply = _text_of(delivered[end:] if chain.has_markers else delivered, vocabulary)
+    has_boxed = options.kind == "short" and bool(first_box(reply))
+    is_lost = reason in RESCUES or (ended.has_run_out and not (report.reason or has_boxed))
+    reply = "" if is_lost or report.reason else reply
     # Shadow mode probes on where other requests would be cut off, or held back near their limit.
     last = min(cutoffs.reserve_at, preview.position if preview else math.inf)
     probes = [probe for probe in _probes_in(ended.reports) if probe.position < last]
-    run = FullRun(probes, end, len(delivered), answer, is_lost)
+    run = FullRun(probes, end, len(delivered), answer_of(options.kind, reply), is_lost, reply)
     audit = audit_of(run, options)
     if not reason:
         return audit
@@ -84,10 +86,11 @@ def _end_of_thinking(delivered: list[int], chain: Chain, vocabulary: Vocabulary)
     return len(delivered) if chain.end is None else min(chain.end, len(delivered))
 
 
-def _answer_in(token_ids: list[int], kind: AnswerKind, vocabulary: Vocabulary) -> str:
+def _text_of(token_ids: list[int], vocabulary: Vocabulary) -> str:
+    """The text after the thinking."""
     has_end_token = bool(token_ids) and token_ids[-1] in vocabulary.boundaries
     text = vocabulary.decode(token_ids[:-1] if has_end_token else token_ids)
-    return answer_of(kind, text.split(vocabulary.markers.end)[-1] if vocabulary.markers else text)
+    return text.split(vocabulary.markers.end)[-1] if vocabulary.markers else text
 
 
 def _probes_in(reports: list[LoopReport]) -> list[Probe]:

@@ -40,7 +40,7 @@ _MOST_NEW_ENTRIES = 2000
 class LiveLoop:
     def __init__(self, start: AdaptiveSettings, model: ServedModel) -> None:
         self.series = LoopSeries()
-        self.first_audits = FirstAudits()
+        self.first_audits = FirstAudits(model.rule(start))
         self._model, self._own_id = model, uuid.uuid4().hex
         self._start = start
         self._applied = Versioned(0, start, START)
@@ -73,6 +73,7 @@ class LiveLoop:
         kind = report.kind or options.kind
         if index == 0 and (audit := report.audit or unscored(replace(options, kind=kind))):
             self._new_entries.append((next(self._numbers), audit))
+            self.first_audits.ended[audit.kind] += audit.plan.rule == self.first_audits.rule
             self.series.record_audit(audit)
 
     def count(self, options: LoopOptions, report: LoopReport, tokens: int, max_tokens: int) -> None:
@@ -102,7 +103,7 @@ class LiveLoop:
             self._model,
             self._shared,
             list(self._new_entries),
-            self.first_audits.running(self._ledger.rule),
+            self.first_audits.running(),
         )
 
     async def configure_loop(self, target: Versioned[AdaptiveSettings]) -> LoopStatus:
@@ -123,6 +124,8 @@ class LiveLoop:
         settings, ledger = self._applied.config, self._shared.ledger
         rule = self._model.rule(settings)
         self._ledger = ledger if ledger.rule == rule else Ledger(rule)
+        if self.first_audits.rule != rule:
+            self.first_audits = FirstAudits(rule)
         self._policy = Policy(settings, self._ledger)
         self._estimates = Estimates(self._ledger, options_for(settings, self._model.name))
         self._under_load = values_under_load(settings, self._model.name)

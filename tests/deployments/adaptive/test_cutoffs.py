@@ -67,6 +67,11 @@ class TestTokenLimit:
         assert received.text == cut_at(len(encode(whole)) - 51)
         assert (received.report.reason, received.report.discarded_tokens) == ("max_tokens", 50)
 
+    async def test_one_that_has_boxed_its_answer_keeps_it(self):
+        whole = cut_at(380).replace(ANSWER, "\\boxed{42}, because " + THINKING[8:])
+        request = make_request({"answer_reserve": 50}, max_tokens=400)
+        assert (await run(ScriptedSource(whole, never), request)).token_ids == encode(whole)[:400]
+
     @pytest.mark.parametrize("straddles", [False, True])
     async def test_one_that_would_have_ended_at_a_stop_string_is_left_alone(self, straddles):
         stop = decode(encode(THINKING)[340 if straddles else 360 : 380])
@@ -249,3 +254,14 @@ async def test_a_model_that_opens_its_thinking_again_is_led_into_its_answer(toke
     first, second = source.in_lane(Lane.CONTINUATION)
     assert second.parent == first.id
     assert first.id in source.open_at_admission[second.id]
+
+
+async def test_the_words_that_lead_it_there_hold_none_of_the_clients_stop_strings():
+    received = await run(ThinksAgain(FULL_RUN, once_solved), make_request(stop=["\n\n"]))
+    assert received.text.endswith("</think>Therefore, the final answer is 42." + EOS)
+
+
+@pytest.mark.parametrize("answer", ["\n```\n</think>\n```\nDone.", "\nThe tag </think> ends it."])
+async def test_a_closing_marker_that_the_answer_mentions_stays_in_it(answer):
+    received = await run(ScriptedSource(FULL_RUN, once_solved, answer + EOS))
+    assert received.text == CUT_RUN.replace(ANSWER, answer + EOS)

@@ -11,8 +11,8 @@ from cluster.messages import Allowance, Chains, Cut
 from thinkserve.bench.autopilot.simulation import scheduler_for
 
 SETTINGS = AutopilotSettings(enabled=True, ttft_ms=30_000, max_effort="heavy")
-# The deepest cut serves two requests a second.
-ALLOWED, TOKENS_PER_S = Allowance(0.2, (0.9,), 1024, tokens_per_request=1000), 2000
+# The deepest cut serves two requests a second, and no cut a third of that.
+ALLOWED, TOKENS_PER_S = Allowance(0.2, (0.9,), 1024, 1000, 3000), 2000
 RUNNING = Chains([3000] * 64, priority=0)
 
 
@@ -28,7 +28,9 @@ def after_a_minute(queued, chains=RUNNING, allowance=ALLOWED, pilot=None, start=
 
 
 @pytest.mark.parametrize(
-    "queued", [spread(20, 15), spread(90, 60)], ids=["in time", "late, and more keep coming"]
+    "queued",
+    [spread(20, 15), spread(90, 60), spread(130, 150)],
+    ids=["in time", "late, and more keep coming", "the same, after a burst"],
 )
 def test_it_cuts_for_a_queue_that_cutting_can_serve(queued):
     state = after_a_minute(queued)
@@ -43,10 +45,19 @@ def test_it_cuts_for_a_queue_that_cutting_can_serve(queued):
         ([Queued(40)] * 2000, Allowance(tokens_per_request=1000), "would miss ttft_ms"),
         (spread(600, 60), ALLOWED, "would miss ttft_ms"),
         (spread(90, 60, priority=100), ALLOWED, "less urgent"),
+        (spread(400, 60, priority=100) + spread(12, 40), ALLOWED, "would miss ttft_ms"),
         (spread(90, 60, may_be_cut=False), ALLOWED, "may not be cut"),
         (spread(90, 60), Allowance(0.05), "no deeper cut to be within max_changed=0.05"),
     ],
-    ids=["a flood", "with no limit", "overload", "background", "own rules", "no evidence"],
+    ids=[
+        "a flood",
+        "with no limit",
+        "overload",
+        "background",
+        "behind it",
+        "own rules",
+        "no evidence",
+    ],
 )
 def test_otherwise_it_says_why_not(queued, allowance, cause):
     state = after_a_minute(queued, allowance=allowance)
@@ -74,3 +85,10 @@ def test_traffic_that_all_has_one_priority_is_ordinary():
 def test_one_very_urgent_request_is_spared_and_makes_no_background_work_of_the_rest():
     state = after_a_minute(spread(20, 15), replace(RUNNING, priority=-1))
     assert (state.cut.confidence, state.cut.priority) == (0.9, 0)
+
+
+def test_one_less_urgent_request_does_not_shield_all_the_others():
+    state = after_a_minute(
+        [*spread(20, 15, priority=-1), Queued(15)], replace(RUNNING, priority=-1)
+    )
+    assert (state.cut.confidence, state.cut.priority) == (0.9, -1)

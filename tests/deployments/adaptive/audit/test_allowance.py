@@ -46,11 +46,18 @@ def test_so_does_the_confidence():
 
 def test_a_cap_is_judged_together_with_the_confidence_beside_it():
     """Each alone changes 6% of these answers."""
-    sure = scored([(200, "7", 0.6), (4000, "7", 1)], 5000)
+    sure = scored([(at, "7", 0.6) for at in range(150, 5000, 100)], 5000)
     mixed = [*[MISLEADING] * 3, *[RIGHT_FROM_1000] * 3, *[sure] * 44] * 20
     found = allowed(mixed, max_changed=0.1)
     assert (found.confidences[-1], found.lowest_cap) == (0.5, 1024)
     assert allowed(mixed, max_changed=0.2).lowest_cap == 128
+
+
+def test_short_chains_do_not_hide_that_a_cap_ruins_the_long_ones():
+    short = scored([(150, "7", 1)], 250)
+    assert (
+        allowed([*[RIGHT_FROM_1000] * 3, *[short] * 97] * 10, max_changed=0.05).lowest_cap == 1024
+    )
 
 
 def test_the_autopilots_own_limit_wins():

@@ -50,11 +50,23 @@ def test_requests_that_cannot_exit_do_not_hide_the_changes_of_the_others(probes)
     assert choose_threshold(tally.recent, LIMIT) > 0.9
 
 
+@pytest.mark.parametrize(
+    "probes", [[(200, "1", 0.9), (2000, "7", 1)], [(200, "1", 0.9)]], ids=["probed again", "not"]
+)
+def test_replies_in_prose_can_only_tighten_the_threshold(probes):
+    easy = scored([(200, "7", 0.6), (2000, "7", 1)], 4000)
+    hard = scored(probes, 4000, answer="", prose="So Alice ends up with 7 apples.")
+    assert choose_threshold(tally_of([easy] * 200).recent, LIMIT) < 0.6
+    assert choose_threshold(tally_of([hard, *[easy] * 4] * 40).recent, LIMIT) > 0.89
+    right = scored([(200, "7", 0.6)], 4000, answer="", prose="So Alice ends up with 7 apples.")
+    assert choose_threshold(tally_of([right] * 200).recent, LIMIT) is None
+
+
 def test_of_thresholds_that_save_about_the_same_the_strictest_is_taken():
     usual = scored([(200, "7", 0.9992)], 4000)
     a_little_sooner = scored([(190, "7", 0.6), (200, "7", 0.9992)], 4000)
     much_sooner = scored([(200, "7", 0.96), (2000, "7", 0.9992)], 4000)
-    assert choose_threshold(tally_of([usual, a_little_sooner] * 50).recent, LIMIT) == 0.999
+    assert choose_threshold(tally_of([usual, a_little_sooner] * 50).recent, LIMIT) == 0.9991
     assert choose_threshold(tally_of([usual, much_sooner] * 50).recent, LIMIT) == 0.95
 
 

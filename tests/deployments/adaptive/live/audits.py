@@ -21,11 +21,12 @@ def made_up_audit(changed_from=0, tokens=1000, saved=300, kind="short"):
     return Audit(PLAN, kind, tokens, spent, exits, None if changed_from is None else changed)
 
 
-def scored(probes, thinking_tokens):
+def scored(probes, thinking_tokens, answer="7", prose=""):
     """A run that ends in 7. Each probe is a position, an answer, and the confidence in it."""
     options = replace(options_for(AdaptiveSettings(method="logprob"), ""), audit=PLAN)
-    asked = [Probe(at, 2, "", answer, (0, math.log(sure))) for at, answer, sure in probes]
-    return audit_of(FullRun(asked, thinking_tokens, thinking_tokens + 100, "7"), options)
+    asked = [Probe(at, 2, "", said, (0, math.log(sure))) for at, said, sure in probes]
+    run = FullRun(asked, thinking_tokens, thinking_tokens + 100, answer, prose=prose)
+    return audit_of(run, options)
 
 
 def tally_of(audits):

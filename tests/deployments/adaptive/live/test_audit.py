@@ -159,6 +159,11 @@ class TestWhoIsAudited:
         assert not live(max_changed=0.05).options_for(body, Task()).may_settle
 
 
+def test_nor_does_it_get_a_shorter_window_than_the_audit_has_scored():
+    loop = live(max_changed=0.05, method="prompting")
+    assert loop.options_for({"reasoning_effort": "low"}, Task()).window == 3
+
+
 class TestMaxChanged:
     async def with_evidence(self, audits, **settings):
         loop = live(max_changed=0.05, audit_share=0, **settings)

@@ -10,7 +10,7 @@ from cluster.messages import Effect, LoopReport
 from deployments.adaptive.live.counted import Counted
 from deployments.adaptive.reading.task import Task
 from tests.cluster.stand_ins import eventually
-from tests.deployments.adaptive.live.audits import scored
+from tests.deployments.adaptive.live.audits import PLAN, scored
 from tests.deployments.adaptive.live.test_resource import cluster as cluster
 from tests.deployments.adaptive.scripted import (
     ScriptedSource,
@@ -22,8 +22,9 @@ from tests.deployments.adaptive.scripted import (
 from tests.deployments.adaptive.test_loop import FULL_RUN, once_solved
 from thinkserve.commands import audit_output, audit_plot
 
-STEADY = scored([(300, "7", 0.96), (600, "7", 0.9992)], 900)
-MISLED = scored([(300, "1", 0.96), (600, "7", 0.9992)], 900)
+IN_SHADOW = replace(PLAN, is_shadow=True)
+STEADY = replace(scored([(300, "7", 0.96), (600, "7", 0.9992)], 900), plan=IN_SHADOW)
+MISLED = replace(scored([(300, "1", 0.96), (600, "7", 0.9992)], 900), plan=IN_SHADOW)
 
 
 async def told(cluster):
@@ -54,7 +55,7 @@ async def test_it_leads_from_off_through_shadow_mode_to_a_limit(cluster, tmp_pat
 
     await after_shadow_mode(cluster)
     cautious, best = (await told(cluster)).partition("Cautious: ")[2].split("Best: ")
-    assert "exit at 0.999, which saves 29% of their tokens" in cautious
+    assert "exit at 0.9991, which saves 29% of their tokens" in cautious
     assert cautious.endswith("set max_changed=0.025 audit_share=0.05 ")
     assert "exit at 0.95, which saves 59% of their tokens" in best
     assert "changes 4 of the 200 answers that could exit: 2.0%, and at most 4.0%" in best
@@ -62,7 +63,7 @@ async def test_it_leads_from_off_through_shadow_mode_to_a_limit(cluster, tmp_pat
     audit_plot.save_plot(await cluster.state(), tmp_path / "audit.png")
     assert (tmp_path / "audit.png").stat().st_size > 10_000
 
-    for limit, threshold in ((0.025, 0.999), (0.05, 0.95)):
+    for limit, threshold in ((0.025, 0.9991), (0.05, 0.95)):
         state = (await cluster.patch(max_changed=limit, audit_share=0.05)).json()
         assert state["audit"]["kinds"]["short"]["threshold"] == threshold
         assert "Next: nothing" in await told(cluster)
@@ -90,6 +91,13 @@ async def test_nothing_settles_on_the_easy_requests_that_finish_first(cluster):
         return (await cluster.state())["audit"]["kinds"]["short"]["threshold"]
 
     with ExitStack() as hard_requests:
+        many_choices = gateway.options_for({}, Task())
+        with ExitStack() as choices:
+            for _ in range(300):
+                choices.enter_context(gateway.first_audits.following(many_choices))
+        for _ in range(300):
+            with running():
+                pass  # Its client hangs up.
         hard_requests.enter_context(running())
         cluster.finish("a", 300, STEADY)
         assert await threshold() is None
@@ -157,8 +165,55 @@ async def test_an_exit_saves_no_more_than_max_tokens_would_have_allowed(cluster)
 async def test_it_does_not_say_that_all_is_well_while_other_exits_pass_the_limit(cluster):
     gateway, options = await serving(cluster, max_changed=0.05)
     await cluster.patch(audit_share=0.05)
-    gateway.count(options, LoopReport(reason="deadline", closed_at=200), 300, 8000)
-    assert "Next: look at the exits for deadline" in await told(cluster)
+    count(gateway, options, 50_000, probes=1)
+    await cluster.state()
+    count(gateway, options, 2000, probes=1)
+    assert "Next: nothing" in await told(cluster)
+    count(gateway, options, 200, reason="deadline", closed_at=200)
+    assert "exits for deadline. Lately they have changed too many" in await told(cluster)
+
+
+def count(gateway, options, requests, **report):
+    for _ in range(requests):
+        gateway.count(options, LoopReport(**report), 300, 8000)
+
+
+async def test_nor_while_it_knows_nothing_of_many_exits(cluster):
+    gateway, options = await serving(cluster, max_changed=0.05)
+    await cluster.patch(audit_share=0.05)
+    count(gateway, options, 1, reason="settled", threshold=0.999)
+    count(gateway, gateway.options_for({"dynasor": {}}, Task()), 100, reason="settled", threshold=1)
+    text = await told(cluster)
+    assert "exits for settled. No audit shows how many answers they change" in text
+    assert "What that saved is unknown" in text
+
+
+@pytest.mark.parametrize(("limit", "over"), [(0.05, []), (0.001, ["load"])])
+async def test_exits_for_load_are_held_to_the_autopilots_limit(cluster, limit, over):
+    gateway, options = await serving(cluster, max_changed=0.015)
+    cluster.fanout.allowance(AutopilotSettings(max_changed=limit))
+    count(gateway, options, 1500, reason="load", threshold=0.95, confidence=0.96)
+    assert (await cluster.state())["audit"]["over_the_limit"] == over
+
+
+async def test_answers_that_changed_before_the_audit_saw_a_shift_are_counted(cluster):
+    gateway, options = await serving(cluster, threshold=0.995)
+    count(gateway, options, 400, reason="settled", threshold=0.995)
+    assert (await cluster.state())["audit"]["reasons"]["settled"]["changed"] == 0
+    cluster.finish("a", 15, replace(STEADY, plan=PLAN))
+    cluster.finish("a", 5, scored([(300, "1", 0.9999)], 900))
+    assert (await cluster.state())["audit"]["reasons"]["settled"]["changed"] == 400 * 5 / 20
+
+
+async def test_deadline_exits_are_not_judged_by_the_requests_that_beat_their_deadline(cluster):
+    await cluster.patch(enabled=True, audit_share=0.5)
+    cluster.finish("a", 20, scored([(130, "7", 0.1)], 300))
+    cluster.finish("a", 20, scored([(130, "1", 0.1)], 300, answer=""))
+    await cluster.state()
+    gateway = cluster.gateways["b"]
+    await eventually(lambda: gateway._ledger.kinds)
+    count(gateway, gateway.options_for({}, Task()), 1, reason="deadline", closed_at=290)
+    assert (await cluster.state())["audit"]["reasons"]["deadline"] == {"exits": 1, "changed": None}
 
 
 async def test_an_exit_under_a_rule_of_the_requests_own_is_not_vouched_for(cluster):

@@ -172,9 +172,10 @@ async def test_a_redeploys_own_values_win_over_earlier_live_changes(cluster):
 async def test_an_audit_whose_end_the_loop_did_not_see_is_uncomparable(cluster):
     await cluster.patch(enabled=True, audit_share=1)
     gateway = cluster.gateways["a"]
-    gateway.record(gateway.options_for({}, Task("json")), LoopReport(), index=0)
+    for _ in range(2):
+        gateway.record(gateway.options_for({}, Task("json")), LoopReport(), index=0)
     json = (await cluster.state())["audit"]["kinds"]["json"]
-    assert (json["audited"], json["uncomparable"], json["threshold"]) == (0, 1, 0.995)
+    assert (json["audited"], json["uncomparable"], json["threshold"]) == (0, 2, 0.995)
 
 
 async def test_another_rule_starts_a_new_audit_and_another_threshold_does_not(cluster):
