@@ -23,7 +23,7 @@ _ANSWER_S = 60
 """With a long target, the harshest cuts wait until only this is left: time to write an answer."""
 _MILD_CAP = 4096
 _STAY_S, _STAY_BEFORE_RISING_S = 2, 8
-_LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.1
+_LEAST_FALL, _MOST_FALL, _RISE = 0.95, 0.7, 1.07
 
 
 def efforts_up_to(max_effort: Effort) -> tuple[Effort, ...]:

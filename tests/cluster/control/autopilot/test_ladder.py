@@ -107,7 +107,7 @@ def test_a_short_queue_gets_the_effort_back_step_by_step():
     ladder = Ladder()
     capped = cuts(ladder, 20, wait_s=20)[-1]
     found = cuts(ladder, 600, wait_s=0.8, start=20)
-    assert found[:2] == [capped, replace(capped, thinking_cap=int(1.1 * capped.thinking_cap))]
+    assert found[:2] == [capped, replace(capped, thinking_cap=int(1.07 * capped.thinking_cap))]
     assert found[-4:] == [*(Cut(confidence=each) for each in CONFIDENCES[::-1]), Cut()]
 
 
