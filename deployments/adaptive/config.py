@@ -58,8 +58,8 @@ class AdaptiveSettings(BaseModel):
     window: Window | None = None
     """For prompting, how many equal answers in a row stop the thinking. Unset: by effort."""
     answer_reserve: AnswerReserve = 800
-    """Tokens kept for the answer under max_tokens or a deadline, up to half of max_tokens. 0 turns
-    those two exits off."""
+    """Tokens for the answer of a reply that runs out of tokens or time, up to half of max_tokens.
+    0 turns those two exits off."""
     settle_tool_calls: bool | None = None
     """Whether a request with tools may exit once its call is settled. Unset: only under
     max_changed, or if the request asks for the loop itself."""
