@@ -141,7 +141,7 @@ def resolve(
     if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
     if kind := asked.pop("kind", None):
-        task = replace(task, kind=kind, asks_for_value=kind == "short")
+        task = Task(kind)
     if is_explicit := _overrides_the_server(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     options = options_for(_overridden(settings, asked), model, has_markers, task)
@@ -202,6 +202,7 @@ def options_for(
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
     kind = _kind_to_probe_for(task.kind, settings, has_markers)
+    wants_one_value = task.kind == "short" and task.is_known
     return LoopOptions(
         method=settings.method,
         token_interval=settings.token_interval,
@@ -213,7 +214,8 @@ def options_for(
         answer_reserve=settings.answer_reserve,
         may_settle=_may_settle(task.kind, kind, settings),
         kind=kind,
-        reads_past_code=task.asks_for_value or kind in ("tool_call", "json"),
+        asks_for_kind=kind == "short" and not (wants_one_value or settings.prompt),
+        reads_past_code=wants_one_value or kind in ("tool_call", "json"),
     )
 
 

@@ -16,6 +16,7 @@ from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.cutoffs.watch import Cutoffs
 from deployments.adaptive.early_exit import answer_after_exit, chain_for
+from deployments.adaptive.kind_asker import KindAsker
 from deployments.adaptive.live.audited_stream import audited
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
@@ -123,7 +124,8 @@ class AdaptiveLoop:
             logger.log(level, obstacles.NO_PREFIX_CACHE)
 
         limits = model.max_model_len, settings.probe_timeout_s
-        backend = Backend(source, vocabulary, *limits, shedding=shedding or Shedding())
+        kinds = KindAsker(source, tokenizer, vocabulary, model.max_model_len)
+        backend = Backend(source, vocabulary, *limits, kinds, shedding=shedding or Shedding())
         grammar = vllm_config.structured_outputs_config
         # Without a reasoning parser, vLLM applies a structured-output grammar to the thinking too.
         constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser

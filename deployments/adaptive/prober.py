@@ -15,6 +15,7 @@ from cluster.messages import ExitReason, LoopReport
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.diagnosis import Diagnosis
+from deployments.adaptive.kind_asker import KindAsker
 from deployments.adaptive.methods import Probe, WholeAnswer, method_for
 from deployments.adaptive.questions import ShortQuestion, WholeQuestion
 from deployments.adaptive.schedule import Schedule
@@ -33,6 +34,7 @@ class Backend:
     vocabulary: Vocabulary
     max_model_len: int
     probe_timeout_s: float
+    kinds: KindAsker
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
     shedding: Shedding = field(default_factory=Shedding)
 
@@ -69,6 +71,7 @@ class Prober:
             self.report = report
             if (probe := report.last_probe) and probe.position > self._schedule.last_at:
                 self._schedule.record(probe)
+        chain.is_over |= self.report.kind == "open"
 
     def is_probe_point(self, position: int) -> bool:
         """Runs for every token, so the cheap tests come first."""
@@ -89,6 +92,10 @@ class Prober:
 
     async def ask(self, position: int, engine: str | None) -> Probe:
         """Probe at `position`. A probe that fails or times out comes back with no answer."""
+        if self._lacks_evidence:
+            await self._ask_for_kind(engine)
+        if self._lacks_evidence:
+            return Probe(position, cost=0, failed=True)
         reply: list[tuple[int, float]] = []
         started = time.monotonic()
         try:
@@ -96,10 +103,7 @@ class Prober:
             async with asyncio.timeout(self._timeout_s):
                 return await self._read_reply(request, position, reply)
         except Exception as error:  # Whatever went wrong, the main request is still good.
-            # An engine's loss is logged once, by that engine.
-            is_lost = isinstance(error, GenerationFailed) and error.kind == "unavailable"
-            level = logging.DEBUG if is_lost else logging.WARNING
-            logger.log(level, "A probe of %s failed: %r", self._request.id, error)
+            self._log_failure("A probe of", error)
             return Probe(position, cost=len(reply), failed=True)
         finally:
             self.report = replace(
@@ -112,6 +116,8 @@ class Prober:
     def judge(self, probe: Probe) -> ExitReason | None:
         """Record `probe`, and say why the thinking ends there, if it does."""
         self._schedule.record(probe)
+        if self._lacks_evidence:  # No probe was sent. The question waits as a failed probe would.
+            return None
         probes = self._schedule.probes
         confidence = float(self._method.confidence(probes))
         self.report = replace(self.report, confidence=confidence, last_probe=probe)
@@ -138,6 +144,27 @@ class Prober:
         if self.report is not self._last_sent_report:
             delta.report = self._last_sent_report = self.report
         return delta
+
+    @property
+    def _lacks_evidence(self) -> bool:
+        """Whether nothing shows, so far, that one short answer is all that the request wants."""
+        return self._method.options.asks_for_kind and self.report.kind != "short"
+
+    async def _ask_for_kind(self, engine: str | None) -> None:
+        opening = self._chain.token_ids[: self._chain.start]
+        try:
+            kind = await self._backend.kinds.ask(self._request, opening, engine, self._timeout_s)
+        except Exception as error:
+            self._log_failure("Asking for the kind of", error)
+        else:
+            self.report = replace(self.report, kind=kind)
+            self._chain.is_over |= kind == "open"
+
+    def _log_failure(self, what: str, error: Exception) -> None:
+        # An engine's loss is logged once, by that engine.
+        is_lost = isinstance(error, GenerationFailed) and error.kind == "unavailable"
+        level = logging.DEBUG if is_lost else logging.WARNING
+        logger.log(level, "%s %s failed: %r", what, self._request.id, error)
 
     def _diagnose(self) -> None:
         options = self._method.options

@@ -1,79 +1,62 @@
 """Tell from a request's body what kind of answer it asks for.
 
-Tools and schemas say so themselves. Otherwise the wording of the last user message decides, in
-English only. Mistaking a short question for an open one costs only its early exit.
+Only a request's form counts: its tools, its schema, a box or a list of options. Wording does not,
+since no patterns cover every language. Where the form is in doubt, the model is asked instead.
 """
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
 from cluster.messages import AnswerKind
-from deployments.adaptive.reading.short import BOX
 
 _EDGE_CHARACTERS = 2000
 """A long message is read at both ends, where its instructions are."""
 _MOST_PARTS = 64
+_MOST_WORDS_IN_AN_OPTION = 2
 
 # No pattern may look far ahead from many places: a small body is read on the event loop.
-_QUOTED = re.compile(r"```.*?(?:```|\Z)|\[asy\].*?(?:\[/asy\]|\Z)|`[^`\n]{0,200}`", re.DOTALL)
-_CLAUSE = r"(?:^|[.?!:;,]\s|\n|\b(?:and|then|also|please|first|now|you|you\sto|me)\s)[-*\s]{0,4}"
-_ASKS_FOR_TEXT = re.compile(
-    _CLAUSE
-    + r"""(?:
-    (?:write|implement|create|generate|draft|compose|design|build|code|refactor|rewrite|fix|debug
-      |translate|summari[sz]e|describe|explain|prove|justify|discuss|outline|plan|suggest|recommend
-      |review)\**\s
-      (?!(?:your|the|each)\s(?:final\s)?(?:answer|reasoning|steps)|(?:it|the\sresult)\s(?:as|in)\s
-        |\$|\\|[\d,.]+\s(?:as|in)\s|down\b)
-    | (?:give|show|provide|return|make|i\sneed|i\swant)\s(?:me\s)?(?:an?\s|the\s)?(?:\w{1,20}\s)?
-      (?:code|function|program|script|query|proof|example)s?\b
-    | show\sthat | why\s | how\s(?:do|can|should|would)\s(?:i|we|you)\b | should\s(?:i|we)\b
-    | what\s(?:can|should)\s(?:i|we)\b)""",
-    re.IGNORECASE | re.VERBOSE,
+# A box with a digit in it quotes an answer, and does not ask for one.
+_BOX_TO_FILL = re.compile(r"\\boxed(?!\{[^}\d]{0,40}\d)")
+_QUESTION_MARK = re.compile("[?\uff1f\u061f]")
+_ITEM_LABEL = re.compile(
+    r"""^[ \t*#]{0,8} (?:\w{1,12}[ ]?)?? ([12ABab]) [.):\u3001\uff09\uff0e\uff1a] (?!\d)
+    | (?<![\w^_\\$]) [(\uff08] ([12ABab]) [)\uff09]
+    | (?<=[.:;?][ ]) ([12ABab]) [.)][ ]""",
+    re.MULTILINE | re.VERBOSE,
 )
-_PART = r"\s(?:Find|Compute|Calculate|Determine|Give|State|Solve|What|How|Which)\b"
-_SEVERAL_QUESTIONS = re.compile(
-    rf"""\?[^?]*\w\? | (?:\(b\)|\sb\)|(?:^|\s)2[.)]){_PART}
-    | \sand\s(?:how\s(?:many|much|long|far)|what\s(?:is|are|does)|say|tell\sme)\b
-    | ,\sand\s(?:how|what|which|when|where|who)\b | \b(?:Also|Then),?\s(?:what|how|say)\b
-    """,
-    re.VERBOSE,
-)
-_CHOICES = re.compile(r"\n\(?A[).] [^\n]*\n\(?B[).] |\bOptions:\n")
-_ASKS_WHAT_CODE_DOES = re.compile(r"\b(?:returns?|prints?|output|result|value)\b", re.IGNORECASE)
+_BULLET = re.compile(r"^[ \t]{0,8}[-*\u2022] ", re.MULTILINE)
+_OPTION = re.compile(r"^[ \t]{0,8}[(\uff08]?([A-Z])[.)\u3001\uff09\uff0e](.*)", re.MULTILINE)
+# In scripts that have no spaces, two characters count as a word.
+_WORD = re.compile(r"[\u0e00-\uffff]{1,2}|[^\s\u0e00-\uffff]+")
+_SUM_OR_SENTENCE = re.compile(r"[+*=^\u00d7\u00f7?\uff1f\u3002]|\D[.!]\s*$")
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
     kind: AnswerKind = "short"
-    asks_for_value: bool = False
-    """Whether it plainly asks for one value. Code in the thinking is then no part of the answer."""
+    is_known: bool = True
+    """If not, `kind` holds only once the model has confirmed it."""
+
+
+UNKNOWN = Task(is_known=False)
 
 
 def task_of(body: Mapping[str, Any]) -> Task:
-    """`body` is the JSON of a chat, responses or Anthropic request, and may yet be invalid."""
+    """`body` is the JSON of a request to any route that generates, and may yet be invalid."""
     choice = body.get("tool_choice")
     if body.get("tools") and "none" not in (choice, _at(choice, "type")):
         return Task("tool_call")
     if _asks_for_json(body):
         return Task("json")
     if _at(body, "structured_outputs", "choice"):
-        return Task(asks_for_value=True)
-    return task_in(_last_user_text(body.get("messages") or body.get("input")))
-
-
-def task_in(text: str) -> Task:
-    if len(text) > 2 * _EDGE_CHARACTERS:
-        text = f"{text[:_EDGE_CHARACTERS]}\n{text[-_EDGE_CHARACTERS:]}"
-    prose = _QUOTED.sub("it", text).strip()
-    has_choices = bool(_CHOICES.search(prose))
-    if _SEVERAL_QUESTIONS.search(prose) or (_ASKS_FOR_TEXT.search(prose) and not has_choices):
-        return Task("open")
-    quotes_code = "`" in text or "def " in text
-    asks_about_code = quotes_code and bool(_ASKS_WHAT_CODE_DOES.search(prose))
-    return Task(asks_for_value=has_choices or asks_about_code or BOX in prose)
+        return Task("short")
+    has_standing_box = any(_asks_for_box(body.get(name)) for name in ("system", "instructions"))
+    # The prompts of a batch share their options, so each must give the evidence itself.
+    is_short = all(_wants_one_value(each, has_standing_box) for each in _conversations_in(body))
+    return Task("short") if is_short else UNKNOWN
 
 
 def _asks_for_json(body: Mapping[str, Any]) -> bool:
@@ -87,17 +70,62 @@ def _asks_for_json(body: Mapping[str, Any]) -> bool:
     )
 
 
-def _last_user_text(messages: Any) -> str:
-    if not isinstance(messages, list):
-        return messages if isinstance(messages, str) else ""
-    asked = next((each for each in reversed(messages) if _at(each, "role") == "user"), None)
-    content = _at(asked, "content")
-    texts = (
+def _conversations_in(body: Mapping[str, Any]) -> list[Any]:
+    """At least one. Each is a list of messages or a text, unless it is token ids or invalid."""
+    given = body.get("messages") or body.get("input") or body.get("prompt")
+    is_batch = isinstance(given, list) and given and isinstance(given[0], list | str)
+    return list(given or ()) if is_batch else [given]
+
+
+def _wants_one_value(conversation: Any, has_standing_box: bool) -> bool:
+    if not isinstance(conversation, list):
+        conversation = [{"role": "user", "content": conversation}]
+    elif not (conversation and isinstance(conversation[0], Mapping)):
+        return False
+    asked = next((each for each in reversed(conversation) if _at(each, "role") == "user"), None)
+    text = _text_of(_at(asked, "content"))
+    boxes, questions = len(_BOX_TO_FILL.findall(text)), len(_QUESTION_MARK.findall(text))
+    if boxes > 1 or questions > 1:
+        return False
+    if questions and _has_options(text):
+        return not _has_list(_OPTION.sub("", text))
+    system = (each for each in conversation if _at(each, "role") in ("system", "developer"))
+    has_box = boxes or has_standing_box or any(_asks_for_box(m.get("content")) for m in system)
+    return bool(has_box) and not _has_list(text)
+
+
+def _asks_for_box(content: Any) -> bool:
+    return bool(_BOX_TO_FILL.search(_text_of(content)))
+
+
+def _has_options(text: str) -> bool:
+    """Whether it holds one lettered list, of items that are too short to be tasks."""
+    items = _OPTION.findall(text)
+    letters = "".join(letter for letter, _ in items)
+    return (
+        len(items) > 1
+        and ascii_uppercase.startswith(letters)
+        and all(0 < len(_WORD.findall(item)) <= _MOST_WORDS_IN_AN_OPTION for _, item in items)
+        and not any(_SUM_OR_SENTENCE.search(item) for _, item in items)
+    )
+
+
+def _has_list(text: str) -> bool:
+    """Each item of a list may want an answer of its own."""
+    labels = {"".join(groups).lower() for groups in _ITEM_LABEL.findall(text)}
+    return labels >= {"1", "2"} or labels >= {"a", "b"} or len(_BULLET.findall(text)) > 1
+
+
+def _text_of(content: Any) -> str:
+    parts = (
         [_at(part, "text") for part in content[-_MOST_PARTS:]]
         if isinstance(content, list)
         else [content]
     )
-    return "\n".join(text for text in texts if isinstance(text, str))
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    if len(text) > 2 * _EDGE_CHARACTERS:
+        return f"{text[:_EDGE_CHARACTERS]}\n{text[-_EDGE_CHARACTERS:]}"
+    return text
 
 
 def _at(value: Any, *keys: str) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from deployments.adaptive.reading.task import Task
+from deployments.adaptive.reading.task import UNKNOWN, Task
 from deployments.gateway.config import MAX_COPIED_OPTION_SIZE, GatewaySettings
 from deployments.gateway.openai.request_context import RequestContext
 
@@ -52,7 +52,7 @@ class Claim:
     limits: GatewaySettings
     extra_fields: dict[str, Any] = field(default_factory=dict)
     """The fields of the body that its schema does not know. Some of vLLM's schemas drop them."""
-    task: Task = field(default_factory=Task)
+    task: Task = UNKNOWN
     option_size: int = 0
     """The characters and values of the fields that hold no part of the prompt."""
     context: RequestContext | None = None

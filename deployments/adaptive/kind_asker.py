@@ -1,0 +1,207 @@
+"""Ask the model whether one short answer is all that a request wants."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Coroutine, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+
+from cluster.messages import AnswerKind
+from cluster.stream import GenerationFailed, GenerationRequest, TokenSource
+from deployments.adaptive.chain import Chain
+from deployments.adaptive.reading.kind_questions import (
+    PLAIN_EXAMPLES,
+    QUESTIONS,
+    KindQuestion,
+    bar_between,
+    log_odds,
+)
+from deployments.adaptive.vocabulary import Vocabulary
+from scheduler_plugin.hints import Lane
+
+if TYPE_CHECKING:
+    from vllm.tokenizers import TokenizerLike
+
+logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
+
+CANNOT_TELL = (
+    "%s cannot tell which requests want one short answer, so only those that say so will settle. "
+    'A client can ask for a \\boxed{} or a choice, or send "adaptive_compute": {"kind": "short"}.'
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    """A question in the model's tokens. Each word of its reply is known by its first token."""
+
+    question: KindQuestion
+    token_ids: list[int]
+    yes: list[int]
+    no: list[int]
+
+    @classmethod
+    def of(cls, question: KindQuestion, vocabulary: Vocabulary) -> Self:
+        """Words are encoded after the question, as a tokenizer may split them differently alone."""
+        yes, no = (
+            [vocabulary.encode(f"{question.text} {word}") for word in words.split()]
+            for words in (question.yes, question.no)
+        )
+        shared = list(commonprefix([*yes, *no]))
+        yes_ids, no_ids = ({each[len(shared)] for each in side} for side in (yes, no))
+        return cls(question, shared, sorted(yes_ids), sorted(no_ids))
+
+
+class KindAsker:
+    """All requests of a replica share one, and so the bars that it finds for each adapter."""
+
+    def __init__(
+        self, source: TokenSource, tokenizer: TokenizerLike, vocabulary: Vocabulary, context: int
+    ) -> None:
+        self._source, self._tokenizer, self._vocabulary = source, tokenizer, vocabulary
+        self._context = context
+        self._bars: dict[int | None, asyncio.Task[list[float] | None]] = {}
+        self._numbers = itertools.count()
+
+    async def ask(
+        self, request: GenerationRequest, opening: list[int], engine: str | None, timeout_s: float
+    ) -> AnswerKind:
+        """`opening` is the output before the thinking. Raises if a question fails or is late."""
+        request = replace(request, lane=Lane.PROBE, engine=engine, adaptive=None)
+        if not self._has_room([*request.core.prompt_token_ids, *opening]):
+            return "open"
+        async with asyncio.timeout(timeout_s):
+            if (bars := await asyncio.shield(self._bars_for(request, timeout_s))) is None:
+                return "open"
+            scores = await _all_of(self._score(request, opening, each) for each in self._questions)
+        logger.debug("%s scored %s, against bars of %s.", request.id, scores, bars)
+        return "short" if all(s > bar for s, bar in zip(scores, bars, strict=True)) else "open"
+
+    @cached_property
+    def _questions(self) -> list[_Encoded]:
+        return [_Encoded.of(question, self._vocabulary) for question in QUESTIONS]
+
+    @cached_property
+    def _new_line(self) -> list[int]:
+        return self._vocabulary.encode("\n")
+
+    def _has_room(self, prompt: Sequence[int]) -> bool:
+        longest = max(len(each.token_ids) for each in self._questions)
+        return len(prompt) + len(self._new_line) + longest < self._context
+
+    def _bars_for(
+        self, request: GenerationRequest, timeout_s: float
+    ) -> asyncio.Task[list[float] | None]:
+        """The task outlives the request that starts it. If it fails, the next starts another."""
+        adapter = request.core.lora_request
+        key = adapter.lora_int_id if adapter else None
+        if key not in self._bars:
+            self._bars[key] = asyncio.create_task(self._find_bars(request, timeout_s))
+            self._bars[key].add_done_callback(partial(self._forget_if_failed, key))
+        return self._bars[key]
+
+    def _forget_if_failed(self, key: int | None, task: asyncio.Task[Any]) -> None:
+        if task.cancelled() or task.exception():
+            del self._bars[key]
+
+    async def _find_bars(self, request: GenerationRequest, timeout_s: float) -> list[float] | None:
+        bars = [await self._find_bar(request, each, timeout_s) for each in self._questions]
+        adapter = request.core.lora_request
+        name = f"The adapter {adapter.lora_name}" if adapter else "The model"
+        if None in bars:
+            logger.warning(CANNOT_TELL, name)
+            return None
+        return [bar for bar in bars if bar is not None]
+
+    async def _find_bar(
+        self, request: GenerationRequest, encoded: _Encoded, timeout_s: float
+    ) -> float | None:
+        texts = (*PLAIN_EXAMPLES, *encoded.question.counterexamples)
+        examples = [self._example(text, request) for text in texts]
+        if not all(self._has_room(each.core.prompt_token_ids) for each in examples):
+            return None
+        async with asyncio.timeout(timeout_s * len(examples)):
+            scores = await _all_of(self._score(each, [], encoded) for each in examples)
+        logger.debug("The examples of %r scored %s.", encoded.question.text, scores)
+        return bar_between(scores[: len(PLAIN_EXAMPLES)], scores[len(PLAIN_EXAMPLES) :])
+
+    def _example(self, text: str, request: GenerationRequest) -> GenerationRequest:
+        """It runs where `request` does and with its adapter, but holds nothing of its client's."""
+        core = EngineCoreRequest(
+            request_id=request.id,
+            prompt_token_ids=self._start_of_thinking(text),
+            mm_features=None,
+            sampling_params=SamplingParams(),
+            pooling_params=None,
+            arrival_time=request.core.arrival_time,
+            lora_request=request.core.lora_request,
+            cache_salt=None,
+            data_parallel_rank=None,
+        )
+        return GenerationRequest(core, Lane.PROBE, engine=request.engine)
+
+    def _start_of_thinking(self, text: str) -> list[int]:
+        """The prompt of a chat of one message, with the thinking opened."""
+        vocabulary = self._vocabulary
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}],
+                add_generation_prompt=True,
+                return_dict=False,
+                enable_thinking=True,
+                thinking=True,
+            )
+            prompt = vocabulary.encode(rendered) if isinstance(rendered, str) else list(rendered)
+        except ValueError:  # The tokenizer has no chat template.
+            prompt = vocabulary.encode(text)
+        if vocabulary.markers is None or Chain(vocabulary, prompt).start is not None:
+            return prompt
+        marker = vocabulary.markers.start
+        if marker in vocabulary.control_ids:
+            return [*prompt, vocabulary.control_ids[marker]]
+        return [*prompt, *vocabulary.encode(marker)]
+
+    async def _score(
+        self, request: GenerationRequest, opening: list[int], encoded: _Encoded
+    ) -> float:
+        """The log odds of a yes. The prompt, its images and its salt stay, so the cache hits."""
+        last = (opening or request.core.prompt_token_ids)[-1]
+        new_line = [] if self._vocabulary.piece(last).endswith("\n") else self._new_line
+        asking = request.continued(
+            f"{request.id}-kind-{next(self._numbers)}", [*opening, *new_line, *encoded.token_ids]
+        )
+        wanted = sorted({*encoded.yes, *encoded.no})
+        params = SamplingParams(
+            temperature=0, max_tokens=1, logprob_token_ids=wanted, detokenize=False
+        )
+        core = msgspec.structs.replace(asking.core, sampling_params=params)
+        async with aclosing(self._source.generate(replace(asking, core=core))) as stream:
+            async for delta in stream:
+                if (rows := delta.output.new_logprobs) is not None:
+                    # The sampled token comes first, and padding may come last.
+                    found = dict(zip(wanted, map(float, rows.logprobs[0, 1:]), strict=False))
+                    if rows.logprob_token_ids[0, 1 : 1 + len(wanted)].tolist() == wanted:
+                        yes, no = ([found[i] for i in ids] for ids in (encoded.yes, encoded.no))
+                        return log_odds(yes, no)
+        raise GenerationFailed("The engine did not score the tokens asked for.", "internal")
+
+
+async def _all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but the first failure also cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
