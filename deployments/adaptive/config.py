@@ -238,7 +238,7 @@ def _kind_to_probe_for(
     kind: AnswerKind, settings: AdaptiveSettings, has_markers: bool
 ) -> AnswerKind:
     """A prompt of the user's own is asked as it is. Only `answer` can read a call or an object."""
-    if settings.prompt:
+    if settings.prompt and kind != "open":
         return "short"
     can_read_whole = settings.method == "answer" and has_markers
     return kind if kind == "open" or can_read_whole else "short"

@@ -9,7 +9,6 @@ from collections.abc import Coroutine, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
@@ -36,7 +35,7 @@ logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 
-CANNOT_TELL = (
+_CANNOT_TELL = (
     "%s cannot tell which requests want one short answer, so only those that say so will settle. "
     'A client can ask for a \\boxed{} or a choice, or send "adaptive_compute": {"kind": "short"}.'
 )
@@ -58,9 +57,10 @@ class _Encoded:
             [vocabulary.encode(f"{question.text} {word}") for word in words.split()]
             for words in (question.yes, question.no)
         )
-        shared = list(commonprefix([*yes, *no]))
-        yes_ids, no_ids = ({each[len(shared)] for each in side} for side in (yes, no))
-        return cls(question, shared, sorted(yes_ids), sorted(no_ids))
+        columns = enumerate(zip(*yes, *no, strict=False))
+        fork = next(position for position, ids in columns if len(set(ids)) > 1)
+        yes_ids, no_ids = (sorted({each[fork] for each in side}) for side in (yes, no))
+        return cls(question, yes[0][:fork], yes_ids, no_ids)
 
 
 class KindAsker:
@@ -116,13 +116,14 @@ class KindAsker:
             del self._bars[key]
 
     async def _find_bars(self, request: GenerationRequest, timeout_s: float) -> list[float] | None:
-        bars = [await self._find_bar(request, each, timeout_s) for each in self._questions]
-        adapter = request.core.lora_request
-        name = f"The adapter {adapter.lora_name}" if adapter else "The model"
-        if None in bars:
-            logger.warning(CANNOT_TELL, name)
-            return None
-        return [bar for bar in bars if bar is not None]
+        bars = []
+        for each in self._questions:
+            if (bar := await self._find_bar(request, each, timeout_s)) is None:
+                adapter = request.core.lora_request
+                logger.warning(_CANNOT_TELL, adapter.lora_name if adapter else "The model")
+                return None
+            bars.append(bar)
+        return bars
 
     async def _find_bar(
         self, request: GenerationRequest, encoded: _Encoded, timeout_s: float
@@ -182,18 +183,17 @@ class KindAsker:
             f"{request.id}-kind-{next(self._numbers)}", [*opening, *new_line, *encoded.token_ids]
         )
         wanted = sorted({*encoded.yes, *encoded.no})
+        columns = slice(1, 1 + len(wanted))  # After the sampled token, and before any padding.
         params = SamplingParams(
             temperature=0, max_tokens=1, logprob_token_ids=wanted, detokenize=False
         )
         core = msgspec.structs.replace(asking.core, sampling_params=params)
         async with aclosing(self._source.generate(replace(asking, core=core))) as stream:
             async for delta in stream:
-                if (rows := delta.output.new_logprobs) is not None:
-                    # The sampled token comes first, and padding may come last.
-                    found = dict(zip(wanted, map(float, rows.logprobs[0, 1:]), strict=False))
-                    if rows.logprob_token_ids[0, 1 : 1 + len(wanted)].tolist() == wanted:
-                        yes, no = ([found[i] for i in ids] for ids in (encoded.yes, encoded.no))
-                        return log_odds(yes, no)
+                rows = delta.output.new_logprobs
+                if rows is not None and rows.logprob_token_ids[0, columns].tolist() == wanted:
+                    found = dict(zip(wanted, rows.logprobs[0, columns].tolist(), strict=True))
+                    return log_odds([found[i] for i in encoded.yes], [found[i] for i in encoded.no])
         raise GenerationFailed("The engine did not score the tokens asked for.", "internal")
 
 

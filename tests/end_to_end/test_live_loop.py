@@ -68,7 +68,7 @@ def test_shadow_mode_changes_no_reply_and_counts_what_it_cannot_compare(server, 
     assert "Nothing is known of 1 that had no answer" in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_gateway_tells_an_open_request_from_a_short_one(server):
+def test_only_a_request_with_evidence_of_a_short_answer_is_probed(server):
     def probes(question):
         messages = [{"role": "user", "content": question}]
         loop = {"method": "prompting", "token_interval": 24, "answer_reserve": 0}
@@ -76,9 +76,8 @@ def test_the_gateway_tells_an_open_request_from_a_short_one(server):
             "probes"
         ]
 
-    assert (
-        probes("Write the function, and say what it returns for 30.") == 0 < probes("Add 2 and 3.")
-    )
+    # Random weights cannot tell the fixed examples apart, so only the box is evidence.
+    assert probes("Add 2 and 3.") == 0 < probes("Add 2 and 3, in a \\boxed{}.")
 
 
 def test_the_settings_print_as_a_serve_config_that_starts_the_same(server, capsys):

@@ -154,10 +154,18 @@ class TestTwoDenseGroups:
         assert [worker["adapters"] for worker in workers_of(dense)] == [["code", "maths"]] * 2
         assert ask(dense, model="code")["adaptive_compute"]["exit"] == "early"
         used = (dense.folder / "adapters-used.txt").read_text().splitlines()
-        assert [line.split()[1] for line in used] == ["code"] * 4
+        assert {line.split()[1] for line in used} == {"code"}
+        assert any("-kind-" in line for line in used)
+        used = [line for line in used if "-kind-" not in line]
         assert [("-probe-" in line, "-answer" in line) for line in used] == [
             *[(False, False), (True, False), (True, False), (False, True)]
         ]
+
+    def test_a_request_for_text_is_not_probed_unless_it_states_its_kind(self, dense):
+        question = "Compara Postgres y MySQL para mi tienda"
+        unread = ask(dense, question)["adaptive_compute"]
+        stated = ask(dense, question, adaptive_compute={"kind": "short"})["adaptive_compute"]
+        assert (unread["exit"], unread["probes"], stated["exit"]) == ("natural", 0, "early")
 
     def test_the_loop_ends_the_thinking_for_anthropics_client(self, dense):
         messages = anthropic.Anthropic(base_url=dense.url, api_key="none").messages

@@ -14,6 +14,7 @@ from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from tests.rehearsal import kinds
 from tests.rehearsal.tokenizer import entry
 from tests.support.tokenizer import EOS
 from thinkserve.bench.traces.format import RecordedProbe, Trace, read_traces
@@ -102,6 +103,12 @@ class Script:
             return self._probe_reply(run, position, self._decode(inserted))
         answered = len(inserted) - inserted.index(self._id(END_THINK)) - 1
         return _as_filler(self._answer(run, self._answer_at(run, position), key)[answered:])
+
+    def scores(self, prompt, token_ids):
+        """A (token, logprob) pair for each of `token_ids`, as the token that follows `prompt`."""
+        words = kinds.likely_words(self._decode(prompt))
+        likely = {self._tokenizer.encode(word).ids[0] for word in words}
+        return [(each, kinds.LIKELY if each in likely else kinds.UNLIKELY) for each in token_ids]
 
     def past_the_end(self, position):
         """For a request that ignores the end token."""

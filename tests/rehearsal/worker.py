@@ -9,6 +9,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -44,6 +45,8 @@ class _Request:
     written: int
     to_prefill: int
     top_logprobs: int | None
+    scores: list[tuple[int, float]]
+    """Of its `logprob_token_ids`, which take the place of the top tokens."""
 
 
 class _StepOutput(AsyncModelRunnerOutput):
@@ -84,12 +87,14 @@ class Scripted:
         for new in step.scheduled_new_reqs:
             self._note_adapter(new)
             prompt, known = new.prompt_token_ids, len(new.prefill_token_ids)
+            wanted = new.sampling_params.logprob_token_ids
             self._requests[new.req_id] = _Request(
                 self._script.reply_to(prompt),
                 len(prompt),
                 written=known - len(prompt),
                 to_prefill=known - new.num_computed_tokens,
-                top_logprobs=new.sampling_params.logprobs,
+                top_logprobs=new.sampling_params.num_logprobs,
+                scores=self._script.scores(prompt, wanted) if wanted else [],
             )
         if not step.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
@@ -106,12 +111,12 @@ class Scripted:
     def sample_tokens(self, grammar_output):
         request_ids = list(self._step.num_scheduled_tokens)
         written = [self._write(request_id) for request_id in request_ids]
-        asked = [self._requests[request_id].top_logprobs for request_id in request_ids]
-        asked = [count for count in asked if count is not None]
+        requests = [self._requests[request_id] for request_id in request_ids]
+        asked = [each.top_logprobs for each in requests if each.top_logprobs is not None]
         output = ModelRunnerOutput(
             req_ids=request_ids,
             sampled_token_ids=[[token for token, _ in pairs] for pairs in written],
-            logprobs=_logprobs(written, 1 + max(asked)) if asked else None,
+            logprobs=_logprobs(written, requests, 1 + max(asked)) if asked else None,
         )
         return _StepOutput(output, self._busy_until)
 
@@ -224,14 +229,14 @@ class Scripted:
             )
 
 
-def _logprobs(written, width):
-    """Each token has no rival, so it fills its row."""
+def _logprobs(written, requests, width):
+    """Each token has no rival, so it fills its row, but for the scores that were asked for."""
     pairs = [pair for pairs in written for pair in pairs]
     token_ids = np.array([token for token, _ in pairs], np.int32)[:, None]
     logprobs = np.array([logprob for _, logprob in pairs], np.float32)[:, None]
-    return LogprobsLists(
-        token_ids.repeat(width, axis=1),
-        logprobs.repeat(width, axis=1),
-        np.ones(len(pairs), np.int32),
-        np.cumsum([0, *map(len, written)]).tolist(),
-    )
+    token_ids, logprobs = token_ids.repeat(width, axis=1), logprobs.repeat(width, axis=1)
+    starts = np.cumsum([0, *map(len, written)]).tolist()
+    for request, (start, end) in zip(requests, pairwise(starts), strict=True):
+        for column, (token, logprob) in enumerate(request.scores, start=1):
+            token_ids[start:end, column], logprobs[start:end, column] = token, logprob
+    return LogprobsLists(token_ids, logprobs, np.ones(len(pairs), np.int32), starts)

@@ -14,6 +14,7 @@ from vllm.v1.outputs import LogprobsLists
 
 from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.config import AdaptiveSettings, resolve
+from deployments.adaptive.kind_asker import KindAsker
 from deployments.adaptive.loop import AdaptiveLoop
 from deployments.adaptive.prober import Backend
 from deployments.adaptive.vocabulary import Markers, Vocabulary
@@ -163,7 +164,8 @@ class TakesTheShortcut:
 
 
 def loop_over(source, markers=MARKERS, max_model_len=16384, probe_timeout_s=60):
-    return AdaptiveLoop(Backend(source, vocabulary(markers), max_model_len, probe_timeout_s))
+    kinds = KindAsker(source, tokenizer(), vocabulary(markers), max_model_len)
+    return AdaptiveLoop(Backend(source, vocabulary(markers), max_model_len, probe_timeout_s, kinds))
 
 
 @dataclass

@@ -237,7 +237,9 @@ class TestNoExit:
 
     async def test_thinking_that_turns_to_code_is_not_probed(self):
         output = FULL_RUN.replace("<think>\n", "<think>\n```python\nprint(42)\n```\n")
-        received = await run(ScriptedSource(output))
+        request = make_request()
+        request = replace(request, adaptive=replace(request.adaptive, reads_past_code=False))
+        received = await run(ScriptedSource(output), request)
         assert (received.text, received.report.probes) == (output, 0)
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 import pytest_asyncio
+import torch
+from transformers import AutoModelForCausalLM
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.renderers import renderer_from_config
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -17,8 +19,10 @@ from vllm.v1.executor import Executor
 
 from cluster.stream import Delta, GenerationRequest
 from deployments.adaptive.config import AdaptiveSettings, options_for
+from deployments.adaptive.kind_asker import KindAsker
 from deployments.adaptive.loop import AdaptiveLoop
 from deployments.adaptive.methods import Prompting
+from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane, with_hints
 from scheduler_plugin.install import build_config
 from tests.deployments.adaptive.scripted import receive
@@ -149,3 +153,18 @@ async def test_a_probe_for_json_is_held_to_the_schema_and_read_whole(source):
     sampling = {"structured_outputs": schema, "logit_bias": {paragraph_end: 100}}
     _, received = await source.think("whole", Never, "json", max_tokens=240, **sampling)
     assert received.report.last_probe.answer == '{"wind": "north"}'
+
+
+async def test_a_question_about_the_kind_gets_the_odds_of_transformers_from_the_cache(source):
+    request, _ = await source.think("What is 40 + 2? " * 8, Never, max_tokens=4)
+    tokenizer = source.renderer.tokenizer
+    vocabulary = Vocabulary.of(tokenizer, source.config.reasoning_config)
+    kinds = KindAsker(source, tokenizer, vocabulary, source.config.model_config.max_model_len)
+    question = kinds._questions[0]
+    odds = await kinds._score(request, [], question)
+
+    prompt = torch.tensor([[*request.core.prompt_token_ids, *question.token_ids]])
+    logits = AutoModelForCausalLM.from_pretrained(tiny_dense())(prompt).logits[0, -1].float()
+    expected = logits[question.yes].logsumexp(0) - logits[question.no].logsumexp(0)
+    assert odds == pytest.approx(expected.item(), abs=1e-3)
+    assert source.prefills[-1][1] < BLOCK + len(question.token_ids) < prompt.numel()

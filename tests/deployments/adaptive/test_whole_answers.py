@@ -1,4 +1,4 @@
-"""Probes that fit the task: tool calls, JSON, a function's result, and none for open requests."""
+"""Probes that fit the task: tool calls and JSON, and none for open requests."""
 
 import itertools
 from dataclasses import replace
@@ -6,18 +6,17 @@ from dataclasses import replace
 import pytest
 
 from deployments.adaptive.config import AdaptiveSettings, resolve
-from deployments.adaptive.reading.task import Task, task_in
+from deployments.adaptive.reading.task import Task
 from scheduler_plugin.hints import Lane
 from tests.deployments.adaptive.scripted import (
     EOS,
     MODEL,
     ScriptedSource,
     decode,
-    encode,
     make_request,
     run,
 )
-from tests.deployments.adaptive.test_loop import FULL_RUN, SCHEMA, numbered, once_solved
+from tests.deployments.adaptive.test_loop import FULL_RUN, SCHEMA, numbered
 
 THINKING = "<think>\n" + numbered("City {} might be the one that they mean, or not.\n\n", 200)
 
@@ -96,19 +95,6 @@ def test_calls_settle_only_on_request_or_on_evidence(server, fields, may_settle)
     assert resolve(settings, body, MODEL, True, Task("tool_call")).may_settle is may_settle
 
 
-async def test_a_request_in_two_parts_does_not_exit_on_one_of_them():
-    task = task_in("Write the function, and say what it returns for 30.")
-    received = await run(ScriptedSource(FULL_RUN, once_solved), asking_for(task))
-    assert (received.text, received.report.probes) == (FULL_RUN, 0)
-
-
 async def test_an_open_request_still_gets_its_answer_before_the_limit():
     received = await run(ScriptedSource(FULL_RUN), asking_for(Task("open"), max_tokens=100))
     assert received.report.reason == "max_tokens"
-
-
-@pytest.mark.parametrize(("question", "exits"), [("What does `f(2)` return?", True), ("Go", False)])
-async def test_code_in_the_thinking_stops_the_probes_unless_a_value_is_asked_for(question, exits):
-    quoting = FULL_RUN.replace("<think>\n", "<think>\n```python\nf(2)\n```\n")
-    received = await run(ScriptedSource(quoting, once_solved), asking_for(task_in(question)))
-    assert (len(received.token_ids) < len(encode(quoting))) is exits

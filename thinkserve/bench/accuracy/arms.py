@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self, get_args
 
+from cluster.messages import AnswerKind
 from deployments.adaptive.presets import Effort
 from thinkserve.client.openai_api import Reply
 from thinkserve.client.openai_client import Client
@@ -35,6 +36,13 @@ class Arm:
 
     def with_budget(self, budget: int) -> Self:
         return replace(self, fields={**self.fields, "thinking_token_budget": budget})
+
+    def stating(self, kind: AnswerKind | None) -> Self:
+        """This arm, for a problem of a known kind. A kind that the arm already has wins."""
+        loop = self.fields["adaptive_compute"]
+        if not (kind and loop):
+            return self
+        return replace(self, fields={**self.fields, "adaptive_compute": {"kind": kind, **loop}})
 
     def cold_fields(self) -> dict[str, Any]:
         """`fields` with a new cache salt, so that nothing cached by earlier requests is reused."""

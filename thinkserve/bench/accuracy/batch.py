@@ -82,7 +82,8 @@ async def _run_arm(
 
     async def ask(sample: Sample) -> None:
         started = time.monotonic()
-        reply = await client.chat(workload.request(sample) | fields, bar.listen)
+        own = arm.stating(sample.problem.kind_to_state).fields
+        reply = await client.chat({**workload.request(sample), **fields, **own}, bar.listen)
         await client.count_thinking(reply)
         rows[sample.seed] = {
             "arm": arm.name,

@@ -6,7 +6,7 @@ Run the same command again to resume.
 
 import argparse
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,12 @@ async def _measure(
             # because the queue that it had built up is gone.
             for rate, arm in points:
                 if (rate, arm.name) not in done:
-                    sent = await _run_point(client, arm, requests, times, rate, args.deadline)
+                    # Each has its own cache salt, so a repeated problem gets no prefix-cache hit.
+                    bodies = [
+                        request | arm.stating(sample.problem.kind_to_state).cold_fields()
+                        for request, sample in zip(requests, samples, strict=True)
+                    ]
+                    sent = await _run_point(client, arm, bodies, times, rate, args.deadline)
                     journal.add({"rate": rate, "arm": arm.name, "requests": sent})
     rows = {(row["rate"], row["arm"]): row for row in journal.rows}
     return {
@@ -85,16 +90,15 @@ async def _measure(
 async def _run_point(
     client: Client,
     arm: Arm,
-    requests: Sequence[Mapping[str, Any]],
+    requests: Sequence[dict[str, Any]],
     times: Sequence[float],
     rate: float,
     deadline_s: float,
 ) -> list[dict[str, Any]]:
     with progress_bar(f"{arm.name} at {rate:.3g}/s", len(requests)) as bar:
         start = asyncio.get_running_loop().time()
-        # Each request has its own cache salt, so a repeated problem gets no prefix-cache hit.
         sends = (
-            _send(client, {**request, **arm.cold_fields()}, start, arrival_s, deadline_s, bar)
+            _send(client, request, start, arrival_s, deadline_s, bar)
             for request, arrival_s in zip(requests, at_rate(times, rate), strict=True)
         )
         sent = await asyncio.gather(*sends)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from cluster.messages import AnswerKind
 from deployments.adaptive.reading.short import BOX, first_box
-from deployments.adaptive.reading.task import task_in, task_of
+from deployments.adaptive.reading.task import task_of
 from thinkserve.bench.common.grading import Grader, answer_in, is_correct
 from thinkserve.bench.common.hub import data_files, is_data_set, read_parquet
 from thinkserve.bench.common.jsonl import read_jsonl
@@ -25,6 +25,7 @@ from thinkserve.errors import UserError
 _TEXT_KEYS = ("question", "problem", "prompt")
 _GOLD_KEYS = ("answer", "gold", "final_answer", "solution")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_LONGEST_SHORT_GOLD = 200
 _SET_BY_THE_BENCHMARK = ("model", "stream", "stream_options", "n", "adaptive_compute", "dynasor")
 
 
@@ -37,10 +38,19 @@ class Problem:
     grader: Grader = "math"
     request: Mapping[str, Any] | None = None
     """The body of a chat request, for a problem that is more than one message of text."""
+    logged_kind: AnswerKind | None = None
+    """The `kind` that a logged request stated."""
 
     @property
     def kind(self) -> AnswerKind:
-        return (task_of(self.request) if self.request else task_in(self.text)).kind
+        """How its replies are read. In doubt, a short answer is looked for."""
+        return self.logged_kind or task_of(self.request or {}).kind
+
+    @property
+    def kind_to_state(self) -> AnswerKind | None:
+        """What to tell the server. A short gold answer shows that one answer is all it wants."""
+        has_short_gold = self.gold is not None and len(self.gold) <= _LONGEST_SHORT_GOLD
+        return self.logged_kind or ("short" if has_short_gold and self.kind == "short" else None)
 
     def answer_in(self, reply: Reply) -> str:
         return answer_in(reply, self.kind, None if self.gold is None else self.grader)
@@ -105,7 +115,11 @@ def _chat(id_: str, place: str, body: Any, gold: str | None, grader: Grader) -> 
         raise UserError(f"{place}: needs a chat request, with a list of messages")
     dropped = (*_SET_BY_THE_BENCHMARK, *_GOLD_KEYS)
     request = {key: value for key, value in body.items() if key not in dropped}
-    return Problem(id_, str(messages[-1].get("content")), gold, grader, request)
+    field = body.get("adaptive_compute")
+    kind = field.get("kind") if isinstance(field, dict) else None
+    if kind not in (None, *get_args(AnswerKind)):
+        raise UserError(f"{place}: kind must be one of {', '.join(get_args(AnswerKind))}")
+    return Problem(id_, str(messages[-1].get("content")), gold, grader, request, kind)
 
 
 def _has(record: Mapping[str, Any], *keys: str) -> bool:

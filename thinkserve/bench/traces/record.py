@@ -14,8 +14,9 @@ from typing import Any
 
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.methods import METHODS, method_for
-from deployments.adaptive.reading.task import task_of
+from deployments.adaptive.reading.task import Task, task_of
 from thinkserve.bench.common.journal import Journal
+from thinkserve.bench.common.problems import Problem
 from thinkserve.bench.common.publishing import Result, publish
 from thinkserve.bench.common.running import for_each, progress_bar
 from thinkserve.bench.common.workload import (
@@ -85,12 +86,20 @@ async def _record(
 
 
 def _recorder_for(
-    client: Client, args: argparse.Namespace, settings: AdaptiveSettings, request: dict[str, Any]
+    client: Client,
+    args: argparse.Namespace,
+    settings: AdaptiveSettings,
+    problem: Problem,
+    request: dict[str, Any],
 ) -> Recorder:
     if settings.method in ("logprob", "agreement"):
         # For a short answer these send the same probes as `answer`, which also reads the others.
         settings = settings.model_copy(update={"method": "answer"})
-    method = method_for(options_for(settings, client.model.source, task=task_of(request)))
+    task = Task(problem.kind_to_state) if problem.kind_to_state else task_of(request)
+    options = options_for(settings, client.model.source, task=task)
+    if options.asks_for_kind:  # Only a server's own loop asks, so here there is no evidence.
+        options = options_for(settings, client.model.source, task=Task("open"))
+    method = method_for(options)
     grammar = {name: request[name] for name in _GRAMMAR_FIELDS if request.get(name)}
     cut_interval = 0 if args.no_cuts else args.cut_interval
     return Recorder(client, method, args.end_marker, cut_interval, grammar)
@@ -98,7 +107,7 @@ def _recorder_for(
 
 async def _record_missing(
     journal: Journal,
-    recorder_for: Callable[[dict[str, Any]], Recorder],
+    recorder_for: Callable[[Problem, dict[str, Any]], Recorder],
     workload: Workload,
     samples: list[Sample],
     at_once: int,
@@ -106,7 +115,7 @@ async def _record_missing(
     async def record(sample: Sample) -> None:
         fields = {"adaptive_compute": False, "return_token_ids": True}
         problem, request = sample.problem, workload.request(sample)
-        recorder = recorder_for(request)
+        recorder = recorder_for(problem, request)
         reply = await recorder.client.chat(request | fields, bar.listen)
         answer = problem.answer_in(reply)
         if answer and recorder.method.options.kind == "tool_call":
@@ -151,6 +160,7 @@ def _figures(traces: Sequence[Trace]) -> Result:
         **({"accuracy": fmean(trace.correct for trace in traces)} if is_graded else {}),
         "tokens": sum(trace.tokens for trace in traces),
         "truncated": sum(trace.is_truncated for trace in traces),
+        "open": sum(trace.kind == "open" for trace in traces),
         "probes": sum(len(trace.probes) for trace in traces),
         "cuts": sum(len(trace.cuts) for trace in traces),
         "lengths": graded_lengths if is_graded else {"all": [trace.tokens for trace in traces]},
@@ -164,6 +174,12 @@ def _as_text(result: Result) -> str:
         + "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.",
         "Score them with: thinkserve bench replay {traces}",
     ]
+    if result["open"]:
+        lines.insert(
+            1,
+            "{open:,} of them count as open, and were not probed. To have one probed, give it an "
+            "answer, ask for a \\boxed{{}}, or state its kind in adaptive_compute.",
+        )
     if result["truncated"]:
         lines.insert(1, "{truncated:,} of them ran out of tokens.")
     return "\n".join(lines).format_map(result)

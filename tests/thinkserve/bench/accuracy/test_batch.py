@@ -58,6 +58,16 @@ def test_arms_are_charged_all_their_tokens_and_paired_against_off(batch, tmp_pat
     assert (tmp_path / "batch.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_only_problems_with_a_short_answer_state_their_kind(batch, tmp_path, capsys):
+    unlabelled = ["bench", "batch", PROMPTS / "chat.jsonl", "--output", tmp_path / "chat"]
+    kinds = []
+    for words in (batch, unlabelled):
+        with scripted_openai(lambda _: reply("\\boxed{0}")) as (url, bodies):
+            run_json(capsys, *words, "--url", url, "--arms", "medium")
+        kinds.append({body["adaptive_compute"].get("kind") for body in bodies})
+    assert kinds == [{"short"}, {None}]
+
+
 def test_a_budget_is_matched_when_the_server_counts_no_thinking_tokens(batch, capsys):
     def as_deepseek_r1(body):
         if body["adaptive_compute"]:

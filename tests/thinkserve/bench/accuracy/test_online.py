@@ -24,6 +24,14 @@ def online(tmp_path):
     return ["bench", "online", write_problems(tmp_path, 4), "--output", tmp_path, "--requests", 4]
 
 
+def test_problems_with_a_short_answer_state_their_kind(online, capsys):
+    with scripted_openai(lambda _: reply("\\boxed{0}")) as (url, bodies):
+        words = ("--url", url, "--arms", "off,light", "--rates", 100, "--deadline", 60)
+        run_json(capsys, *online, *words)
+    fields = [body["adaptive_compute"] for body in bodies]
+    assert fields == [False] * 4 + [{"kind": "short", "effort": "light"}] * 4
+
+
 def test_only_answers_on_time_and_right_count(online, capsys):
     over = threading.Event()
 

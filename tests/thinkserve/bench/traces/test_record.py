@@ -141,11 +141,13 @@ def test_a_log_of_requests_is_recorded_and_replayed_with_no_gold(server, tmp_pat
     messages = [{"role": "user", "content": "Go"}]
     schema = {"response_format": {"type": "json_object"}}
     lines = [{"messages": messages}, {"custom_id": "a", "body": {"messages": messages, **schema}}]
+    lines.append({"messages": messages, "adaptive_compute": {"kind": "short"}})
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
     words = ("bench", "record", tmp_path / "log.jsonl", "--output", tmp_path, "--max-tokens", 8)
     result = run_json(capsys, *words)
     traces = read_traces(tmp_path / "traces.jsonl")
-    assert [(trace.kind, trace.gold) for trace in traces] == [("short", None), ("json", None)]
+    assert [trace.kind for trace in traces] == ["open", "json", "short"]
+    assert ({trace.gold for trace in traces}, result["open"]) == ({None}, 1)
     replayed = run_json(capsys, "bench", "replay", result["traces"], "--output", tmp_path)
     assert "accuracy" not in result.keys() | replayed.keys()
-    assert replayed["uncomparable"] == 2
+    assert replayed["uncomparable"] == 3
