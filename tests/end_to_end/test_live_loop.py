@@ -65,7 +65,7 @@ def test_shadow_mode_changes_no_reply_and_counts_what_it_cannot_compare(server, 
     choice(server, adaptive_compute={"window": 2})  # It has a rule of its own.
 
     assert main(["adaptive", "get"]) == 0
-    assert "Nothing is known of 1 that had no answer" in " ".join(capsys.readouterr().out.split())
+    assert "1 had no answer to compare" in " ".join(capsys.readouterr().out.split())
 
 
 def test_only_a_request_with_evidence_of_a_short_answer_is_probed(server):

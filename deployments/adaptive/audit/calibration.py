@@ -17,6 +17,7 @@ _LOOSENESS = np.log10(1 - np.array(THRESHOLDS))
 _SHORT_WINDOWS = (10, 20, 50, *range(100, 900, 100))
 _SURPRISE = 0.005
 """The latest audits overrule the older ones if those, or the limit, make them this unlikely."""
+_LEAST_EXPECTED_SHARE = 0.01
 
 
 def changed_at_most(changed: ArrayLike, compared: int) -> NDArray[np.float64]:
@@ -60,6 +61,13 @@ def last_safe_column_of(
 def is_plainly_over(changed: int, compared: int, max_changed: float) -> bool:
     """Whether so many changes are too unlikely for a share that is within the limit."""
     return changed > 0 and bool(bdtrc(changed - 1, compared, max_changed) < 1 - CONFIDENCE)
+
+
+def shows_a_shift(changed: int, compared: int, expected_share: float) -> bool:
+    """Whether so many changes are far too many for traffic like that which was audited before."""
+    # Having seen no change yet does not make the first one a surprise.
+    share = max(expected_share, _LEAST_EXPECTED_SHARE)
+    return changed > 0 and bool(bdtrc(changed - 1, compared, share) < _SURPRISE)
 
 
 def last_safe_column(changed: NDArray[np.bool_], max_changed: float) -> int | None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import astuple, dataclass, field
 
 from cluster.messages import Audit, Effect, ExitReason, LoopReport
-from deployments.adaptive.audit.calibration import is_plainly_over
+from deployments.adaptive.audit.calibration import shows_a_shift
 from deployments.adaptive.audit.thresholds import level_of
 
 _MOST_UNKNOWN = 1 / 3
@@ -70,7 +70,7 @@ class Served:
             return None
         # Each exit was estimated from earlier audits, which know nothing of a shift in the traffic.
         changed, checked = round(self.checks.changed), self.checks.exits
-        has_shifted = reason == "settled" and is_plainly_over(changed, checked, mean.changed)
+        has_shifted = reason == "settled" and shows_a_shift(changed, checked, mean.changed)
         return exits.exits * (changed / checked if has_shifted else mean.changed)
 
     def add(

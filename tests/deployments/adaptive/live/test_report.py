@@ -201,7 +201,9 @@ async def test_answers_that_changed_before_the_audit_saw_a_shift_are_counted(clu
     count(gateway, options, 400, reason="settled", threshold=0.995)
     assert (await cluster.state())["audit"]["reasons"]["settled"]["changed"] == 0
     cluster.finish("a", 15, replace(STEADY, plan=PLAN))
-    cluster.finish("a", 5, scored([(300, "1", 0.9999)], 900))
+    cluster.finish("a", 1, wrong := scored([(300, "1", 0.9999)], 900))
+    assert (await cluster.state())["audit"]["reasons"]["settled"]["changed"] == 0  # Bad luck.
+    cluster.finish("a", 4, wrong)
     assert (await cluster.state())["audit"]["reasons"]["settled"]["changed"] == 400 * 5 / 20
 
 
