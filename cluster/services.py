@@ -18,7 +18,6 @@ from cluster.messages import (
     Failover,
     ProfilerCall,
     Rejection,
-    Versioned,
 )
 from cluster.stream import Delta, GenerationRequest
 from cluster.transport.fleet import Member
@@ -100,11 +99,8 @@ class GatewayService(Protocol):
 class ControllerService(Protocol):
     """The Controller, through a Serve handle. `resource` names a live resource."""
 
-    async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
-        """The scheduler settings that a new Engine must apply before it takes traffic."""
-
     async def admit(self, resource: str, member: Member, status: Any) -> Any:
-        """As `join`, for a new replica of another resource, whose fan-out gives the types."""
+        """What a new replica must apply before it takes traffic. Its fan-out gives the types."""
 
     async def read(self, resource: str = SCHEDULER) -> AdminReply: ...
 

@@ -16,12 +16,11 @@ from cluster.control.autopilot.config import AutopilotSettings
 from cluster.control.autopilot.fanout import Auditor, AutopilotFanout
 from cluster.control.fanout import ResourceFanout
 from cluster.control.scheduler import SchedulerFanout
-from cluster.messages import AUTOPILOT, OPERATOR, AdminReply, Versioned
+from cluster.messages import AUTOPILOT, OPERATOR, AdminReply
 from cluster.replica import starting, stop_preempting
 from cluster.services import SCHEDULER, ControllerService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
-from scheduler_plugin.config import LiveConfig, SchedulerStatus
 
 logger = logging.getLogger("ray.serve")
 
@@ -63,9 +62,6 @@ class Controller:
         if spec.group_size > 1:
             application = serve.get_replica_context().app_name
             self._freeing = asyncio.create_task(free_abandoned_gangs(application, engines))
-
-    async def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
-        return self._scheduler.join(member, status)
 
     async def admit(self, resource: str, member: Member, status: Any) -> Any:
         return await self._resources[resource].admit(member, status)

@@ -29,7 +29,7 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
     def __init__(self, start: SchedulerReconfigure, engine: SchedulerStatus) -> None:
         super().__init__(SCHEDULER, engine.boot)
         self._start_values = start
-        self.admit(engine)
+        self.take_limits_of(engine)
 
     @property
     def bounds(self) -> LiveConfig:
@@ -65,8 +65,8 @@ class DesiredScheduler(DesiredConfig[LiveConfig]):
         """No scheduler setting can be unset, so a null leaves its field as it is."""
         return self.bounds.model_copy(update=change.model_dump(exclude_none=True))
 
-    def admit(self, engine: SchedulerStatus) -> None:
-        """Take the limits of the newest engine. After a redeploy they may differ."""
+    def take_limits_of(self, engine: SchedulerStatus) -> None:
+        """The newest engine's limits apply, as after a redeploy they may differ."""
         start = engine.boot.merged(self._start_values)
         engine.limits.check(start)
         self.limits, self.start = engine.limits, start
@@ -115,10 +115,10 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
     def desired(self) -> DesiredScheduler | None:
         return self._desired
 
-    def join(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
+    async def admit(self, member: Member, status: SchedulerStatus) -> Versioned[LiveConfig]:
         """What a new replica must apply. It gets every later change, listed by Serve or not."""
         self._desired = self._desired or DesiredScheduler(self._start, status)
-        self._desired.admit(status)
+        self._desired.take_limits_of(status)
         self._fleet.link(member)
         return self._desired.current
 
@@ -137,12 +137,8 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
     async def send(
         self, peer: Peer[EngineService], target: Versioned[LiveConfig]
     ) -> SchedulerStatus:
-        config, version = target.config, target.version
-        # The default author is left out, as a service written for the first release takes none.
-        if target.author == OPERATOR:
-            return await peer.call(EngineService.reconfigure, config, version)
-        more = target.author, target.bounds
-        return await peer.call(EngineService.reconfigure, config, version, *more)
+        origin = target.author, target.bounds
+        return await peer.call(EngineService.reconfigure, target.config, target.version, *origin)
 
     def applied_in(self, status: SchedulerStatus) -> Versioned[LiveConfig]:
         return _applied_in(status)

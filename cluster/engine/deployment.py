@@ -29,7 +29,7 @@ from cluster.engine.output_socket import read_directly
 from cluster.engine.rank import Rank
 from cluster.engine.watchdog import Stalled, watch_steps
 from cluster.replica import WrongSetting, preempt_as_usual, starting, stop_preempting
-from cluster.services import ControllerService, EngineService
+from cluster.services import SCHEDULER, ControllerService, EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.handle import Handle
@@ -81,7 +81,7 @@ class Engine:
         # Serve sends no traffic until this returns, so no request runs with old settings.
         status = await self._rank.read_status()
         desired = await Handle[ControllerService](controller).call(
-            ControllerService.join, self._member, status
+            ControllerService.admit, SCHEDULER, self._member, status
         )
         await self._rank.reconfigure(
             desired.config, desired.version, desired.author, desired.bounds

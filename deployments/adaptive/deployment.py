@@ -6,7 +6,6 @@ from contextlib import aclosing
 from typing import Any
 
 from cluster.autoscaling import report
-from cluster.config import ADAPTIVE_COMPUTE as ADAPTIVE_COMPUTE
 from cluster.config import ENGINE
 from cluster.replica import starting, stop_preempting
 from cluster.routing.pool import EnginePool

@@ -27,12 +27,6 @@ _MOST_FOR_WEIGHTS = 0.95
 """The share of a GPU's memory that weights may take. CUDA and the KV cache need the rest."""
 
 
-def check_local_start(plan: Plan) -> None:
-    problems = Problems()
-    review_local_start(plan, problems)
-    problems.refuse()
-
-
 def review_local_start(plan: Plan, problems: Problems) -> None:
     spec = plan.spec
     needed, present = spec.ranks * spec.gpus_per_rank, machine.gpu_count()

@@ -25,7 +25,7 @@ async def calls(
     await engine.call(ControllerService.read)  # wrong
     engine.stream(EngineService.generate, request)  # wrong
     engine.tell(EngineService.record_usage, "usage")  # wrong
-    await controller.call(ControllerService.join, status)  # wrong
+    await controller.call(ControllerService.admit, status)  # wrong
     print(status.no_such_field)  # wrong
     Endpoint[EngineService](request)  # wrong
 """

@@ -1,4 +1,4 @@
-"""Finding a model's family, and so vLLM's reasoning parser for it, from the model's files."""
+"""Finding a model's family from the model's files."""
 
 import json
 from pathlib import Path
@@ -13,16 +13,6 @@ from deployments.adaptive.startup.families import (
 )
 
 _TOKEN_FILES = ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "tekken.json")
-
-
-def reasoning_parser_for(model: str, revision: str | None = None) -> str | None:
-    """The parser for `model`, a Hub name or a local folder. None if it does not think in tags."""
-    return _parser_of(family_of(model, revision))
-
-
-def parser_by_name(model: str) -> str | None:
-    """The parser for a model of a known reasoning family. Reads no file."""
-    return _parser_of(family_by_name(model))
 
 
 def family_of(model: str, revision: str | None = None, template: str = "") -> Family | None:
@@ -59,10 +49,6 @@ def chat_template_of(model: str, revision: str | None) -> str:
         if template:
             return template
     return ""
-
-
-def _parser_of(family: Family | None) -> str | None:
-    return family.parser if family and family.markers else None
 
 
 def _has_token(model: str, revision: str | None, token: str) -> bool:

@@ -41,7 +41,7 @@ class Core:
 
     last_status = read_status
 
-    async def reconfigure(self, config, version):
+    async def reconfigure(self, config, version, author=None, bounds=None):
         if not self.between_steps.is_set():
             await asyncio.Event().wait()  # This one is lost, so only a repeat can land.
         if version >= self.status.version:
@@ -130,7 +130,7 @@ async def test_a_joining_replica_gets_the_current_version_and_those_made_before_
     fanout = await controller_over(replicas, a=Core())
     await fanout.change(seqs(8), None)
     new = await replicas.add("new", Core())
-    told = fanout.join(replicas.members["new"], new.status)
+    told = await fanout.admit(replicas.members["new"], new.status)
     assert (told.version, told.config.max_num_seqs) == (1, 8)
 
     await eventually(lambda: "new" in fanout._fleet.linked)
@@ -141,7 +141,7 @@ async def test_a_joining_replica_gets_the_current_version_and_those_made_before_
 async def test_a_redeploy_with_a_lower_ceiling_goes_back_to_the_starting_values(replicas):
     fanout = await controller_over(replicas, a=Core(3, max_num_seqs=60))
     small = await replicas.add("small", Core(ceiling=40))
-    told = fanout.join(replicas.members["small"], small.status)
+    told = await fanout.admit(replicas.members["small"], small.status)
     assert (told.version, told.config.max_num_seqs) == (4, 32)
 
 

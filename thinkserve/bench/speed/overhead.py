@@ -103,7 +103,6 @@ def run(args: argparse.Namespace) -> int:
         }
         servers = _measure(options, args)
     result = {"cores": len(os.sched_getaffinity(0)), "repeats": args.repeats, "servers": servers}
-    result["ratios"] = overhead_output.ratios(servers)
     result["comparisons"] = overhead_output.comparisons(servers)
     publish("overhead", result, args, overhead_output.show, overhead_output.plot)
     return 0

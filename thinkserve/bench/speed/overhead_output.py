@@ -39,26 +39,6 @@ def comparisons(servers: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def ratios(servers: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """At each server's defaults: to bare vLLM at 1 and 32 streams, and else to its own 32 streams.
-
-    Ours merge their chunks by default, so `comparisons` is what compares like with like.
-    """
-    found: dict[str, dict[str, float]] = {name: {} for name in servers}
-    for name, server in servers.items():
-        for label, case in server["cases"].items():
-            if label.startswith("burst"):
-                continue
-            if label not in ("1 stream", "32 streams"):
-                base = server["cases"]["32 streams"]
-            elif _BASELINE in servers:
-                base = servers[_BASELINE]["cases"][label]
-            else:
-                continue
-            found[name][label] = case[_figure_of(label)] / base[_figure_of(label)]
-    return found
-
-
 def show(result: Result, console: Console) -> None:
     compared = comparisons(result["servers"])
     for name, server in result["servers"].items():

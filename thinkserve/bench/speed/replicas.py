@@ -52,7 +52,9 @@ class _SimulatedReplica:
     async def last_status(self) -> SchedulerStatus:
         return self._status
 
-    async def reconfigure(self, config: LiveConfig, version: int) -> SchedulerStatus:
+    async def reconfigure(
+        self, config: LiveConfig, version: int, *origin: object
+    ) -> SchedulerStatus:
         self._status = self._status.model_copy(update={"config": config, "version": version})
         return self._status
 

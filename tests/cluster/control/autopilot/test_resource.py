@@ -218,7 +218,7 @@ async def test_its_moves_do_not_keep_a_redeploys_scheduler_values_out(cluster, t
     await cluster.fly()
     await cluster.http.patch(PATH, json={"enabled": not turned_off})
     await cluster.start_controller(values=SchedulerReconfigure(max_num_seqs=8))
-    joined = cluster.scheduler.join(cluster.engines.members["a"], Core().status)
+    joined = await cluster.scheduler.admit(cluster.engines.members["a"], Core().status)
     assert (joined.config.max_num_seqs, joined.author) == (8, "start")
 
 

@@ -4,13 +4,19 @@ import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.reasoning import ReasoningParserManager
 
-from deployments.adaptive.startup.models import parser_by_name, reasoning_parser_for
+from deployments.adaptive.startup.families import family_by_name
+from deployments.adaptive.startup.models import family_of
 from tests.deployments.adaptive.scripted import MODEL, chat_prompt, encode, tokenizer
 
 CHATML = "{% if add_generation_prompt %}<|im_start|>assistant\n"
 DEEPSEEK = "{% if add_generation_prompt %}<\uff5cAssistant\uff5c>"
 STRIPS_OLD_THINKING = "{{ content.split('</think>')[-1] }}"
 THINK_TOKENS = {"1": {"content": "<think>"}, "2": {"content": "</think>"}}
+
+
+def parser_of(family):
+    """None for a model that does not think between markers."""
+    return family.parser if family and family.markers else None
 
 
 @pytest.mark.parametrize(
@@ -28,7 +34,7 @@ THINK_TOKENS = {"1": {"content": "<think>"}, "2": {"content": "</think>"}}
 def test_a_local_fine_tune_is_recognised_by_its_template(tmp_path, template, tokens, parser):
     config = {"chat_template": template, "added_tokens_decoder": tokens}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert reasoning_parser_for(str(tmp_path)) == parser
+    assert parser_of(family_of(str(tmp_path))) == parser
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_a_local_fine_tune_is_recognised_by_its_template(tmp_path, template, tok
     ],
 )
 def test_families_are_known_by_name(model, parser):
-    assert parser_by_name(model) == parser
+    assert parser_of(family_by_name(model)) == parser
 
 
 @pytest.mark.parametrize(
@@ -67,7 +73,7 @@ def test_families_are_known_by_name(model, parser):
     ids=["thinking", "not thinking"],
 )
 def test_vllm_reads_smollm3_rightly_with_the_parser_we_choose(question, output, parts):
-    parser = ReasoningParserManager.get_reasoning_parser(reasoning_parser_for(MODEL))(tokenizer())
+    parser = ReasoningParserManager.get_reasoning_parser(family_of(MODEL).parser)(tokenizer())
     prompt = encode(question())
     assert parser.is_reasoning_end(prompt) == (parts[0] is None)
     parser.set_prompt_token_ids(prompt)

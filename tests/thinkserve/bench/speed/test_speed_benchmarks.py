@@ -29,17 +29,6 @@ def test_vllm_and_thinkserve_are_given_the_same_engine_options():
     assert json.loads(CONTENDERS["ray-llm"].command(options)[-1]) == options
 
 
-def test_ratios_are_to_bare_vllm_or_to_the_servers_own_32_streams():
-    def cases(first_token_ms, **speeds):
-        one = {"1 stream": {"first_token_ms": first_token_ms}}
-        return {"cases": one | {f"{n[1:]} streams": {"tokens_per_s": s} for n, s in speeds.items()}}
-
-    servers = {"vllm": cases(10, _32=1000), "ours": cases(15, _32=800, _320=1600)}
-    expected = {"1 stream": 1.5, "32 streams": 0.8, "320 streams": 2}
-    assert overhead_output.ratios(servers)["ours"] == expected
-    assert overhead_output.ratios({"ours": servers["ours"]}) == {"ours": {"320 streams": 2}}
-
-
 def test_like_is_compared_with_like_within_each_repeat():
     def server(**speeds):
         labels = {"off": "32 streams, unmerged", "on": "32 streams, loop on, unmerged"}
