@@ -46,6 +46,14 @@ def test_requests_drawn_from_every_routes_schema_get_no_5xx(http):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("field", ["background", "truncation"])
+def test_a_null_on_the_responses_route_stands_for_the_default(http, field, stream):
+    body = {"input": "Hello.", "max_output_tokens": 4, "stream": stream, field: None}
+    reply = http.post("/v1/responses", json=body)
+    assert (reply.status_code, odd_requests.server_errors(reply)) == (200, [])
+
+
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "is_served"),
     [

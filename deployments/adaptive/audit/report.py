@@ -164,7 +164,7 @@ def _concerns(lately: Served, limit: float | None, limit_under_load: float | Non
 
 def _of_served(served: Served) -> Json:
     exits, with_loop_off = sum(served.reasons.values(), Exits()), served.tokens + served.saved
-    is_known = with_loop_off > 0 and (exits.mean is not None or not exits.exits)
+    is_known = exits.mean is not None or not exits.exits
     return {
         "since": served.since,
         "requests": served.requests,
@@ -172,7 +172,7 @@ def _of_served(served: Served) -> Json:
         "unestimated_exits": exits.unknown,
         "tokens": served.tokens,
         "tokens_avoided": round(served.saved) if is_known else None,
-        "tokens_saved": served.saved / with_loop_off if is_known else None,
+        "tokens_saved": served.saved / max(1, with_loop_off) if is_known else None,
     }
 
 

@@ -56,6 +56,7 @@ class Extensions:
     def _wrap(self, handler: Handler, annotate: Annotator | None) -> Handler:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             claim = current_claim()
+            _read_nulls_as_defaults(request)
             fields = request.model_extra or claim.extra_fields
             standard = {name: getattr(request, name, None) for name in _ABOUT_THINKING}
             standard["reasoning_effort"] = _effort_of(request)
@@ -98,6 +99,13 @@ class Extensions:
         )
         self._usage.add(choice.engine, outcome)
         self._on_finish(context.options, report, index)
+
+
+def _read_nulls_as_defaults(request: Any) -> None:
+    """vLLM accepts a null for these, and then fails to put it in its response."""
+    if isinstance(request, ResponsesRequest):
+        request.background = request.background or False
+        request.truncation = request.truncation or "disabled"
 
 
 def _effort_of(request: Any) -> str | None:
