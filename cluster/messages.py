@@ -55,6 +55,8 @@ class AuditPlan:
     """The threshold that other requests of its kind exit at. None if they do not."""
     is_shadow: bool = False
     """Whether the cutoffs are off too, so that the reply is as with no loop."""
+    arrived_at: float = field(default=0, compare=False)
+    """In seconds since the epoch."""
 
 
 class Effect(NamedTuple):

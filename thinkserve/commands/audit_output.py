@@ -182,6 +182,9 @@ def _next_step(state: State) -> list[str]:
         return ["have clients ask for a box, or state their `kind`. So far no request may settle."]
     if any(_needs_only_time(each["warming_up"]) for each in kinds.values()):
         return ["wait for the warm-up to end, and look again."]
+    points = (point for figures in kinds.values() for point in figures["sweep"])
+    if any(each["changed_at_most"] <= limit and each["tokens_saved"] > 0 for each in points):
+        return ["wait. The latest audits changed too many answers, so nothing settles for now."]
     advice = f"no threshold is shown to save tokens and change at most {limit:.1%} of answers."
     return [f"{advice} Allow more with max_changed, or leave settled exits off."]
 

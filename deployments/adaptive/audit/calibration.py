@@ -53,7 +53,9 @@ def last_safe_column_of(
     rows: NDArray[np.void], changed: NDArray[np.bool_], max_changed: float
 ) -> int | None:
     """Doubts about replies that cannot be compared may tighten the choice, but never loosen it."""
-    samples = rows["is_compared"], ~rows["is_lost"]
+    # In the order of their ends, the hard requests that end a batch would look like a shift.
+    order = rows["arrived_at"].argsort(kind="stable")
+    samples = order[rows["is_compared"][order]], order[~rows["is_lost"][order]]
     columns = [last_safe_column(changed[sample], max_changed) for sample in samples]
     return None if None in columns else min(each or 0 for each in columns)
 

@@ -43,12 +43,12 @@ class Policy:
         is_fixed = self._settings.max_changed is None
         return options.threshold if is_fixed else self._chosen.get(options.kind)
 
-    def apply(self, options: LoopOptions, draw: float) -> LoopOptions:
+    def apply(self, options: LoopOptions, draw: float, now: float) -> LoopOptions:
         """For a request that leaves the rule to the server. `draw` is uniform from 0 up to 1."""
         threshold = self.threshold(options)
         if draw >= self.audit_share(options.kind):
             return _settling_at(threshold, options)
-        plan = AuditPlan(self._ledger.rule, threshold, self.is_shadow)
+        plan = AuditPlan(self._ledger.rule, threshold, self.is_shadow, now)
         return replace(options, audit=plan, may_settle=options.kind != "open")
 
     def apply_to_steered(self, options: LoopOptions, thinks_more: bool) -> LoopOptions | None:

@@ -12,6 +12,7 @@ WINDOW = 1000
 
 _ROW = np.dtype(
     [
+        ("arrived_at", float),
         ("tokens", np.int32),
         ("is_compared", bool),
         ("is_lost", bool),
@@ -25,14 +26,16 @@ _ROW = np.dtype(
 @dataclass(frozen=True)
 class Recent:
     rows: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, _ROW))
-    """Oldest first. The fields are those of `Audit`, with `doubtful` as `changed`."""
+    """In the order of their ends. The fields are those of `Audit`, with `doubtful` as `changed`."""
 
     def after(self, audit: Audit) -> "Recent":
         if not any(audit.exits):
             return self
         is_compared, changed = audit.changed is not None, audit.changed or audit.doubtful or False
         row = audit.tokens, is_compared, audit.is_lost, audit.spent, audit.exits, changed
-        return Recent(np.append(self.rows[1 - WINDOW :], np.array([row], _ROW)))
+        return Recent(
+            np.append(self.rows[1 - WINDOW :], np.array([(audit.plan.arrived_at, *row)], _ROW))
+        )
 
     def stops_first(self, column: int, usual: int | None) -> NDArray[np.bool_]:
         """The audits that `column` stops before `usual` does. An earlier stop spends less."""

@@ -63,7 +63,7 @@ class LiveLoop:
             return self._policy.apply_to_steered(options, thinks_more=steering == "more")
         # Under a limit, the autopilot cuts only short answers.
         is_cuttable = options.may_settle and (options.kind == "short" or not settings.max_changed)
-        options = self._policy.apply(options, self._random.random())
+        options = self._policy.apply(options, self._random.random(), time.time())
         if self._policy.is_shadow or not is_cuttable or says_how_long_to_think(body):
             return options
         return replace(options, under_load=self._under_load)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -60,6 +62,20 @@ def test_replies_in_prose_can_only_tighten_the_threshold(probes):
     assert choose_threshold(tally_of([hard, *[easy] * 4] * 40).recent, LIMIT) > 0.89
     right = scored([(200, "7", 0.6)], 4000, answer="", prose="So Alice ends up with 7 apples.")
     assert choose_threshold(tally_of([right] * 200).recent, LIMIT) is None
+
+
+@pytest.mark.parametrize(("arrive_last", "threshold"), [(False, 0.99999), (True, None)])
+def test_hard_requests_are_a_shift_if_they_arrive_last_and_not_if_they_only_end_last(
+    arrive_last, threshold
+):
+    def arriving(audit, times):
+        return [replace(audit, plan=replace(audit.plan, arrived_at=at)) for at in times]
+
+    easy = arriving(scored([(200, "7", 1)], 1000), range(400))
+    hard = arriving(
+        scored([(200, "1", 1)], 9000), range(400, 405) if arrive_last else range(0, 400, 80)
+    )
+    assert choose_threshold(tally_of(easy + hard).recent, LIMIT) == threshold
 
 
 def test_of_thresholds_that_save_about_the_same_the_strictest_is_taken():
