@@ -151,7 +151,8 @@ def running(command, port, folder, *, environment=None, cwd=None, ready=Server.i
     server = Server(f"http://127.0.0.1:{port}", folder)
     try:
         wait_until(lambda: process.poll() is not None or ready(server), START_TIMEOUT_S, "a start")
-        assert process.poll() is None, server.log[-8000:]
+        # A test that waits for a start to fail may find that the command has already exited.
+        assert process.poll() is None or ready(server), server.log[-8000:]
         yield server
     finally:
         for leftover in server.processes():
