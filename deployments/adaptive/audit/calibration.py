@@ -62,14 +62,18 @@ def last_safe_column_of(
 
 def is_plainly_over(changed: int, compared: int, max_changed: float) -> bool:
     """Whether so many changes are too unlikely for a share that is within the limit."""
-    return changed > 0 and bool(bdtrc(changed - 1, compared, max_changed) < 1 - CONFIDENCE)
+    return _chance_of_at_least(changed, compared, max_changed) < 1 - CONFIDENCE
 
 
 def shows_a_shift(changed: int, compared: int, expected_share: float) -> bool:
     """Whether so many changes are far too many for traffic like that which was audited before."""
     # Having seen no change yet does not make the first one a surprise.
     share = max(expected_share, _LEAST_EXPECTED_SHARE)
-    return changed > 0 and bool(bdtrc(changed - 1, compared, share) < _SURPRISE)
+    return _chance_of_at_least(changed, compared, share) < _SURPRISE
+
+
+def _chance_of_at_least(changed: int, compared: int, share: float) -> float:
+    return float(bdtrc(changed - 1, compared, share)) if changed else 1.0
 
 
 def last_safe_column(changed: NDArray[np.bool_], max_changed: float) -> int | None:
@@ -92,6 +96,6 @@ def _audits_since_a_shift(changed: NDArray[np.bool_], max_changed: float) -> int
     for window in _SHORT_WINDOWS:
         if window < len(changed) and (count := int(changed[-window:].sum())):
             before = changed_at_most(changed[:-window].sum(), len(changed) - window)
-            chances[window] = bdtrc(count - 1, window, min(max_changed, float(before)))
+            chances[window] = _chance_of_at_least(count, window, min(max_changed, float(before)))
     oddest = min(chances, key=chances.__getitem__, default=None)
     return oddest if oddest and chances[oddest] < _SURPRISE else None
