@@ -39,8 +39,8 @@ class AdminReply:
 AnswerKind = Literal["short", "tool_call", "json", "open"]
 """What a request asks for. `open` is text, code, or several things, which no probe can read."""
 
-ExitReason = Literal["settled", "max_tokens", "deadline", "loop", "load", "unclosed"]
-"""`unclosed` means that the model ended its turn inside its thinking."""
+ExitReason = Literal["settled", "draft", "max_tokens", "deadline", "loop", "load", "unclosed"]
+"""After `draft` the model did not think. `unclosed` means that it ended its turn mid-thought."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +166,8 @@ class LoopOptions:
     """Whether the model may call one. If not, the start of a call in its thinking is a quote."""
     probe_timeout_s: float | None = None
     """Unset: the value that the replica started with."""
+    draft_threshold: float | None = None
+    """If set, try a draft first, and keep it above this confidence. An audit never keeps one."""
     audit: AuditPlan | None = None
     under_load: Mapping[Effort, tuple[float, int]] | None = None
     """The threshold and the window for each `Cut.effort`. If None, no `Cut` applies at all."""
@@ -190,6 +192,24 @@ class Probe:
     """The text of each token of `logprobs`. Some traces do not have it."""
     prefill: int = 0
     """How many tokens of its prompt the engine had to compute."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """What came of trying the answer before any thinking."""
+
+    confidences: tuple[float, ...]
+    """The confidence after each token that was generated for it. It never rises."""
+    answer: str = ""
+    """Empty unless the draft was finished, and could be kept at a low enough threshold."""
+    prefill: int = 0
+    """How many prompt tokens the engine computed for it."""
+    dropped: int = 0
+    """How many tokens the model had thought by the time that the draft took its place."""
+    lead: int = 0
+    """The tokens of the empty thinking block, which come before it in the reply."""
+    restart: int = 0
+    """How many tokens the engine computed again, so that the model could think after all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +238,8 @@ class LoopReport:
     """After an early exit, how many tokens were delivered before the thinking was closed."""
     threshold: float | None = None
     """After an exit at a probe, the loosest threshold that applied, the autopilot's included."""
+    draft: Draft | None = None
+    """If one was tried. Unless they are the reply, its tokens count as discarded."""
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_KV, _EC = "kv_transfer_params", "ec_transfer_params"
+KV_TRANSFER, EC_TRANSFER = "kv_transfer_params", "ec_transfer_params"
 _SENDS = ("do_remote_decode", "remote_decoder")
 """By these, vLLM's connectors know a request whose blocks another engine is going to read."""
 _READS = ("do_remote_prefill", "remote_block_ids", "remote_prefiller", "remote_kv_source")
@@ -130,14 +130,14 @@ def _without_spent_transfers(extra_args: dict[str, Any]) -> dict[str, Any]:
     Their owner frees them after one read, which an engine may have made even if it was lost before
     its first token. The next request finds its prompt cached, or computes it.
     """
-    kept = {name: value for name, value in extra_args.items() if name != _EC}
-    params = kept.get(_KV) or {}
+    kept = {name: value for name, value in extra_args.items() if name != EC_TRANSFER}
+    params = kept.get(KV_TRANSFER) or {}
     reads = {name for name in _READS if params.get(name)}
     if any(map(params.get, _SENDS)):
         # Whichever request finishes must still hold its blocks, and say where they are.
-        kept[_KV] = {name: value for name, value in params.items() if name not in reads}
+        kept[KV_TRANSFER] = {name: value for name, value in params.items() if name not in reads}
     elif reads:
-        del kept[_KV]
+        del kept[KV_TRANSFER]
     return kept  # Other params, such as a limit on offloading, hold for any number of requests.
 
 

@@ -30,6 +30,14 @@ class Lane(StrEnum):
     CONTINUATION = "continuation"
     """Replaces another request, its parent. It goes before the backlog and takes over its slot."""
 
+    RESUMED = "resumed"
+    """Is admitted as a continuation is. But it has all its thinking ahead of it, and so gets none
+    of the protection from preemption that an answer gets."""
+
+    @property
+    def replaces_parent(self) -> bool:
+        return self in (Lane.CONTINUATION, Lane.RESUMED)
+
 
 class Hints(NamedTuple):
     lane: Lane = Lane.NORMAL

@@ -25,7 +25,7 @@ class Pacing:
     def tokens_now(self, lane: Lane, left: int, allowed: int, is_beat: bool) -> int:
         """How many to compute in this step, of the `left` tokens of a prompt and `allowed`."""
         is_short = left <= _SHORT_PROMPT
-        if left <= 1 or (lane is Lane.CONTINUATION and not is_short):
+        if left <= 1 or (lane.replaces_parent and not is_short):
             return allowed  # An answer that has lost its cache is as urgent as a client's prompt.
         if is_short and self.goes_by_token:
             return min(allowed, 1)

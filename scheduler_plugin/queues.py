@@ -10,7 +10,6 @@ from itertools import chain
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_plugin.hints import Lane
 from scheduler_plugin.policies import Policy, fcfs
 from scheduler_plugin.shares import Account, Shares
 from scheduler_plugin.slots import AdmissionClass, Slots
@@ -72,7 +71,7 @@ class FairQueue(RequestQueue):
 
     def add_request(self, request: Request) -> None:
         queue = self._queue_for(request)
-        if request.hints.lane is Lane.CONTINUATION:  # Its client's stream has begun.
+        if request.hints.lane.replaces_parent:  # Its client's stream has begun.
             queue.prepend_request(request)
         else:
             queue.add_request(request)

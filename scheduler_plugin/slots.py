@@ -46,7 +46,7 @@ class Slots:
     def add(self, request: "Request", hints: Hints) -> None:
         if hints.lane is Lane.PROBE:
             self._probes.add(request)
-        elif hints.lane is Lane.CONTINUATION:
+        elif hints.lane.replaces_parent:
             self._parent_of[request] = hints.parent
 
     def admission_class(self, request: "Request") -> AdmissionClass:

@@ -17,7 +17,7 @@ from pydantic import (
 from cluster.config import change_body_for
 from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
-from deployments.adaptive.presets import WINDOWS, Effort, preset_for
+from deployments.adaptive.presets import DRAFT_THRESHOLD, WINDOWS, Effort, preset_for
 from deployments.adaptive.reading.task import Task
 
 TokenInterval = Annotated[int, Field(ge=1, le=1_000_000_000)]
@@ -65,6 +65,9 @@ class AdaptiveSettings(BaseModel):
     max_changed, or if the request asks for early exit itself."""
     settle_json: bool | None = None
     """The same, for a request for JSON."""
+    draft_first: bool | None = None
+    """Try the answer before any thinking, and keep it if the model is sure of it. Unset: only
+    under max_changed, for the kinds of request on which the audit has shown that it pays."""
     audit_share: float = Field(default=0, ge=0, le=1)
     """The share of requests that think in full, while the audit counts what exits would have
     saved and changed. 1 is shadow mode. With max_changed, the default is 0.05."""
@@ -166,6 +169,8 @@ def resolve(
         task = Task(kind)
     if is_explicit := _overrides_the_server(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
+    if not allows_draft(body):
+        asked["draft_first"] = False
     options = options_for(_overridden(settings, asked), model, has_markers, task)
     options = replace(options, has_tools=has_tools)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
@@ -182,29 +187,52 @@ def resolve(
 
 
 def _overrides_the_server(body: Mapping[str, Any]) -> bool:
-    """Whether a request has options of its own. Stating only its `kind` does not count."""
+    """Whether a request has options of its own. Its `kind`, or declining a draft, is not one."""
     field = body.get("adaptive_compute")
-    only_states_kind = isinstance(field, dict) and field.keys() == {"kind"}
-    return (field is not None and not only_states_kind) or body.get("dynasor") is not None
+    only_informs = isinstance(field, dict) and field and _without_refusal(field).keys() <= {"kind"}
+    return (field is not None and not only_informs) or body.get("dynasor") is not None
+
+
+def _without_refusal(field: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in field.items() if (name, value) != ("draft_first", False)}
 
 
 def sets_own_rule(body: Mapping[str, Any]) -> bool:
     """Whether a valid request says anything about when its answer is settled."""
     field = body.get("adaptive_compute")
-    given = field.items() if isinstance(field, dict) else ()
+    given = _without_refusal(field).items() if isinstance(field, dict) else ()
     has_rule = any(name not in _NOT_A_RULE and value is not None for name, value in given)
     return has_rule or body.get("dynasor") is not None
 
 
+def allows_draft(body: Mapping[str, Any]) -> bool:
+    """Whether a valid request may be answered with no thinking.
+
+    One that asks for thought may not. One with a rule of its own must ask for the draft too.
+    """
+    budgets, efforts = _budgets_and_efforts(body)
+    if budgets or any(_EFFORT_FOR.get(str(effort)) != "heavy" for effort in efforts):
+        return False
+    field = body.get("adaptive_compute")
+    asked = field.get("draft_first") if isinstance(field, dict) else None
+    return not sets_own_rule(body) if asked is None else bool(asked)
+
+
 def says_how_long_to_think(body: Mapping[str, Any]) -> bool:
-    """Whether a request has a budget or an effort of its own, in a field or for its template."""
+    return any(_budgets_and_efforts(body))
+
+
+def _budgets_and_efforts(body: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Those that a request has, in a field or for its template. The usual effort does not count."""
     template = body.get("chat_template_kwargs") or {}
     cohere = template.get("thinking")
     budgets = [body.get("thinking_token_budget"), template.get("thinking_budget")]
     budgets.append(cohere.get("token_budget") if isinstance(cohere, dict) else None)
     efforts = body.get("reasoning_effort"), template.get("reasoning_effort")
-    has_effort = any(effort not in (None, "medium") for effort in efforts)
-    return has_effort or any(budget is not None for budget in budgets)
+    return (
+        [budget for budget in budgets if budget is not None],
+        [effort for effort in efforts if effort not in (None, "medium")],
+    )
 
 
 def steering_of(body: Mapping[str, Any]) -> Literal["less", "more"] | None:
@@ -224,6 +252,7 @@ def options_for(
     if threshold is None:
         threshold = preset.threshold(settings.method, settings.effort)
     kind = _kind_to_probe_for(task.kind, settings, has_markers)
+    drafts = settings.draft_first and kind != "open" and has_markers and can_judge_drafts(settings)
     wants_one_value = task.kind == "short" and task.is_known
     return LoopOptions(
         method=settings.method,
@@ -238,7 +267,13 @@ def options_for(
         kind=kind,
         asks_for_kind=kind == "short" and not (wants_one_value or settings.prompt),
         reads_past_code=wants_one_value or kind in ("tool_call", "json"),
+        draft_threshold=DRAFT_THRESHOLD if drafts else None,
     )
+
+
+def can_judge_drafts(settings: AdaptiveSettings) -> bool:
+    """Only the method `answer`, with its own prompt, reads every kind of answer."""
+    return settings.method == "answer" and not settings.prompt
 
 
 def values_under_load(settings: AdaptiveSettings, model: str) -> dict[Effort, tuple[float, int]]:
@@ -297,6 +332,7 @@ class _RequestField(BaseModel):
     answer_reserve: AnswerReserve | None = None
     settle_tool_calls: bool | None = None
     settle_json: bool | None = None
+    draft_first: bool | None = None
     # Dynasor appends this to an answer that it writes itself. Here the model writes the answer.
     probe_text_end: Prompt | None = Field(None, exclude=True)
 

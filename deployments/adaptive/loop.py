@@ -15,12 +15,13 @@ from deployments.adaptive.audited_stream import Audited
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.cutoffs.watch import Cutoffs
+from deployments.adaptive.drafter import Drafted, draft_first, may_draft
 from deployments.adaptive.early_exit import answer_after_exit, chain_for
 from deployments.adaptive.kind_asker import KindAsker
 from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend, Prober
 from deployments.adaptive.schedule import CacheLayout, tokens_to_confirm
-from deployments.adaptive.splice import can_restart_after_thinking, remainder
+from deployments.adaptive.splice import can_restart_after_thinking, join, remainder
 from deployments.adaptive.startup import obstacles
 from deployments.adaptive.startup.served_vocabulary import served_vocabulary
 from deployments.adaptive.under_load import Shedding, UnderLoad
@@ -38,9 +39,10 @@ async def think(
     cutoffs: Cutoffs,
     load: UnderLoad,
     deliver: Deliver,
+    drafted: Drafted | None = None,
 ) -> None:
     """Stream `request`, closing its thinking once a probe settles the answer, or at a cutoff."""
-    prober = Prober(backend, request, chain, load)
+    prober = Prober(backend, request, chain, load, drafted.report if drafted else None)
 
     def may_stop_at(position: int) -> object:
         return cutoffs.reason_at(position) or prober.is_probe_point(position)
@@ -48,7 +50,8 @@ async def think(
     def deliver_with_report(delta: Delta) -> None:
         deliver(prober.attach_report(delta))
 
-    async with MainStream(backend.source, remainder(request), chain, cutoffs.follow) as main:
+    source = drafted or backend.source
+    async with MainStream(source, remainder(request), chain, cutoffs.follow) as main:
         while await main.release_until(may_stop_at, deliver_with_report):
             is_cutoff = cutoffs.reason_at(main.position)
             if reason := await (_cut_off(main, cutoffs) if is_cutoff else _probe(main, prober)):
@@ -57,6 +60,12 @@ async def think(
             return  # No early exit: the client got the main request's output unchanged.
 
         load.reason = reason
+        if reason == "settled" and (written := prober.take_answer()):
+            await main.close()
+            prober.note_exit(reason, main.position, main.held_tokens, prefill=0)
+            for delta in join(chain.closing(main.position), written[0]) + written[1:]:
+                deliver_with_report(delta)
+            return
         async with answer_after_exit(backend, request, chain, main) as answer:
             prober.note_exit(reason, main.position, answer.discarded_tokens, answer.prefill_tokens)
             await answer.stream(deliver_with_report)
@@ -166,7 +175,15 @@ class AdaptiveLoop:
         if options.audit is not None:
             deliver = Audited(request, chain, backend.vocabulary, cutoffs, deliver).receive
         with backend.shedding.watching(chain, request) as load:
-            await think(backend, request, chain, cutoffs, load, deliver)
+            if may_draft(backend, request):
+                async with draft_first(backend, request, load) as drafted:
+                    if drafted.report.reason == "draft":
+                        await drafted.generate(request, deliver)
+                    else:
+                        request = drafted.request
+                        await think(backend, request, chain, cutoffs, load, deliver, drafted)
+            else:
+                await think(backend, request, chain, cutoffs, load, deliver)
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

@@ -12,6 +12,8 @@ WINDOWS: Mapping[Effort, int] = {"light": 5, "medium": 3, "heavy": 2}
 THRESHOLDS: ByEffort = {"light": 0.999, "medium": 0.995, "heavy": 0.99}
 # These are higher, because `agreement` raises a probe's confidence when its answer repeats.
 AGREEMENT_THRESHOLDS: ByEffort = {"light": 0.9997, "medium": 0.999, "heavy": 0.998}
+DRAFT_THRESHOLD = 0.9
+"""For `draft_first: true`, where no audit chooses one."""
 
 
 @dataclass(frozen=True, slots=True)

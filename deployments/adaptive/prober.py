@@ -7,8 +7,6 @@ import logging
 import time
 from dataclasses import dataclass, field, replace
 
-import msgspec
-
 from cluster.messages import ExitReason, LoopReport
 from cluster.reader import Reader
 from cluster.stream import Delta, GenerationFailed, GenerationRequest, TokenSource
@@ -24,6 +22,7 @@ from deployments.adaptive.questions import (
     raise_if_aborted,
 )
 from deployments.adaptive.schedule import CacheLayout, Schedule
+from deployments.adaptive.splice import as_asked
 from deployments.adaptive.under_load import Shedding, UnderLoad, exit_at, is_cut_by
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import Lane
@@ -57,8 +56,14 @@ class Prober:
     """Schedules, sends and judges the probes of one request, and totals them in `report`."""
 
     def __init__(
-        self, backend: Backend, request: GenerationRequest, chain: Chain, load: UnderLoad
+        self,
+        backend: Backend,
+        request: GenerationRequest,
+        chain: Chain,
+        load: UnderLoad,
+        report: LoopReport | None = None,
     ) -> None:
+        """`report` holds what a draft has cost."""
         self._load = load
         self._backend = backend
         self._request = request
@@ -78,10 +83,11 @@ class Prober:
         self._timeout_s = request.adaptive.probe_timeout_s or backend.probe_timeout_s
         self._max_tokens = backend.token_limit(request)
         self._last_sent_report: LoopReport | None = None
-        self.report = LoopReport()
-        for report in request.progress.reports if request.progress else ():
-            self.report = report
-            if (probe := report.last_probe) and probe.position > self._schedule.last_at:
+        self._last_reply: list[Delta] = []
+        self.report = report or LoopReport()
+        for earlier in request.progress.reports if request.progress else ():
+            self.report = earlier
+            if (probe := earlier.last_probe) and probe.position > self._schedule.last_at:
                 self._schedule.record(probe)
         chain.is_over |= self.report.kind == "open"
 
@@ -96,11 +102,14 @@ class Prober:
         return (
             schedule.is_probe_point(position, chain.text_before(position), chain.text_at(position))
             and not chain.splits_character(position)
-            and 0
-            < schedule.allowance(position)
-            <= self._context_left - position - len(self._question.suffix(position))
-            and position + len(chain.closing(position)) < self._max_tokens
+            and self.fits(position)
         )
+
+    def fits(self, position: int) -> bool:
+        """Whether the budget and the token limits leave room for a probe here, and for an exit."""
+        context_left = self._context_left - position - len(self._question.suffix(position))
+        has_room_to_exit = position + len(self._chain.closing(position)) < self._max_tokens
+        return has_room_to_exit and 0 < self._schedule.allowance(position) <= context_left
 
     async def ask(self, position: int, engine: str | None) -> Probe | None:
         """Probe at `position`. None if the engine refuses.
@@ -132,6 +141,14 @@ class Prober:
         self.report = replace(self.report, threshold=exit.threshold)
         return exit.reason
 
+    def take_answer(self) -> list[Delta]:
+        """The last probe's reply, if the client can have it as it is. It then is no probe cost."""
+        reply, probe = self._last_reply, self.report.last_probe
+        if not (self._question.is_deliverable and probe and reply and reply[-1].output.finished):
+            return []
+        self.report = replace(self.report, probe_tokens=self.report.probe_tokens - probe.cost)
+        return [as_asked(self._request, delta) for delta in reply]
+
     def note_exit(
         self, reason: ExitReason, position: int, discarded_tokens: int, prefill: int
     ) -> None:
@@ -141,7 +158,7 @@ class Prober:
             exit="early",
             reason=reason,
             closed_at=position,
-            discarded_tokens=discarded_tokens,
+            discarded_tokens=self.report.discarded_tokens + discarded_tokens,
         )
         self._diagnose()
 
@@ -225,17 +242,12 @@ class Prober:
             logger.warning(warning)
 
     def _probe_request(self, position: int, engine: str | None) -> GenerationRequest:
-        """Keep the prompt, LoRA and cache salt, so the prefix cache hits, but sample greedily."""
-        params = self._question.params(self._schedule.allowance(position))
+        """Keep the prompt, LoRA and cache salt, so that the prefix cache hits."""
         tokens = [*self._chain.token_ids[:position], *self._question.suffix(position)]
         probe_id = f"{self._request.id}-probe-{self.report.probes + len(self._refusals)}"
         probe = self._request.continued(probe_id, tokens)
-        core = msgspec.structs.replace(probe.core, sampling_params=params)
-        if self._question.closes_thinking:
-            core.reasoning_ended = True  # The request's grammar applies from here.
         return replace(
-            probe,
-            core=core,
+            self._question.sampled(probe, self._schedule.allowance(position)),
             lane=Lane.PROBE,
             engine=engine,
             parent=self._request.id,
@@ -247,9 +259,10 @@ class Prober:
         self, request: GenerationRequest, position: int, reply: list[tuple[int, float]]
     ) -> Probe:
         """Fill `reply` token by token, so that the result does not depend on the deltas' sizes."""
-        probe = Probe(position, cost=0)
+        probe, self._last_reply = Probe(position, cost=0), []
         async with Reader(self._backend.source, request) as stream:
             async for delta in stream:
+                self._last_reply.append(delta)
                 output = delta.output
                 self._count_prefill(prefill_of(output))
                 raise_if_aborted(output)

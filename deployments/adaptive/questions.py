@@ -1,15 +1,18 @@
 """What a probe asks the model, and how its reply is read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import msgspec
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from cluster.messages import Probe
-from cluster.stream import GenerationFailed
+from cluster.stream import GenerationFailed, GenerationRequest
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.methods import Method, WholeAnswer
 from deployments.adaptive.reading.short import read_answer
+from deployments.adaptive.splice import is_self_contained, to_be_judged
 from deployments.adaptive.vocabulary import Vocabulary
 from scheduler_plugin.hints import REFUSALS
 
@@ -42,7 +45,7 @@ def prefill_of(output: EngineCoreOutput) -> int:
 class ShortQuestion:
     """Appends the method's prompt to the thinking, and reads a few tokens."""
 
-    closes_thinking = False
+    is_deliverable = False
 
     def __init__(self, vocabulary: Vocabulary, method: Method) -> None:
         self._vocabulary, self._method = vocabulary, method
@@ -51,8 +54,8 @@ class ShortQuestion:
     def suffix(self, position: int) -> list[int]:
         return self._prompt
 
-    def params(self, max_tokens: int) -> SamplingParams:
-        return _greedy(max_tokens, [self._vocabulary.eos_id, self._vocabulary.end_id])
+    def sampled(self, probe: GenerationRequest, max_tokens: int) -> GenerationRequest:
+        return _greedy(probe, max_tokens, [self._vocabulary.eos_id, self._vocabulary.end_id])
 
     def read(self, position: int, reply: Reply) -> tuple[Probe, bool]:
         """The probe so far, and whether it is complete."""
@@ -75,20 +78,24 @@ class WholeQuestion:
     Nothing else is appended, so the model is as free to make no call as it would be after an exit.
     """
 
-    closes_thinking = True
-
     def __init__(
         self, vocabulary: Vocabulary, method: WholeAnswer, chain: Chain, main: SamplingParams
     ) -> None:
         self._vocabulary, self._method = vocabulary, method
-        self._grammar = main.structured_outputs
+        self.is_deliverable = is_self_contained(main)
+        """Whether it samples as the request does, so that its reply can be the client's."""
         self._endings = [vocabulary.eos_id, *main.stop_token_ids]
         self.suffix = chain.closing
 
-    def params(self, max_tokens: int) -> SamplingParams:
-        params = _greedy(max_tokens, self._endings)
-        params.structured_outputs = self._grammar
-        return params
+    def sampled(self, probe: GenerationRequest, max_tokens: int) -> GenerationRequest:
+        grammar = probe.core.sampling_params.structured_outputs
+        if self.is_deliverable:
+            probe = to_be_judged(probe, max_tokens)
+        else:
+            probe = _greedy(probe, max_tokens, self._endings)
+            probe.core.sampling_params.structured_outputs = grammar
+        probe.core.reasoning_ended = True  # The request's grammar applies from here.
+        return probe
 
     def read(self, position: int, reply: Reply) -> tuple[Probe, bool]:
         vocabulary = self._vocabulary
@@ -97,16 +104,19 @@ class WholeQuestion:
             return Probe(position, len(reply)), not self._method.is_worth_reading_on(opening)
         token_ids, logprobs = zip(*reply, strict=True)
         text, tokens = vocabulary.decode(token_ids[:-1]), tuple(map(vocabulary.piece, token_ids))
-        answer = self._method.read(text)
+        # A model that thinks again has not answered, and a reply may hold only one marker.
+        answer = "" if vocabulary.has_marker(text) else self._method.read(text)
         return Probe(position, len(reply), text, answer, logprobs, True, tokens=tokens), True
 
 
-def _greedy(max_tokens: int, endings: Sequence[int | None]) -> SamplingParams:
-    stop_token_ids = [each for each in endings if each is not None]
-    return SamplingParams(
+def _greedy(
+    probe: GenerationRequest, max_tokens: int, endings: Sequence[int | None]
+) -> GenerationRequest:
+    params = SamplingParams(
         temperature=0,
         max_tokens=max_tokens,
         logprobs=0,
-        stop_token_ids=stop_token_ids,
+        stop_token_ids=[each for each in endings if each is not None],
         detokenize=False,
     )
+    return replace(probe, core=msgspec.structs.replace(probe.core, sampling_params=params))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import msgspec
 import numpy as np
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsLists
 
-from cluster.stream import Delta, GenerationRequest
+from cluster.stream import EC_TRANSFER, KV_TRANSFER, Delta, GenerationRequest
 from scheduler_plugin.hints import Lane
 
 # Two rules of `mistral_common`'s grammar: the thinking is optional, and the answer is free text.
@@ -46,6 +47,17 @@ def split(delta: Delta, size: int) -> tuple[Delta, Delta]:
     return replace(delta, output=head), replace(delta, output=rest)
 
 
+def first_tokens(deltas: Sequence[Delta], count: int) -> list[Delta]:
+    """The deltas that hold the first `count` tokens, and no others."""
+    heads = []
+    for delta in deltas:
+        if count <= 0:
+            break
+        heads.append(split(delta, count)[0])
+        count -= len(delta.output.new_token_ids)
+    return heads
+
+
 def remainder(request: GenerationRequest) -> GenerationRequest:
     """The request for what the client has yet to get, which is all of it before a failover."""
     if request.progress is None:
@@ -63,6 +75,32 @@ def continuation(
     return replace(
         rest, core=core, lane=Lane.CONTINUATION, engine=engine, parent=request.id, adaptive=None
     )
+
+
+def is_self_contained(params: SamplingParams) -> bool:
+    """Whether an answer can be written on trial under `params`, to be delivered or dropped.
+
+    Some requests fix their length or their tokens. Others leave their KV blocks to another engine
+    when they end, and a dropped answer would hold those for nobody.
+    """
+    is_forced = params.ignore_eos or params.min_tokens or params.trace_decode_token_ids
+    return not (is_forced or {KV_TRANSFER, EC_TRANSFER} & (params.extra_args or {}).keys())
+
+
+def to_be_judged(answer: GenerationRequest, most_tokens: int) -> GenerationRequest:
+    """`answer` under its own sampling, but with a limit, and with the logprob of each token."""
+    params = copy(answer.core.sampling_params)
+    params.max_tokens = min(params.max_tokens, most_tokens)
+    if params.num_logprobs is None:
+        params.logprobs = 0
+    return replace(answer, core=msgspec.structs.replace(answer.core, sampling_params=params))
+
+
+def as_asked(request: GenerationRequest, delta: Delta) -> Delta:
+    """A delta of an answer that was judged, without logprobs unless `request` wants them."""
+    if request.core.sampling_params.num_logprobs is None:
+        delta.output.new_logprobs = None
+    return delta
 
 
 def can_restart_after_thinking(constraint: StructuredOutputsParams) -> bool:

@@ -92,6 +92,13 @@ class Vocabulary:
     def controls_in(self, text: str) -> set[int]:
         return {id_ for token, id_ in self.control_ids.items() if token in text}
 
+    def is_marker(self, token_id: int) -> bool:
+        return token_id in (self.start_id, self.end_id)
+
+    def has_marker(self, text: str) -> bool:
+        markers = self.markers
+        return markers is not None and (markers.start in text or markers.end in text)
+
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
 

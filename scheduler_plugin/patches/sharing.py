@@ -44,7 +44,7 @@ class Sharing(SideRequests):
 
     def must_take_its_turn(self, hints: Hints) -> bool:
         """A continuation with no slot to inherit passes only its own account's queue."""
-        if hints.lane is not Lane.CONTINUATION:
+        if not hints.lane.replaces_parent:
             return False
         parent = self.requests.get(hints.parent or "")
         inherits = parent is not None and parent.status == RequestStatus.RUNNING

@@ -182,6 +182,8 @@ class SideRequests(Scheduler):
             if self._is_probe(request):
                 self.running.remove(request)
                 self.running.append(request)
+            elif self._side[request].lane is Lane.RESUMED and not request.is_prefill_chunk:
+                del self._side[request]
             elif not request.is_prefill_chunk:  # A prefill at the front would starve the decodes.
                 self.running.remove(request)
                 self.running.insert(0, request)

@@ -14,6 +14,7 @@ from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from deployments.adaptive.reading.short import BOX
 from tests.rehearsal import kinds
 from tests.rehearsal.tokenizer import entry
 from tests.support.tokenizer import EOS
@@ -68,7 +69,8 @@ def prompt_for(run):
 
 def pieces(runs):
     """Every piece of text that acting out `runs` writes as one token."""
-    replies = (piece for run in runs for probe in run.probes for piece, _ in _reply_of(probe))
+    probes = (probe for run in runs for probe in (*run.probes, run.guess, run.draft) if probe)
+    replies = (piece for probe in probes for piece, _ in _reply_of(probe))
     bare = {bare for piece in replies for bare in (piece, piece.removeprefix("{"))}
     return _FIXED_PIECES + sorted(bare - {"", THINK, END_THINK, EOS})
 
@@ -90,6 +92,10 @@ class Script:
             raise ArithmeticError("The prompt asked for a crash.")
         run, key = self._run_for(text), text.encode()
         turn = text[-32:]
+        if run.draft and not written and turn.endswith(END_THINK):
+            return self._recorded(run.draft)
+        if run.guess and not written and turn.endswith(BOX):
+            return self._recorded(run.guess)
         if END_THINK in turn:  # The prompt switched thinking off.
             whole = [self._id(FIRST_WORD), *self._answer(run, run.final_answer, key)]
             return _as_filler(whole[len(written) :])
@@ -139,6 +145,8 @@ class Script:
 
     def _answer(self, run, answer, key):
         """With the marker before it, as long as the recorded answer."""
+        if run.kind in ("json", "tool_call"):
+            return [*self._tokenizer.encode(answer).ids, self._id(EOS)]
         ending = [self._id(" \\boxed{"), *self._tokenizer.encode(answer + "}").ids, self._id(EOS)]
         words = max(0, run.answer_tokens - 1 - len(ending))
         return random.Random(b"answer" + key).choices(self._filler, k=words) + ending
@@ -154,6 +162,9 @@ class Script:
             first = first.removeprefix("{")
         reply = [(first, logprob), *rest, (EOS, 0.0)]
         return [(self._id(piece), logprob) for piece, logprob in reply if piece]
+
+    def _recorded(self, probe):
+        return [(self._id(piece), logprob) for piece, logprob in _reply_of(probe) if piece]
 
     def _decode(self, token_ids):
         return self._tokenizer.decode(token_ids, skip_special_tokens=False)

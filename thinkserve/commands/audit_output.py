@@ -16,6 +16,7 @@ State = Mapping[str, Any]
 KIND_NAMES = {"short": "Short answers", "tool_call": "Tool calls", "json": "JSON"}
 _REASONS = {
     "settled": "the answer was settled",
+    "draft": "a draft was kept, with no thinking",
     "load": "the autopilot cut it while requests queued",
     "deadline": "deadline_ms was near",
     "loop": "the thinking repeated itself",

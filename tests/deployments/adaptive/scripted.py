@@ -93,6 +93,8 @@ class ScriptedSource(Scripted):
     output: str
     reply: object = lambda context: SURE
     answer: str = ANSWER
+    draft: tuple = ("Hello." + EOS, 0.1)
+    """What follows an empty thinking block, and one probability for all its tokens, or a list."""
     tokens_per_delta: int = 1
     probe_delay: int = 0
     """In engine steps."""
@@ -121,7 +123,8 @@ class ScriptedSource(Scripted):
             for start in range(0, len(token_ids), self.tokens_per_delta):
                 new = token_ids[start : start + self.tokens_per_delta]
                 await turns(TURNS_PER_STEP * len(new))
-                output = EngineCoreOutput(request.id, new, _rows(new, params, probability))
+                odds = probability[start] if isinstance(probability, list) else probability
+                output = EngineCoreOutput(request.id, new, _rows(new, params, odds))
                 if start == 0:
                     output.events = [request.id]
                     output.prefill_stats = PrefillStats(
@@ -136,9 +139,13 @@ class ScriptedSource(Scripted):
     async def _script(self, request):
         if request.lane is Lane.NORMAL:
             return self.output, None
+        if request.lane is Lane.RESUMED:
+            await turns(TURNS_PER_STEP)
+            given = self.decode(request.core.prompt_token_ids[request.own_prompt_length :])
+            return self.output.removeprefix(given), None
         if request.lane is Lane.CONTINUATION:
             await turns(TURNS_PER_STEP)
-            return self.answer, None
+            return self.draft if request.id.endswith("-draft") else (self.answer, None)
         await turns(TURNS_PER_STEP * self.probe_delay)
         reply = self.reply(self.decode(request.core.prompt_token_ids))
         return await reply if asyncio.iscoroutine(reply) else reply

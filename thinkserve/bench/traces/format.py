@@ -69,6 +69,10 @@ class Trace(_Record):
     answer_tokens: NonNegativeInt
     """How many of `tokens` follow the thinking."""
     probes: list[RecordedProbe]
+    guess: RecordedProbe | None = None
+    """For a short answer, the probe at the very start of the thinking, which a draft must match."""
+    draft: RecordedProbe | None = None
+    """What the model wrote after an empty thinking block."""
     cuts: list[tuple[NonNegativeInt, str]] = []
     """Positions, and what a fixed thinking budget would have answered at each."""
     prompt: str | None = None
