@@ -1,0 +1,1 @@
+"""Votes: drawing several samples of one request, and replying with the answer that most give."""
