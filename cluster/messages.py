@@ -39,6 +39,9 @@ class AdminReply:
 AnswerKind = Literal["short", "tool_call", "json", "open"]
 """What a request asks for. `open` is text, code, or several things, which no probe can read."""
 
+ToolDefaults = Mapping[str, Mapping[str, Any]]
+"""By a tool's name, the default of each of its optional arguments that has one."""
+
 ExitReason = Literal["settled", "draft", "max_tokens", "deadline", "loop", "load", "unclosed"]
 """After `draft` the model did not think. `unclosed` means that it ended its turn mid-thought."""
 
@@ -164,6 +167,7 @@ class LoopOptions:
     """Whether code in the thinking is only quoted, so that probes go on after it."""
     has_tools: bool = False
     """Whether the model may call one. If not, the start of a call in its thinking is a quote."""
+    tool_defaults: ToolDefaults | None = None
     probe_timeout_s: float | None = None
     """Unset: the value that the replica started with."""
     draft_threshold: float | None = None

@@ -69,7 +69,7 @@ class Audited:
         # Shadow mode probes on where other requests would be cut off, or held near their limit.
         last = min(cutoffs.reserve_at, preview.position if preview else math.inf)
         probes = [probe for probe in _probes_in(self._reports) if probe.position < last]
-        answer = answer_of(options.kind, reply)
+        answer = answer_of(options.kind, reply, options.tool_defaults)
         run = FullRun(probes, end, len(delivered), answer, is_lost, reply, *self._extra_tokens())
         audit = audit_of(run, options)
         if not reason:

@@ -166,7 +166,7 @@ def resolve(
     if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
     if kind := asked.pop("kind", None):
-        task = Task(kind)
+        task = Task(kind, tool_defaults=task.tool_defaults)
     if is_explicit := _overrides_the_server(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     if not allows_draft(body):
@@ -267,6 +267,7 @@ def options_for(
         kind=kind,
         asks_for_kind=kind == "short" and not (wants_one_value or settings.prompt),
         reads_past_code=wants_one_value or kind in ("tool_call", "json"),
+        tool_defaults=task.tool_defaults,
         draft_threshold=DRAFT_THRESHOLD if drafts else None,
     )
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cluster.messages import AnswerKind, Draft, LoopOptions, Probe
+from cluster.messages import Draft, LoopOptions, Probe
 from deployments.adaptive.methods import Answer
 from deployments.adaptive.reading.final import answer_of, is_unchanged
 from deployments.adaptive.reading.structured import may_open_a_call, read_calls
@@ -32,7 +32,7 @@ class DraftJudge:
     """
 
     def __init__(self, options: LoopOptions, guess: Probe | None = None) -> None:
-        self._kind, self._guess = options.kind, guess
+        self._options, self._kind, self._guess = options, options.kind, guess
         self._opening = ""
         self.confidence = 1.0
         self._confidences: list[float] = []
@@ -50,7 +50,7 @@ class DraftJudge:
 
     def verdict(self, reply: str | None) -> Draft:
         """`reply` is the text after the thinking, or None if the model did not get to its end."""
-        answer = "" if reply is None else _answer_in(self._kind, reply)
+        answer = "" if reply is None else _answer_in(self._options, reply)
         if self._guess and not is_unchanged("short", self._guess.answer, answer):
             answer = ""
         return Draft(tuple(self._confidences), answer)
@@ -75,6 +75,8 @@ def tokens_until_verdict(confidences: Sequence[float], threshold: float) -> int:
     return next(unsure, len(confidences))
 
 
-def _answer_in(kind: AnswerKind, reply: str) -> str:
+def _answer_in(options: LoopOptions, reply: str) -> str:
     """Prose is no answer to a request with tools: nothing shows that it needed no thought."""
-    return read_calls(reply) if kind == "tool_call" else answer_of(kind, reply)
+    if options.kind == "tool_call":
+        return read_calls(reply, options.tool_defaults)
+    return answer_of(options.kind, reply)

@@ -175,7 +175,9 @@ class WholeAnswer(Method):
 
     def read(self, reply: str) -> str:
         """The answer in a reply that the model has ended."""
-        return read_json(reply) if self.options.kind == "json" else read_calls(reply)
+        if self.options.kind == "json":
+            return read_json(reply)
+        return read_calls(reply, self.options.tool_defaults)
 
     def confidence(self, probes: Sequence[Probe]) -> float:
         repeats = streak(probes[-Agreement.LONGEST_STREAK :], operator.eq)

@@ -3,7 +3,7 @@
 import re
 from itertools import combinations
 
-from cluster.messages import AnswerKind
+from cluster.messages import AnswerKind, ToolDefaults
 from deployments.adaptive.reading.formulas import read_number, without_layout
 from deployments.adaptive.reading.short import BOX, LONGEST_READ, all_boxes, is_value, same_answer
 from deployments.adaptive.reading.structured import read_calls, read_json
@@ -32,10 +32,10 @@ _UNIT = re.compile(
 )
 
 
-def answer_of(kind: AnswerKind, content: str) -> str:
+def answer_of(kind: AnswerKind, content: str, defaults: ToolDefaults | None = None) -> str:
     """The answer in `content`, the text after the thinking. Empty if it has none of this kind."""
     if kind == "tool_call":
-        return read_calls(content) or (NO_CALL if content.strip() else "")
+        return read_calls(content, defaults) or (NO_CALL if content.strip() else "")
     if kind == "json":
         return read_json(content)
     if kind == "open":

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from cluster.messages import ToolDefaults
+
 _CALL_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,8}tool.?call[^<>\[\]\s]{0,24}[>\]]", re.IGNORECASE)
+_NAME = re.compile(r"[\w.-]+")
 _OPENINGS = ("<", "[", "{")
 
 
@@ -50,7 +53,7 @@ def is_exact(number: str) -> bool:
         return False
 
 
-def read_calls(reply: str) -> str:
+def read_calls(reply: str, defaults: ToolDefaults | None = None) -> str:
     """The calls in `reply`, without the prose round them. Empty if it makes none.
 
     Most families write a call between markers such as `<tool_call>`. Under `tool_choice`, vLLM may
@@ -58,24 +61,39 @@ def read_calls(reply: str) -> str:
     """
     parts = _CALL_MARKER.split(reply)
     if len(parts) == 1:
-        return _as_calls([reply]) or read_json(reply)
+        return _as_calls([reply], defaults) or read_json(reply)
     # Mistral's calls have no closing marker. In other families, prose may follow the last one.
     markers = _CALL_MARKER.findall(reply)
     is_closed = markers[-1] != markers[0]
     calls = [part.strip() for part in parts[1 : -1 if is_closed else None] if part.strip()]
-    return _as_calls(calls) or "\n".join(map(_with_json_respelled, calls))
+    return _as_calls(calls, defaults) or "\n".join(_respelled(call, defaults) for call in calls)
 
 
-def spell_calls(calls: Iterable[tuple[str, Any]]) -> str:
-    """A JSON list of these names and arguments. Empty if there are none."""
-    listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
+def spell_calls(calls: Iterable[tuple[str, Any]], defaults: ToolDefaults | None = None) -> str:
+    """A JSON list of these names and arguments, less those at their defaults. Empty if none."""
     try:
+        listed = [
+            {"name": name, "arguments": _without_defaults(name, arguments, defaults)}
+            for name, arguments in calls
+        ]
         return read_json(json.dumps(listed)) if listed else ""
     except RecursionError:
         return ""
 
 
-def _as_calls(texts: list[str]) -> str:
+def _without_defaults(name: Any, arguments: Any, defaults: ToolDefaults | None) -> Any:
+    own = defaults.get(name) if defaults and isinstance(name, str) else None
+    if not (own and isinstance(arguments, Mapping)):
+        return arguments
+    return {k: v for k, v in arguments.items() if not (k in own and _is_same_value(v, own[k]))}
+
+
+def _is_same_value(first: Any, second: Any) -> bool:
+    """Python takes 1 for True, and JSON does not."""
+    return first == second and read_json(json.dumps(first)) == read_json(json.dumps(second))
+
+
+def _as_calls(texts: list[str], defaults: ToolDefaults | None) -> str:
     try:
         values = [_parse(text) for text in texts]
     except (ValueError, RecursionError):
@@ -83,7 +101,8 @@ def _as_calls(texts: list[str]) -> str:
     calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
     if not all(map(_is_call, calls)):
         return ""
-    return spell_calls((c["name"], c.get("arguments", c.get("parameters", {}))) for c in calls)
+    named = ((c["name"], c.get("arguments", c.get("parameters", {}))) for c in calls)
+    return spell_calls(named, defaults)
 
 
 def _is_call(value: Any) -> bool:
@@ -94,10 +113,13 @@ def _is_call(value: Any) -> bool:
     return value.keys() == {"name"} or keys in ({"name", "arguments"}, {"name", "parameters"})
 
 
-def _with_json_respelled(text: str) -> str:
+def _respelled(text: str, defaults: ToolDefaults | None) -> str:
     """For a family that writes the name and then the arguments, as `name<sep>{...}`."""
     start, end = text.find("{"), text.rfind("}") + 1
     arguments = read_json(text[start:end])
+    names = [word for word in _NAME.findall(text[:start]) if word in (defaults or ())]
+    if arguments and len(names) == 1 and isinstance(given := read_arguments(arguments), dict):
+        arguments = _spelled(_without_defaults(names[0], given, defaults))
     return text[:start] + arguments + text[end:] if arguments else text
 
 

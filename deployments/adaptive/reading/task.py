@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from cluster.messages import AnswerKind
+from cluster.messages import AnswerKind, ToolDefaults
+from deployments.adaptive.reading.tool_defaults import defaults_of
 
 _EDGE_CHARACTERS = 2000
 """A long message is read at both ends, where its instructions are."""
@@ -39,6 +40,7 @@ class Task:
     kind: AnswerKind = "short"
     is_known: bool = True
     """If not, `kind` holds only once the model has confirmed it."""
+    tool_defaults: ToolDefaults | None = None
 
 
 UNKNOWN = Task(is_known=False)
@@ -48,7 +50,7 @@ def task_of(body: Mapping[str, Any]) -> Task:
     """What a request asks for. `body` is its JSON, on any route, and may yet be invalid."""
     choice = body.get("tool_choice")
     if body.get("tools") and "none" not in (choice, _at(choice, "type")):
-        return Task("tool_call")
+        return Task("tool_call", tool_defaults=defaults_of(body["tools"]) or None)
     if _asks_for_json(body):
         return Task("json")
     if _at(body, "structured_outputs", "choice"):
