@@ -1,7 +1,7 @@
 """The trace format: each line is one full, uninterrupted run, with what its probes found."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -67,12 +67,18 @@ class Trace(_Record):
     correct: bool = False
     tokens: PositiveInt
     answer_tokens: NonNegativeInt
-    """How many of `tokens` follow the thinking."""
+    """How many of `tokens` follow the thinking. All of them do if the model did not think."""
+    thinking_start: NonNegativeInt | None = None
+    """The position after the marker that opened the thinking, or 0 if the prompt opened it."""
     probes: list[RecordedProbe]
     guess: RecordedProbe | None = None
     """For a short answer, the probe at the very start of the thinking, which a draft must match."""
     draft: RecordedProbe | None = None
-    """What the model wrote after an empty thinking block."""
+    """What the model wrote after an empty thinking block. `closed_thinking` says that it ended."""
+    closing_tokens: PositiveInt | None = None
+    """How many tokens closed that block."""
+    defaults: dict[str, dict[str, Any]] | None = None
+    """For each of the request's tools, the arguments that have a default, with its value."""
     cuts: list[tuple[NonNegativeInt, str]] = []
     """Positions, and what a fixed thinking budget would have answered at each."""
     prompt: str | None = None
@@ -101,6 +107,10 @@ class Trace(_Record):
     @property
     def thinking_tokens(self) -> int:
         return self.tokens - self.answer_tokens
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking_tokens > 0
 
     @field_validator("final_answer", mode="before")
     @classmethod

@@ -1,7 +1,8 @@
-"""Record full runs from a server, with the probes and cuts that `bench replay` scores.
+"""Record full runs from a server, with the probes, drafts and cuts that `bench replay` scores.
 
-A cut is the answer that the model gives if its thinking is closed at that position, as a fixed
-budget would close it. Writes traces.jsonl. Run the same command again to resume.
+A draft is the answer that the model writes with no thinking. A cut is its answer if the thinking
+is closed at that position, as a fixed budget would close it. Writes traces.jsonl. Run the same
+command again to resume.
 """
 
 import argparse
@@ -32,7 +33,6 @@ from thinkserve.errors import UserError, writing_to
 from thinkserve.flag_types import count, flag_adder
 
 _SETTINGS = ("method", "token_interval", "prompt")
-_GRAMMAR_FIELDS = ("response_format", "structured_outputs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", "The text that a probe appends to the thinking.", unset="the method's own")
     add("--cut-interval", "Record a cut every N tokens.", count, 64)
     add("--no-cuts", "Record no cuts: quicker, but replay cannot score a fixed budget.", bool)
+    add("--no-drafts", "Record no drafts: quicker, but replay cannot score them.", bool)
     add("--end-marker", "The text that ends the thinking.", default="</think>")
+    add("--start-marker", "The text that opens it.", unset="the end marker without its slash")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,8 +68,10 @@ async def _record(
 ) -> Result:
     path = args.output / "traces.jsonl"
     async with connect(args) as client:
-        own = ("samples", *_SETTINGS, "cut_interval", "no_cuts", "end_marker")
-        with Journal(args.output, "record", workload.options(client.model, *own)) as journal:
+        own = ("samples", *_SETTINGS, "cut_interval", "no_cuts", "end_marker", "start_marker")
+        # An unset flag is None, as it is in a journal from before there were drafts.
+        options = workload.options(client.model, *own) | {"no_drafts": args.no_drafts or None}
+        with Journal(args.output, "record", options) as journal:
             try:
                 await _record_missing(client, args, settings, workload, journal)
             finally:  # Even a stopped recording leaves traces that can be replayed.
@@ -92,14 +96,23 @@ def _recorder_for(
     if settings.method in ("logprob", "agreement"):
         # For a short answer these send the same probes as `answer`, which also reads the others.
         settings = settings.model_copy(update={"method": "answer"})
-    task = Task(problem.kind_to_state) if problem.kind_to_state else task_of(request)
+    task = task_of(request)
+    if problem.kind_to_state:
+        task = Task(problem.kind_to_state, tool_defaults=task.tool_defaults)
     options = options_for(settings, client.model.source, task=task)
     if options.asks_for_kind:  # Only a server can ask the model for the kind of answer.
         options = options_for(settings, client.model.source, task=Task("open"))
     method = method_for(options)
-    grammar = {name: request[name] for name in _GRAMMAR_FIELDS if request.get(name)}
     cut_interval = 0 if args.no_cuts else args.cut_interval
-    return Recorder(client, method, args.end_marker, cut_interval, grammar)
+    return Recorder(
+        client,
+        method,
+        args.end_marker,
+        cut_interval,
+        request,
+        not args.no_drafts,
+        args.start_marker,
+    )
 
 
 async def _record_missing(
@@ -127,6 +140,7 @@ async def _record_missing(
             gold=problem.gold,
             final_answer=answer,
             correct=problem.is_solved_by(reply),
+            defaults=task_of(request).tool_defaults,
             **await recorder.examine(reply),
         )
         journal.add(trace.model_dump(exclude_none=True))
@@ -159,6 +173,8 @@ def _figures(traces: Sequence[Trace]) -> Result:
         "truncated": sum(trace.is_truncated for trace in traces),
         "open": sum(trace.kind == "open" for trace in traces),
         "probes": sum(len(trace.probes) for trace in traces),
+        "thinking": sum(trace.thinks for trace in traces),
+        "drafts": sum(trace.draft is not None for trace in traces),
         "cuts": sum(len(trace.cuts) for trace in traces),
         "lengths": graded_lengths if is_graded else {"all": [trace.tokens for trace in traces]},
     }
@@ -168,7 +184,7 @@ def _as_text(result: Result) -> str:
     lines = [
         "Recorded {runs:,} runs of {model} on {problems:,} problems"
         + (", {accuracy:.1%} right: " if "accuracy" in result else ": ")
-        + "{tokens:,} tokens, {probes:,} probes and {cuts:,} cuts.",
+        + "{tokens:,} tokens, {probes:,} probes, {drafts:,} drafts and {cuts:,} cuts.",
         "Score them with: thinkserve bench replay {traces}",
     ]
     if result["open"]:
@@ -177,6 +193,8 @@ def _as_text(result: Result) -> str:
             "{open:,} of them count as open, and were not probed. To have one probed, give it an "
             "answer, ask for a \\boxed{{}}, or state its kind in adaptive_compute.",
         )
+    if result["thinking"] < result["runs"]:
+        lines.insert(1, "The model thought in {thinking:,} of them.")
     if result["truncated"]:
         lines.insert(1, "{truncated:,} of them ran out of tokens.")
     return "\n".join(lines).format_map(result)

@@ -8,7 +8,8 @@ from deployments.adaptive.methods import Logprob, method_for
 from deployments.adaptive.reading.task import Task
 from tests.thinkserve.scripted_openai import run_json, write_problems
 from thinkserve.bench.traces.format import read_traces
-from thinkserve.bench.traces.recorder import Recorder, tokens_before
+from thinkserve.bench.traces.recorder import Recorder
+from thinkserve.bench.traces.thinking import tokens_before
 from thinkserve.client.openai_api import Reply
 
 CALL_OF_F = '[{"arguments": {}, "name": "f"}]'
