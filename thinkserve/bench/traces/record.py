@@ -127,6 +127,9 @@ async def _record_missing(
         problem, request = sample.problem, workload.request(sample)
         recorder = _recorder_for(client, args, settings, problem, request)
         reply = await client.chat(request | fields, bar.listen)
+        examined = await recorder.examine(reply)
+        if examined["answer_tokens"] == examined["tokens"] and not reply.content:
+            reply.content = reply.thinking  # Some parsers take a reply with no markers for thought.
         answer = problem.answer_in(reply)
         if answer and recorder.method.options.kind == "tool_call":
             answer = await recorder.calls_as_written(reply)
@@ -141,7 +144,7 @@ async def _record_missing(
             final_answer=answer,
             correct=problem.is_solved_by(reply),
             defaults=task_of(request).tool_defaults,
-            **await recorder.examine(reply),
+            **examined,
         )
         journal.add(trace.model_dump(exclude_none=True))
 
