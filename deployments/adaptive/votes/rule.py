@@ -8,8 +8,9 @@ The server and `thinkserve bench votes` both drive a `Ballot`:
     abort the rest, and reply with sample `ballot.winner`
 """
 
-import operator
+from bisect import insort
 from collections.abc import Callable
+from operator import eq, itemgetter
 from typing import Literal
 
 VoteRule = Literal["lead", "exact"]
@@ -17,7 +18,7 @@ VoteRule = Literal["lead", "exact"]
 gives the answer of the full majority."""
 
 _LEAD = 3
-"""An answer that is this many votes ahead of every other one ends the vote."""
+"""An answer that is this many votes ahead of every other one can end the vote."""
 _FIRST_TRIES = _LEAD + 1
 """If this many samples end without an answer, and none with one, no more are started."""
 
@@ -33,14 +34,16 @@ class Ballot:
         self,
         votes: int,
         rule: VoteRule = "lead",
-        is_same: Callable[[str, str], bool] = operator.eq,
+        is_same: Callable[[str, str], bool] = eq,
     ) -> None:
         if votes < 1:
             raise ValueError(f"a vote needs at least one sample, not {votes}")
         self._votes, self._rule, self._is_same = votes, rule, is_same
         self._answers: dict[int, str] = {}
+        self._spellings: dict[str, list[int]] = {}
+        self._compared: dict[tuple[str, ...], bool] = {}
         self._groups: list[list[int]] = []
-        """The samples that give each answer, in rising order. The leader's come first."""
+        """The samples that give each answer, with the lowest first. The leader's group is first."""
         self._ran_out = 0
         self.started = 0
         """Samples 0 to `started - 1` should have been started by now."""
@@ -61,7 +64,8 @@ class Ballot:
             raise ValueError(f"sample {index} is not running")
         self._answers[index] = answer
         if answer:
-            self._count(answer, index)
+            insort(self._spellings.setdefault(answer, []), index)
+            self._regroup()
         else:
             self._ran_out += ran_out
         self._plan()
@@ -90,34 +94,64 @@ class Ballot:
         """The votes for each answer, the leader's first."""
         return {self._answers[group[0]]: len(group) for group in self._groups}
 
-    def _count(self, answer: str, index: int) -> None:
-        for group in self._groups:
-            if answer == (other := self._answers[group[0]]) or self._is_same(answer, other):
-                group.append(index)
-                group.sort()
-                break
-        else:
-            self._groups.append([index])
-        self._groups.sort(key=lambda group: (-len(group), group[0]))
+    def _regroup(self) -> None:
+        # `5` is the same as `5 cm` and as `5 m`, though those two differ. Grouping in the samples'
+        # order keeps the tally from depending on which of them finished first.
+        groups: dict[str, list[int]] = {}
+        for spelling, samples in sorted(self._spellings.items(), key=itemgetter(1)):
+            first = next((each for each in groups if self._are_same(each, spelling)), spelling)
+            groups[first] = groups.get(first, []) + samples
+        self._groups = sorted(groups.values(), key=len, reverse=True)
+
+    def _are_same(self, *pair: str) -> bool:
+        if pair not in self._compared:
+            self._compared[pair] = self._is_same(*pair)
+        return self._compared[pair]
 
     def _plan(self) -> None:
-        ahead, second = ([len(group) for group in self._groups[:2]] + [0, 0])[:2]
-        lead = ahead - second
-        if self._cannot_be_overtaken() or (self._rule == "lead" and lead >= _LEAD):
+        if self._cannot_be_overtaken() or (self._rule == "lead" and self._has_safe_lead()):
             self.is_decided = True
             return
-        if self._rule == "exact":
-            self.started = self._votes
-        else:
-            answered = sum(map(len, self._groups))
-            needed = min(_LEAD - lead, (self._votes - self.finished - lead) // 2 + 1)
-            spare = 1 + self.finished - ahead if self._votes >= 2 * _LEAD else 0
-            worth_trying = _FIRST_TRIES + 2 * answered + min(self._ran_out, _FIRST_TRIES)
-            goal = min(self.finished + needed + spare, worth_trying, self._votes)
-            self.started = max(self.started, goal)
+        goal = self._votes if self._rule == "exact" else self._worth_starting()
+        self.started = max(self.started, min(goal, self._votes))
         self.is_decided = self.started == self.finished
 
+    def _worth_starting(self) -> int:
+        """How many samples the `lead` rule would have started by now."""
+        ahead, second, *_ = *map(len, self._groups), 0, 0
+        lead, left = ahead - second, self._votes - self.finished
+        needed = max(0, min(_LEAD - lead, (left - lead) // 2 + 1))
+        # Spares hide the wait for a slow sample, and each dissent or blank foretells another. A
+        # small vote needs a bare majority, so it would abort most of its spares.
+        spares = 1 + self.finished - ahead if self._votes >= 2 * _LEAD else 0
+        # Each answer earns two more tries. Samples that ran out of tokens earn some too, as they
+        # are ordinary on a hard problem, where the next one may well finish.
+        answered = sum(map(len, self._groups))
+        tries = _FIRST_TRIES + 2 * answered + min(self._ran_out, _FIRST_TRIES)
+        return min(self.finished + needed + spares, tries)
+
+    def _has_safe_lead(self) -> bool:
+        """Whether the leader is far enough ahead, for a reason other than finishing first.
+
+        Short samples finish first, and they are often wrong in the same way. A sample's number
+        says nothing of its length. So the lead must also hold among samples 0 to some k, with each
+        of those that is still running counted against it.
+        """
+        ahead, second, *_ = *map(len, self._groups), 0, 0
+        if ahead - second < _LEAD:
+            return False
+        leading, *rivals = self._groups
+        # Most votes are unanimous, and waiting for their slowest sample would delay them all.
+        forgiven = 0 if rivals else 1
+        for support, last in enumerate(sorted(leading)[_LEAD - 1 :], start=_LEAD):
+            against = max((sum(index < last for index in rival) for rival in rivals), default=0)
+            running = sum(index not in self._answers for index in range(last))
+            if support - against - running + forgiven >= _LEAD:
+                return True
+        return False
+
     def _cannot_be_overtaken(self) -> bool:
+        """Whether the leader would win even if every remaining sample joined the runner-up."""
         if not self._groups:
             return False
         leading, left = self._groups[0], self._votes - self.finished
