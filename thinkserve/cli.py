@@ -27,6 +27,7 @@ _BENCHMARKS_OF_A_DEPLOYMENT: Commands = {
     "capacity": ("capacity.command", "Find the most requests a second, with early exit and not."),
     "record": ("traces.record", "Record traces of full runs, with probes, from a server."),
     "replay": ("traces.replay", "Score the stop rules on recorded traces."),
+    "votes": ("votes.command", "Replay votes on recorded samples, beside plain majorities."),
     "sweep": ("tuning.sweep", "Try a grid of scheduler settings on a running server."),
     "overlap": ("overlap.command", "Measure step time for each microbatch count."),
     "chats": ("speed.chats", "Time the first token of each turn of many chats."),

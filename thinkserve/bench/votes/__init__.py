@@ -1,0 +1,1 @@
+"""`bench votes`: replaying the rule of a vote on recorded samples."""
