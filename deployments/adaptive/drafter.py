@@ -95,7 +95,8 @@ class _Drafter:
             discarded_tokens=self._prober.report.probe_tokens,
             kind=self._prober.report.kind,
         )
-        if not chain.is_over and judge.confidence > self._threshold and self._room() > 0:
+        is_promising = not chain.is_over and judge.confidence > self._threshold
+        if is_promising and self._room() > 0 and self._patience_s() > 0:
             return await self._draft(main, judge, report, guess.prefill if guess else 0)
         if guess:
             report = replace(report, draft=replace(judge.verdict(None), prefill=guess.prefill))

@@ -69,8 +69,9 @@ class ParentCache:
             return 0
         matches = map(operator.eq, child.all_token_ids[cached:], parent.all_token_ids[cached:])
         same = cached + sum(takewhile(bool, matches))
-        # A prompt may hold an image, which cannot be cut at just any token.
-        if min(same, parent.num_computed_tokens) < parent.num_prompt_tokens:
+        # An image in the prompt cannot be cut at just any token.
+        media_ends = (f.mm_position.offset + f.mm_position.length for f in parent.mm_features)
+        if min(same, parent.num_computed_tokens) < max(media_ends, default=0):
             return 0
         return min(
             same - self._pool.num_hash_lookahead_tokens,  # A drafter's entry reads the next tokens.

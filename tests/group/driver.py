@@ -12,6 +12,7 @@ import numpy as np
 
 from deployments.adaptive.config import options_for
 from deployments.adaptive.loop import AdaptiveLoop
+from deployments.adaptive.reading.task import Task
 from deployments.adaptive.splice import remainder
 from deployments.engine import boot, gang
 from deployments.settings import load
@@ -46,7 +47,9 @@ class Bench:
             config.cache_config.kv_cache_memory_bytes = int(needed / setup.kv_fill)
         self._step_seconds = step_timer(config, rehearsal.kind, timing)
         # The threshold is that of the model whose probes were recorded.
-        self.options = options_for(self._settings.adaptive_compute, runs[0].model)
+        self.options = options_for(
+            self._settings.adaptive_compute, runs[0].model, task=Task(runs[0].kind)
+        )
 
     def start(self):
         """A group, and early exit over it."""

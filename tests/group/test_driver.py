@@ -12,6 +12,8 @@ from tests.group.host import compare_on
 from tests.group.setups import SETUPS
 from tests.rehearsal.host import Hosts
 from tests.rehearsal.script import MADE_UP_RUN, SETTLES_AT
+from tests.support.tokenizer import EOS
+from thinkserve.bench.traces.format import RecordedProbe
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +73,33 @@ def test_a_group_in_a_steady_state_splits_its_decodes_on_a_full_graph(hosts):
     # A new prompt takes one step, which is too small to split.
     assert off.steps.keys() == {("full", 3), ("piecewise", 1)}
     assert off.steps["piecewise", 1] == pytest.approx(off.finished, abs=2)
+
+
+def with_drafts(name, tmp_path, logprob, engine=None, **changes):
+    """A set-up, and the traces of a run of 400 tokens for JSON whose draft has 30."""
+    tokens = ["[", *"1," * 13, "1", "]", EOS]
+    draft = RecordedProbe(position=1, cost=30, tokens=tokens, logprobs=[logprob] * 30)
+    fields = {"kind": "json", "final_answer": "[1]", "tokens": 400, "probes": [], "draft": draft}
+    (path := tmp_path / "traces.jsonl").write_text(MADE_UP_RUN.model_copy(update=fields).as_line())
+    settings = SETUPS[name].settings | {"adaptive_compute": {"draft_first": True}}
+    settings["engine"] = settings["engine"] | (engine or {})
+    return few(name, settings=settings, **changes), path
+
+
+@pytest.mark.slow
+def test_drafts_that_are_kept_save_the_thinking_on_a_group(hosts, tmp_path):
+    result = compare_on(hosts, *with_drafts("saturated-moe", tmp_path, 0, chains=8, requests=8))
+    assert result.on.generated == 8 * (3 + 30)
+    assert result.on.computed <= 8 * (100 + 3 + 30 + 4)
+
+
+@pytest.mark.slow
+def test_drafts_that_are_thrown_away_cost_a_few_tokens_in_a_full_cache(hosts, tmp_path):
+    engine = {"max_model_len": 640, "max_num_seqs": 8}
+    load = {"chains": 12, "requests": 24, "kv_fill": 2}
+    result = compare_on(hosts, *with_drafts("saturated-moe", tmp_path, -2, engine, **load))
+    off, on = result.off, result.on
+    assert off.preemptions
+    assert on.generated == off.generated
+    assert on.computed - on.recomputed <= off.computed - off.recomputed + 24 * 10
+    assert on.preemptions <= 1.25 * off.preemptions

@@ -95,14 +95,14 @@ class Traffic(RuleBasedStateMachine):
         self.abort(parent)
 
     @precondition(lambda self: set(self.rig.running) - self.probes)
-    @rule(data=st.data(), lane=st.sampled_from([Lane.PROBE, Lane.CONTINUATION]))
+    @rule(data=st.data(), lane=st.sampled_from([Lane.PROBE, Lane.CONTINUATION, Lane.RESUMED]))
     def a_request_branches(self, data, lane):
         parent = data.draw(st.sampled_from(sorted(set(self.rig.running) - self.probes)))
         tokens = self.rig.scheduler.requests[parent].all_token_ids
         at = min(90, len(tokens) - data.draw(st.integers(0, min(20, len(tokens) - 1))))
         name = self.add({"prompt": [*tokens[:at], 8, 8, 8], "tokens": 9}, lane=lane, parent=parent)
         (self.probes if lane is Lane.PROBE else self.continuations).add(name)
-        if lane is Lane.CONTINUATION:
+        if lane.replaces_parent:
             self.aborted.add(parent)
 
     @precondition(lambda self: self.wanted)

@@ -1,6 +1,9 @@
 """What probes and continuations compute, and what becomes of them when the KV cache is full."""
 
+from types import SimpleNamespace
+
 import pytest
+from vllm.multimodal.inputs import PlaceholderRange
 
 from scheduler_plugin.hints import NO_ROOM, NOT_CACHED, Lane
 from scheduler_plugin.pacing import BEAT, Pacing
@@ -31,6 +34,42 @@ def test_a_branch_computes_only_what_its_parent_has_not(make_rig, window, lane, 
     rig.branch("branch", "chain", at, suffix=5, lane=lane)
     assert sizes_of(rig, "branch", 1) == [5]
     rig.drain()  # The rig checks that neither of them reads what the other wrote.
+
+
+def test_thinking_that_resumes_takes_its_cache_and_its_slot_back_from_the_draft(make_rig):
+    rig = with_a_chain(make_rig(max_num_seqs=1), tokens=12)
+    rig.add("queued", prompt=10)
+    rig.branch("draft", "chain", 20, suffix=2, tokens=40, lane=Lane.CONTINUATION)
+    rig.step(4)
+    rig.branch("thinking", "draft", 20, suffix=0, lane=Lane.RESUMED)
+    assert sizes_of(rig, "thinking", 1) == [1]
+    rig.drain()
+    assert rig.admitted == ["chain", "draft", "thinking", "queued"]
+
+
+@POLICIES
+@pytest.mark.parametrize(("lane", "victim"), [(Lane.CONTINUATION, "old"), (Lane.RESUMED, "new")])
+def test_thinking_that_resumes_is_preempted_like_any_other(make_rig, policy, lane, victim):
+    rig = make_rig(blocks=7)
+    rig.change(policy=policy)
+    requests = {"old": rig.add("old", prompt=17, tokens=60)}
+    with_a_chain(rig, tokens=5)
+    requests["new"] = rig.branch("new", "chain", 12, suffix=2, tokens=60, lane=lane)
+    rig.drain()
+    assert [name for name, each in requests.items() if each.num_preemptions] == [victim]
+
+
+@pytest.mark.parametrize(("image_end", "computed"), [(BLOCK + 4, 2), (BLOCK + 5, 6)])
+def test_a_branch_leaves_its_parents_prompt_anywhere_but_inside_an_image(
+    make_rig, image_end, computed
+):
+    rig = make_rig()
+    parent = rig.add("parent", prompt=BLOCK + 8)
+    rig.step(3)
+    parent.mm_features = [SimpleNamespace(mm_position=PlaceholderRange(0, image_end))]
+    child = rig.branch("branch", "parent", BLOCK + 4, suffix=2, lane=Lane.PROBE)
+    cached = rig.scheduler._get_local_prefix_cache_hit(child)[1]
+    assert child.num_tokens - cached == computed
 
 
 def test_a_probe_takes_nothing_from_a_parent_whose_tokens_differ(make_rig):

@@ -79,9 +79,9 @@ class CoreSource(Scripted):
         finally:
             await self.core.abort_requests_async([request.id])
 
-    async def think(self, name, method, kind="short", **sampling):
+    async def think(self, name, method, kind="short", draft_threshold=None, **sampling):
         prompt = self.renderer.tokenizer.encode(f"<|im_start|>{name}<|im_end|>\n<think>\n")
-        params = SamplingParams(temperature=0, **sampling)
+        params = SamplingParams(**{"temperature": 0} | sampling)
         core = self.inputs.process_inputs(
             name, {"type": "token", "prompt_token_ids": prompt}, params, ("generate",)
         )
@@ -93,9 +93,8 @@ class CoreSource(Scripted):
             answer_reserve=0,
         )
         loop = AdaptiveLoop.from_vllm_config(self, self.config, settings)
-        request = GenerationRequest(
-            core, adaptive=replace(options_for(settings, "tiny"), kind=kind)
-        )
+        options = replace(options_for(settings, "tiny"), kind=kind, draft_threshold=draft_threshold)
+        request = GenerationRequest(core, adaptive=options)
         self.prefills.clear()
         return request, await receive(loop, request)
 
@@ -154,6 +153,29 @@ async def test_a_probe_for_json_is_held_to_the_schema_and_read_whole(source):
     sampling = {"structured_outputs": schema, "logit_bias": {paragraph_end: 100}}
     _, received = await source.think("whole", Never, "json", max_tokens=240, **sampling)
     assert received.report.last_probe.answer == '{"wind": "north"}'
+
+
+async def test_a_draft_is_written_under_the_schema_from_the_cached_prompt(source):
+    schema = StructuredOutputsParams(json={"const": {"wind": "north"}})
+    sampling = {"structured_outputs": schema, "max_tokens": 240}
+    _, received = await source.think("drafts " * 20, Never, "json", 0, **sampling)
+    text = source.renderer.tokenizer.decode(received.token_ids, skip_special_tokens=True)
+    assert json.loads(text.removeprefix("\n</think>")) == {"wind": "north"}
+    (_, prompt), (lane, closing) = source.prefills
+    assert lane is Lane.CONTINUATION
+    assert closing <= 3 < BLOCK < prompt
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3, "presence_penalty": 1}])
+async def test_after_a_draft_that_is_thrown_away_the_reply_is_the_usual_one(source, sampling):
+    request, received = await source.think("unsure", Never, "json", 0.9, max_tokens=60, **sampling)
+    plain = replace(request, core=msgspec.structs.replace(request.core, request_id="undrafted"))
+    assert [lane for lane, _ in source.prefills][:3] == [
+        Lane.NORMAL,
+        Lane.CONTINUATION,
+        Lane.RESUMED,
+    ]
+    assert received.token_ids == (await receive(source, plain)).token_ids
 
 
 async def test_a_question_about_the_kind_gets_the_odds_of_transformers_from_the_cache(source):

@@ -13,6 +13,7 @@ from tests.deployments.adaptive.scripted import (
     MODEL,
     ScriptedSource,
     decode,
+    encode,
     make_request,
     run,
 )
@@ -36,14 +37,33 @@ def source_whose_probes_say(reply, probability=0.99999, answer=None):
     return ScriptedSource(whole, lambda _: (next(replies), probability), answer or call())
 
 
-async def test_the_same_call_twice_ends_the_thinking_and_the_model_writes_it():
+async def test_the_same_call_twice_ends_the_thinking_and_is_not_written_again():
     source = source_whose_probes_say(call())
     received = await run(source, asking_for(Task("tool_call")))
     assert (received.report.reason, received.report.probes) == ("settled", 2)
     assert received.text.endswith("not.\n\n</think>" + call())
     assert len(received.token_ids) < 200
+    assert not source.in_lane(Lane.CONTINUATION)
+    assert received.report.probe_tokens == len(encode(call()))  # The second is the reply.
+    assert not any(delta.output.new_logprobs for delta in received.deltas)
     for probe in source.in_lane(Lane.PROBE):
         assert decode(probe.core.prompt_token_ids).endswith("not.\n\n</think>")
+
+
+async def test_a_probe_that_may_be_delivered_samples_as_its_request_does():
+    source = source_whose_probes_say(call())
+    received = await run(source, asking_for(Task("tool_call"), temperature=0.7, logprobs=2))
+    assert {p.core.sampling_params.temperature for p in source.in_lane(Lane.PROBE)} == {0.7}
+    rows = [row for d in received.deltas for row in d.output.new_logprobs.logprob_token_ids]
+    assert [row[0] for row in rows] == received.token_ids
+
+
+async def test_an_answer_whose_blocks_another_engine_will_read_is_written_again():
+    source, transfer = source_whose_probes_say(call()), {"do_remote_decode": True}
+    await run(source, asking_for(Task("tool_call"), extra_args={"kv_transfer_params": transfer}))
+    assert not any(probe.core.sampling_params.extra_args for probe in source.in_lane(Lane.PROBE))
+    (answer,) = source.in_lane(Lane.CONTINUATION)
+    assert answer.core.sampling_params.extra_args == {"kv_transfer_params": transfer}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,257 @@
+"""Drafts in the loop: what the client gets, and what the engine is asked for."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import pytest
+
+from cluster.messages import AuditPlan, LoopProgress
+from cluster.stream import GenerationFailed
+from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule
+from deployments.adaptive.reading.task import Task
+from scheduler_plugin.hints import Lane
+from tests.deployments.adaptive.scripted import (
+    EOS,
+    MODEL,
+    ScriptedSource,
+    chat_prompt,
+    decode,
+    encode,
+    loop_over,
+    run,
+    turns,
+)
+from tests.deployments.adaptive.test_loop import SCHEMA
+from tests.deployments.adaptive.test_whole_answers import THINKING, asking_for, call
+
+DRAFT = {"draft_first": True, "threshold": 1}
+FULL_RUN = THINKING + "</think>" + call()
+EMPTY_BLOCK = "<think>\n\n</think>"
+SURE = 0.9999
+SOLUTION = "\nForty and two make \\boxed{42}." + EOS
+
+
+def for_a_call(fields=DRAFT, **sampling):
+    return asking_for(Task("tool_call"), fields, **sampling)
+
+
+def drafting(text=None, probability=SURE, output=FULL_RUN, **script):
+    return ScriptedSource(output, draft=(text or call("Quito"), probability), **script)
+
+
+def unsure_of(word, text):
+    return [0.3 if word in decode([token]) else SURE for token in encode(text)]
+
+
+@pytest.mark.parametrize("tokens_per_delta", [1, 5])
+async def test_a_sure_draft_is_the_reply_and_is_written_once(tokens_per_delta):
+    source = drafting(tokens_per_delta=tokens_per_delta)
+    received = await run(source, for_a_call())
+    assert received.text == EMPTY_BLOCK + call("Quito")
+    assert (received.report.exit, received.report.reason) == ("early", "draft")
+    assert received.report.discarded_tokens == tokens_per_delta - 1
+    assert [request.lane for request in source.requests] == [Lane.NORMAL, Lane.CONTINUATION]
+    assert str(received.finish_reason) == "stop"
+
+
+async def test_a_draft_samples_as_its_request_does_and_takes_over_its_slot():
+    source = drafting('{"a": 1}' + EOS)
+    sampling = {"temperature": 0.7, "top_p": 0.8, "seed": 5, "structured_outputs": SCHEMA}
+    await run(source, asking_for(Task("json"), DRAFT, **sampling))
+    main, draft = source.requests
+    assert {name: getattr(draft.core.sampling_params, name) for name in sampling} == sampling
+    assert draft.core.reasoning_ended
+    assert draft.parent == main.id in source.open_at_admission[draft.id]
+
+
+@pytest.mark.parametrize("logprobs", [None, 2])
+@pytest.mark.parametrize("probability", [SURE, 0.2], ids=["kept", "thrown away"])
+async def test_logprobs_come_only_if_asked_for_and_line_up(logprobs, probability):
+    received = await run(drafting(probability=probability), for_a_call(logprobs=logprobs))
+    tables = [delta.output.new_logprobs for delta in received.deltas]
+    if logprobs is None:
+        assert not any(tables)
+    else:
+        assert [row[0] for t in tables for row in t.logprob_token_ids] == received.token_ids
+
+
+@pytest.mark.parametrize("probability", [SURE, 0.2], ids=["kept", "thrown away"])
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("prompt_end", ["", "<think>\n"])
+async def test_the_client_hears_of_its_own_prompt_only(probability, seed, prompt_end):
+    source = drafting(probability=probability, output=FULL_RUN.removeprefix(prompt_end))
+    received = await run(source, for_a_call(prompt=chat_prompt() + prompt_end, seed=seed))
+    assert [delta.output.events for delta in received.deltas if delta.output.events] == [["r"]]
+    assert received.deltas[0].output.prefill_stats
+    assert (prompt_end + received.text) in (FULL_RUN, EMPTY_BLOCK + call("Quito"))
+
+
+async def test_a_draft_is_dropped_at_its_first_unsure_token():
+    text = call("Quito and the many other places that the user may have meant")
+    received = await run(drafting(text, unsure_of("other", text)), for_a_call())
+    assert received.text == FULL_RUN
+    assert received.report.reason is None
+    assert received.report.discarded_tokens == len(encode(text.partition(" places")[0]))
+
+
+@pytest.mark.parametrize(("seed", "resumes_after"), [(None, "<think>"), (7, "")])
+async def test_the_thinking_takes_the_slot_back_and_does_not_choose_again(seed, resumes_after):
+    source = drafting(probability=0.2)
+    received = await run(source, for_a_call(seed=seed))
+    main, draft, thinking, *_ = source.requests
+    assert received.text == FULL_RUN
+    assert decode(thinking.core.prompt_token_ids) == chat_prompt() + resumes_after
+    assert (thinking.lane, thinking.parent) == (Lane.RESUMED, draft.id)
+    assert main.id not in source.open_at_admission[thinking.id]
+
+
+async def test_later_probes_branch_off_the_thinking_that_was_resumed():
+    source = drafting(probability=0.2, reply=lambda _: (call(), 0.99999))
+    received = await run(source, for_a_call({"draft_first": True}))
+    (thinking,) = source.in_lane(Lane.RESUMED)
+    assert received.report.reason == "settled"
+    assert {probe.parent for probe in source.in_lane(Lane.PROBE)} == {thinking.id}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\nNo function fits." + EOS,
+        "\n<think>" + call(),
+        call().replace(EOS, "\n</think>" + EOS),
+        call("Lima " * 600),
+        EOS,
+    ],
+    ids=["prose", "thinks again", "a second marker", "too long", "empty"],
+)
+async def test_only_a_whole_call_is_kept_however_sure_the_model_is(text):
+    assert (await run(drafting(text), for_a_call())).text == FULL_RUN
+
+
+async def test_a_draft_that_does_not_fit_in_max_tokens_is_not_kept():
+    received = await run(drafting(), for_a_call(DRAFT | {"answer_reserve": 0}, max_tokens=12))
+    assert received.token_ids == encode(FULL_RUN)[:12]
+
+
+async def test_a_model_that_does_not_think_is_left_alone():
+    source = drafting(output=call().lstrip())
+    assert (await run(source, for_a_call())).text == source.output
+    assert len(source.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("guess", "solution", "is_kept", "is_written"),
+    [
+        (("{42}\n", SURE), SOLUTION, True, True),
+        (("{42}\n", SURE), SOLUTION.replace("42", "43"), False, True),
+        (("{42}\n", 0.3), SOLUTION, False, False),
+    ],
+    ids=["agrees", "disagrees", "an unsure guess"],
+)
+async def test_a_short_answer_must_match_a_sure_guess(guess, solution, is_kept, is_written):
+    source = drafting(solution, 0.5, THINKING + "</think>" + SOLUTION, reply=lambda _: guess)
+    received = await run(source, asking_for(Task("short"), DRAFT))
+    assert received.text == (EMPTY_BLOCK + solution if is_kept else source.output)
+    assert bool(source.in_lane(Lane.CONTINUATION)) is is_written
+
+
+async def test_an_audited_request_thinks_in_full_and_reports_its_draft():
+    request = for_a_call()
+    request = replace(request, adaptive=replace(request.adaptive, audit=AuditPlan("rule", None)))
+    received = await run(drafting(), request)
+    assert received.text == FULL_RUN
+    assert "Quito" in received.report.draft.answer
+
+
+class Faulty(ScriptedSource):
+    """Its draft raises `fault`, or hangs if there is none."""
+
+    fault = None
+
+    async def _script(self, request):
+        if request.lane is Lane.CONTINUATION:
+            raise self.fault or await asyncio.Future()
+        return await super()._script(request)
+
+
+async def test_the_model_thinks_if_the_drafts_engine_is_lost():
+    source = Faulty(FULL_RUN)
+    source.fault = GenerationFailed("The replica was lost.")
+    assert (await run(source, for_a_call())).text == FULL_RUN
+
+
+async def test_a_draft_that_crashes_engines_fails_its_request():
+    source = Faulty(FULL_RUN)
+    source.fault = GenerationFailed("It crashed two engines.", "fatal")
+    with pytest.raises(GenerationFailed, match="crashed"):
+        await run(source, for_a_call())
+    assert not source.in_lane(Lane.RESUMED)
+
+
+async def test_the_model_thinks_if_the_draft_is_late():
+    received = await run(Faulty(FULL_RUN), for_a_call(), probe_timeout_s=0.01)
+    assert received.text == FULL_RUN
+
+
+async def test_no_draft_is_tried_once_the_deadline_has_passed():
+    source = drafting()
+    await run(source, replace(for_a_call(), deadline=time.time() - 1))
+    assert not any(request.id.endswith("-draft") for request in source.requests)
+
+
+async def test_a_client_that_hangs_up_during_the_draft_leaves_nothing_running():
+    source = Faulty(FULL_RUN)
+    running = asyncio.create_task(loop_over(source).generate(for_a_call(), pytest.fail))
+    while len(source.open) < 2:
+        await turns(1)
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+    assert not source.open
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"min_tokens": 100},
+        {"ignore_eos": True},
+        {"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}},
+    ],
+)
+async def test_a_request_whose_end_matters_to_someone_gets_no_draft(sampling):
+    assert (await run(drafting(), for_a_call(**sampling))).text == FULL_RUN
+
+
+async def test_a_stream_that_has_begun_gets_no_draft_after_a_failover():
+    source = drafting(output=FULL_RUN.removeprefix("<think>"))
+    await run(source, replace(for_a_call(), progress=LoopProgress(encode("<think>"), [])))
+    assert not source.in_lane(Lane.CONTINUATION)
+
+
+@pytest.mark.parametrize(
+    ("body", "drafts"),
+    [
+        ({}, True),
+        ({"reasoning_effort": "low"}, True),
+        ({"reasoning_effort": "medium"}, True),
+        ({"reasoning_effort": "high"}, False),
+        ({"reasoning_effort": "xhigh"}, False),
+        ({"chat_template_kwargs": {"reasoning_effort": "high"}}, False),
+        ({"thinking_token_budget": 2000}, False),
+        ({"adaptive_compute": {"draft_first": False}}, False),
+        ({"adaptive_compute": {"effort": "light"}}, False),
+        ({"adaptive_compute": {"effort": "light", "draft_first": True}}, True),
+        ({"adaptive_compute": {"draft_first": True}, "reasoning_effort": "high"}, False),
+        ({"adaptive_compute": {"kind": "open"}}, False),
+    ],
+)
+def test_a_draft_never_overrides_a_client_that_asks_for_thought(body, drafts):
+    settings = AdaptiveSettings(enabled=True, draft_first=True)
+    options = resolve(settings, body, MODEL, True, Task("tool_call"))
+    assert (options.draft_threshold is not None) is drafts
+
+
+def test_declining_a_draft_leaves_the_operators_limit_in_force():
+    body = {"adaptive_compute": {"draft_first": False}}
+    assert not sets_own_rule(body)
+    assert not resolve(AdaptiveSettings(enabled=True), body, MODEL, True, Task("json")).may_settle
