@@ -4,18 +4,24 @@ The live loop, the audit and `bench replay` all judge a draft by this code.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from cluster.messages import Draft, LoopOptions, Probe
 from deployments.adaptive.methods import Answer
 from deployments.adaptive.reading.final import answer_of, is_unchanged
-from deployments.adaptive.reading.structured import may_open_a_call, read_calls
+from deployments.adaptive.reading.structured import is_call_marker, may_open_a_call, read_calls
 
 LONGEST_DRAFT = 512
 """In tokens. The client gets nothing while a draft is written, and a long one saves little."""
 DRAFT_THRESHOLDS = (0.9999, 0.999, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5)
 """Those that an audit scores, from the strictest."""
+
+_SAYS_SOMETHING = re.compile(r'[^\s{\[":]')
+"""Layout has many spellings, so its odds mean nothing. But a comma or a closing bracket decides
+whether another argument or item follows, and that is where most drafts go wrong."""
+_LIKELIER_THAN_NOT = 0.5
 
 
 def closing_text(end_marker: str, before: str) -> str:
@@ -26,14 +32,14 @@ def closing_text(end_marker: str, before: str) -> str:
 class DraftJudge:
     """Follows a draft token by token, so that an unsure one is dropped as soon as that shows.
 
-    A call or an object is as sure as its least sure token. A short answer comes with its working,
-    after which the model is sure of any result. So it is first asked for a bare `guess`. The draft
-    is as sure as that guess, and must arrive at the same answer.
+    A call or an object is as sure as the least sure token of its names and values. A short answer
+    comes with its working, after which the model is sure of any result. So it is first asked for a
+    bare `guess`. The draft is as sure as that guess, and must arrive at the same answer.
     """
 
     def __init__(self, options: LoopOptions, guess: Probe | None = None) -> None:
         self._options, self._kind, self._guess = options, options.kind, guess
-        self._opening = ""
+        self._awaits_call = options.kind == "tool_call"
         self.confidence = 1.0
         self._confidences: list[float] = []
         if options.kind == "short":
@@ -42,10 +48,13 @@ class DraftJudge:
                 self._confidences = [1.0] * (guess.cost - 1) + [self.confidence]
 
     def add(self, token: str, logprob: float) -> None:
-        if self._kind != "short" and token.strip():
-            self._opening = self._opening or token
-            is_prose = self._kind == "tool_call" and not may_open_a_call(self._opening)
-            self.confidence = 0.0 if is_prose else min(self.confidence, math.exp(logprob))
+        if self._awaits_call and token.strip():
+            # A call that was only drawn by chance, against the model's own odds, is never kept.
+            self._awaits_call = False
+            if not may_open_a_call(token) or math.exp(logprob) <= _LIKELIER_THAN_NOT:
+                self.confidence = 0.0
+        if self._kind != "short" and _SAYS_SOMETHING.search(token) and not is_call_marker(token):
+            self.confidence = min(self.confidence, math.exp(logprob))
         self._confidences.append(self.confidence)
 
     def verdict(self, reply: str | None) -> Draft:

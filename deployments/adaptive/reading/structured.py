@@ -23,6 +23,10 @@ def may_open_a_call(reply: str) -> bool:
     return reply.lstrip()[:1] in ("", *_OPENINGS)
 
 
+def is_call_marker(token: str) -> bool:
+    return bool(_CALL_MARKER.fullmatch(token.strip()))
+
+
 def read_json(reply: str) -> str:
     """Empty unless all of `reply` is one JSON value.
 
