@@ -37,6 +37,7 @@ from thinkserve.bench.autopilot.simulation import (
 )
 from thinkserve.bench.traces import calibrated, scoring
 from thinkserve.bench.traces.format import Trace
+from thinkserve.bench.traces.probes import options_for_run, probes_sent
 
 SLOTS, _BUDGET = 64, 8192
 _PROMPT_TOKENS = 100
@@ -55,13 +56,13 @@ class Features:
 
 class ReplayedRun:
     def __init__(self, trace: Trace, options: LoopOptions) -> None:
-        self.trace, self._options = trace, scoring.options_for_run(trace, options)
+        self.trace, self._options = trace, options_for_run(trace, options)
         self._exits: dict[tuple[int, Cut], bool] = {}
 
     @cached_property
     def probes(self) -> list[Probe]:
         """The probes that a server would send."""
-        return list(scoring.probes_sent(self.trace, method_for(self._options)))
+        return list(probes_sent(self.trace, method_for(self._options)))
 
     @cached_property
     def audit(self) -> Audit:

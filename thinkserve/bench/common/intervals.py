@@ -18,6 +18,16 @@ def share_interval(shares: Sequence[float]) -> Interval:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
+def exact_interval(shares: Sequence[float]) -> Interval:
+    """Clopper and Pearson's exact binomial interval for the mean of values from 0 to 1."""
+    from scipy.stats import beta  # Slow to import.
+
+    n, hits = len(shares), sum(shares)
+    low = beta.ppf(0.025, hits, n - hits + 1) if hits > 0 else 0
+    high = beta.ppf(0.975, hits + 1, n - hits) if hits < n else 1
+    return float(low), float(high)
+
+
 def paired_interval(shares: Sequence[float], baseline: Sequence[float]) -> Interval:
     """Bonett and Price's interval for the mean of `shares` minus `baseline`.
 

@@ -15,7 +15,7 @@ from deployments.adaptive.audit.thresholds import LOOSEST, level_of
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.methods import method_for
 from thinkserve.bench.traces.format import Trace
-from thinkserve.bench.traces.scoring import options_for_run, probes_sent
+from thinkserve.bench.traces.probes import options_for_run, probes_sent
 
 REQUESTS, STREAMS = 10_000, 20
 _PLAN = AuditPlan("replayed", None)
@@ -61,7 +61,11 @@ def scored(trace: Trace, options: LoopOptions) -> ScoredRun:
     options = options_for_run(trace, options)
     options = replace(options, may_settle=options.kind != "open")
     probes = list(probes_sent(trace, method_for(options)))
-    answer = trace.final_answer if trace.is_comparable and options.kind != "open" else ""
+    answer = (
+        trace.without_defaults(trace.final_answer)
+        if trace.is_comparable and options.kind != "open"
+        else ""
+    )
     run = FullRun(
         probes, trace.thinking_tokens, trace.tokens, answer, is_lost=not trace.answer_tokens
     )

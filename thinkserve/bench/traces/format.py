@@ -1,7 +1,7 @@
 """The trace format: each line is one full, uninterrupted run, with what its probes found."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     BaseModel,
@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from cluster.messages import AnswerKind
+from cluster.messages import AnswerKind, ToolDefaults
+from deployments.adaptive.reading.structured import read_calls
 from thinkserve.bench.common.grading import Grader
 from thinkserve.bench.common.jsonl import read_jsonl
 from thinkserve.bench.common.validation import validated
@@ -77,7 +78,7 @@ class Trace(_Record):
     """What the model wrote after an empty thinking block. `closed_thinking` says that it ended."""
     closing_tokens: PositiveInt | None = None
     """How many tokens closed that block."""
-    defaults: dict[str, dict[str, Any]] | None = None
+    defaults: ToolDefaults | None = None
     """For each of the request's tools, the arguments that have a default, with its value."""
     cuts: list[tuple[NonNegativeInt, str]] = []
     """Positions, and what a fixed thinking budget would have answered at each."""
@@ -112,6 +113,10 @@ class Trace(_Record):
     def thinks(self) -> bool:
         return self.thinking_tokens > 0
 
+    def without_defaults(self, answer: str) -> str:
+        """An answer as it is compared. A trace keeps calls as they were written, for grading."""
+        return (read_calls(answer, self.defaults) if self.defaults else "") or answer
+
     @field_validator("final_answer", mode="before")
     @classmethod
     def _null_is_no_answer(cls, answer: object) -> object:
@@ -121,6 +126,9 @@ class Trace(_Record):
     def _is_consistent(self) -> Self:
         if self.answer_tokens > self.tokens:
             raise ValueError(f"answer_tokens {self.answer_tokens} is above tokens {self.tokens}")
+        for name, reply in (("guess", self.guess), ("draft", self.draft)):
+            if reply and not (reply.cost == len(reply.tokens or ()) == len(reply.logprobs or ())):
+                raise ValueError(f"{name} needs {reply.cost} tokens and logprobs, as its cost says")
         self.probes.sort(key=lambda probe: probe.position)
         self.cuts.sort()
         return self

@@ -1,30 +1,27 @@
 """What a stop rule, or a fixed budget, would have spent and answered on recorded runs."""
 
-import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.messages import LoopOptions
+from cluster.messages import ExitReason, LoopOptions
 from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
-from deployments.adaptive.methods import Logprob, Method, Probe, Prompting, WholeAnswer, method_for
+from deployments.adaptive.methods import Method, Probe, WholeAnswer, method_for
 from deployments.adaptive.reading.final import is_unchanged
-from deployments.adaptive.reading.short import is_value, read_answer
-from deployments.adaptive.schedule import Schedule, tokens_to_confirm
+from deployments.adaptive.schedule import tokens_to_confirm
 from thinkserve.bench.common.grading import is_correct
 from thinkserve.bench.common.intervals import ratio_interval
-from thinkserve.bench.traces.format import RecordedProbe, Trace
+from thinkserve.bench.traces.drafted import trial
+from thinkserve.bench.traces.format import Trace
+from thinkserve.bench.traces.probes import CLOSING_TOKENS, options_for_run, probes_sent
 
 Runs = NDArray[np.bool_] | NDArray[np.intp] | slice
 ALL = slice(None)
 
 _FOLDS = 5
-_CLOSING_TOKENS = 2
-"""A line break and the marker."""
-_CHARACTERS_IN_A_TOKEN = 3.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +32,7 @@ class RunOutcome:
     """All that was generated, probes included."""
     correct: bool
     probe_tokens: int = 0
+    """What probes and drafts generated that the client did not get."""
     exited: bool = False
     position: int = field(default=0, compare=False)
     """Where the thinking was closed, if it exited."""
@@ -44,6 +42,13 @@ class RunOutcome:
     """The prompt tokens computed for its probes, and for the marker that closed its thinking."""
     uncounted_tokens: int = field(default=0, compare=False)
     """The thinking that an exit at a short answer drops, which `tokens` leaves out."""
+    reply_tokens: int = field(default=0, compare=False)
+    """The length of the client's reply, if it exited."""
+    reason: ExitReason | None = field(default=None, compare=False)
+    answer: str = field(default="", compare=False)
+    """The answer that it exited with."""
+    confidence: float | None = field(default=None, compare=False)
+    tried_draft: bool = field(default=False, compare=False)
 
 
 def full_run(trace: Trace, probe_tokens: int = 0) -> RunOutcome:
@@ -51,46 +56,6 @@ def full_run(trace: Trace, probe_tokens: int = 0) -> RunOutcome:
     # grader too, or every exit would look better than it is.
     correct = trace.correct or _is_right(trace.final_answer, trace)
     return RunOutcome(trace.tokens + probe_tokens, correct, probe_tokens)
-
-
-def options_for_run(trace: Trace, options: LoopOptions) -> LoopOptions:
-    reads_whole = options.method == "answer"
-    return replace(options, kind=trace.kind if reads_whole or trace.kind == "short" else "open")
-
-
-def probes_sent(trace: Trace, method: Method, every_probe: bool = False) -> Iterator[Probe]:
-    """The recorded probes that the live schedule would have sent, or `every_probe`."""
-    schedule = Schedule(method, _suffix_tokens(trace, method))
-    for recorded in trace.probes if method.options.kind != "open" else ():
-        position = recorded.position
-        if not every_probe and not (
-            schedule.is_due(position) and position <= trace.thinking_tokens
-        ):
-            continue
-        allowance = recorded.cost
-        if not every_probe:
-            allowance = min(schedule.allowance(position), _tokens_read(recorded, trace, method))
-        probe = _as_probe(recorded, allowance, trace, schedule.prefill_at(position))
-        schedule.record(probe)
-        yield probe
-
-
-def _suffix_tokens(trace: Trace, method: Method) -> int:
-    """The length of what a probe appends. If the trace does not say, it is estimated."""
-    if trace.suffix_tokens:
-        return trace.suffix_tokens
-    if trace.kind != "short":
-        return _CLOSING_TOKENS
-    return math.ceil(len(method.options.prompt) / _CHARACTERS_IN_A_TOKEN)
-
-
-def _tokens_read(recorded: RecordedProbe, trace: Trace, method: Method) -> int:
-    """Where a server would end the reply. Some traces go on after the model has begun to think."""
-    if method.options.must_close_thinking and trace.kind == "short":
-        for cost, token in enumerate((recorded.tokens or [])[: recorded.cost - 2], start=2):
-            if "}" in token and method.has_seen_enough(_as_probe(recorded, cost, trace, 0)):
-                return cost
-    return recorded.cost
 
 
 def replay(trace: Trace, method: Method, every_probe: bool) -> RunOutcome:
@@ -106,24 +71,62 @@ def replay(trace: Trace, method: Method, every_probe: bool) -> RunOutcome:
         dropped = tokens_to_confirm(probe) if isinstance(method, WholeAnswer) else 0
         is_in_time = not dropped or probe.position + dropped <= trace.thinking_tokens
         if is_in_time and method.is_settled(probes):
-            return replace(
-                exit_at(trace, probe.position, probe.answer, spent, dropped),
-                prefill_tokens=prefill + _CLOSING_TOKENS,
-                uncounted_tokens=tokens_to_confirm(probe) - dropped,
-            )
+            outcome = _settled(trace, probe, spent, prefill)
+            return replace(outcome, reason="settled", confidence=float(method.confidence(probes)))
     return replace(full_run(trace, spent), prefill_tokens=prefill)
 
 
-def exit_at(
-    trace: Trace, position: int, answer: str, probing: int = 0, dropped: int = 0
-) -> RunOutcome:
-    tokens = position + probing + dropped + trace.answer_tokens
-    changed = not is_unchanged(trace.kind, answer, trace.final_answer)
-    # A call in a format other than JSON cannot be graded here, but the full run's was.
-    is_right = _is_right(answer, trace) or (
-        trace.grader == "call" and trace.correct and not changed
+def _settled(trace: Trace, probe: Probe, spent: int, prefill: int) -> RunOutcome:
+    """The exit at `probe`. `spent` and `prefill` are those of all probes, that one included."""
+    dropped = tokens_to_confirm(probe)
+    if trace.kind == "short":
+        outcome = exit_at(trace, probe.position, probe.answer, spent)
+        return replace(outcome, prefill_tokens=prefill + CLOSING_TOKENS, uncounted_tokens=dropped)
+    # The probe's closing marker and its whole answer are the client's reply.
+    written = next(each.answer for each in trace.probes if each.position == probe.position)
+    outcome = exit_at(
+        trace, probe.position, written or "", spent - probe.cost, probe.prefill + probe.cost
     )
-    return RunOutcome(tokens, is_right, probing, True, position, changed, _CLOSING_TOKENS)
+    return replace(outcome, tokens=outcome.tokens + dropped, prefill_tokens=prefill - probe.prefill)
+
+
+def after_draft(
+    trace: Trace, options: LoopOptions, thinking: RunOutcome, max_tokens: int | None = None
+) -> RunOutcome:
+    """The run's outcome if a draft is tried first. `thinking` is its outcome without one."""
+    tried = trial(trace, options_for_run(trace, options), max_tokens)
+    if tried is None:
+        return thinking
+    outcome = thinking
+    if tried.is_kept:
+        start, draft = trace.thinking_start or 0, tried.draft
+        written = trace.draft.answer if trace.draft and trace.kind == "tool_call" else None
+        outcome = exit_at(trace, start, written or draft.answer, 0, tried.reply_tokens - start)
+        outcome = replace(
+            outcome, reason="draft", confidence=draft.confidences[-1], prefill_tokens=0
+        )
+    return replace(
+        outcome,
+        tokens=outcome.tokens + tried.discarded_tokens,
+        probe_tokens=outcome.probe_tokens + tried.discarded_tokens,
+        prefill_tokens=outcome.prefill_tokens + tried.prefill_tokens,
+        tried_draft=True,
+    )
+
+
+def exit_at(
+    trace: Trace, position: int, answer: str, probing: int = 0, answer_tokens: int | None = None
+) -> RunOutcome:
+    """Unless `answer_tokens` is given, the answer is taken to be as long as the full run's."""
+    length = position + (trace.answer_tokens if answer_tokens is None else answer_tokens)
+    changed = not is_unchanged(
+        trace.kind, *map(trace.without_defaults, (answer, trace.final_answer))
+    )
+    # The same call gets the full run's grade. If it is not JSON, it cannot be graded here.
+    is_same_call = trace.grader == "call" and not changed
+    is_right = full_run(trace).correct if is_same_call else _is_right(answer, trace)
+    outcome = RunOutcome(length + probing, is_right, probing, True, position, changed)
+    return replace(outcome, prefill_tokens=CLOSING_TOKENS, reply_tokens=length, answer=answer)
 
 
 def _is_right(answer: str, trace: Trace) -> bool:
@@ -148,11 +151,13 @@ def replay_under_limit(
     outcome = replay(trace.model_copy(update={"probes": in_time}), method, every_probe)
     spent, prefill, dropped = outcome.probe_tokens, outcome.prefill_tokens, 0
     if not outcome.exited and budget < max_tokens < trace.tokens:
-        outcome, dropped = fixed_budget(trace, budget), max_tokens - budget
+        outcome = replace(fixed_budget(trace, budget), reason="max_tokens")
+        dropped = max_tokens - budget
         prefill += outcome.prefill_tokens
     if not outcome.exited:
         return replace(full_run(cut_off(trace, max_tokens), spent), prefill_tokens=prefill)
-    length = outcome.position + trace.answer_tokens
+    length = outcome.reply_tokens
+    dropped += outcome.tokens - outcome.probe_tokens - length
     correct = outcome.correct and length <= max_tokens  # The answer may still be cut off.
     tokens = min(length, max_tokens) + spent + dropped
     return replace(
@@ -196,6 +201,10 @@ class Score:
         self.full_tokens = np.array([trace.tokens for trace in traces])
         self.full_correct = np.array([full_run(trace).correct for trace in traces], float)
         self.problems = np.unique([trace.id for trace in traces], return_inverse=True)[1]
+
+    @property
+    def is_graded(self) -> bool:
+        return all(trace.gold is not None for trace in self.traces)
 
     def saved(self, runs: Runs = ALL) -> float:
         """The share of generated tokens saved, net of the probes' replies."""
@@ -252,10 +261,14 @@ def score(
     max_tokens: int | None = None,
 ) -> Score:
     """Replay every trace. With `max_tokens`, compare with runs that are cut off there."""
-    if max_tokens is None:
-        return Score(traces, [replay(trace, method, every_probe) for trace in traces])
-    outcomes = [replay_under_limit(trace, method, every_probe, max_tokens) for trace in traces]
-    return Score([cut_off(trace, max_tokens) for trace in traces], outcomes)
+    outcomes = []
+    for trace in traces:
+        if max_tokens is None:
+            thinking = replay(trace, method, every_probe)
+        else:
+            thinking = replay_under_limit(trace, method, every_probe, max_tokens)
+        outcomes.append(after_draft(trace, method.options, thinking, max_tokens))
+    return Score([cut_off(each, max_tokens) for each in traces] if max_tokens else traces, outcomes)
 
 
 def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> Score:
@@ -266,24 +279,3 @@ def cross_validate(any_score: Score, choose: Callable[[Runs], Score | None]) -> 
             for run in np.flatnonzero(held_out):
                 outcomes[run] = chosen.outcomes[run]
     return Score(any_score.traces, outcomes)
-
-
-def _as_probe(recorded: RecordedProbe, allowance: int, trace: Trace, prefill: int) -> Probe:
-    """The probe as a server would have seen it, cut short if it cost more than its allowance."""
-    cost, text, tokens = min(recorded.cost, allowance), recorded.text, recorded.tokens
-    is_whole = cost == recorded.cost
-    if text is None or (tokens and not is_whole):
-        text = "".join((tokens or [])[:cost])
-    if trace.kind != "short":
-        answer = (recorded.answer or "") if is_whole else ""
-    elif is_whole and recorded.answer is not None:
-        answer = recorded.answer if is_value(recorded.answer) else ""
-    else:
-        usual = Prompting if recorded.logprobs is None else Logprob
-        answer = read_answer(trace.prompt or usual.default_prompt, text)
-    kept = slice(None if is_whole else cost)
-    logprobs, pieces = tuple(recorded.logprobs or ())[kept], tuple(tokens or ())[kept]
-    closed = is_whole and recorded.closed_thinking
-    return Probe(
-        recorded.position, cost, text, answer, logprobs, closed, tokens=pieces, prefill=prefill
-    )

@@ -17,6 +17,7 @@ from thinkserve.bench.common.samples_file import VERSION, SampledProblem
 from thinkserve.bench.common.validation import validated
 from thinkserve.bench.traces import scoring
 from thinkserve.bench.traces.format import Trace, read_traces
+from thinkserve.bench.traces.probes import probes_sent
 from thinkserve.bench.traces.settings import settings_from_flags
 from thinkserve.bench.votes.replay import IsSame, Run
 from thinkserve.errors import UserError
@@ -106,7 +107,7 @@ def _method(traces: Sequence[Trace], effort: str) -> Method:
 def _run(trace: Trace, method: Method | None) -> Run:
     outcome = scoring.replay(trace, method, False) if method else scoring.full_run(trace)
     if method and outcome.exited:
-        probes = scoring.probes_sent(trace, method, every_probe=True)
+        probes = probes_sent(trace, method, every_probe=True)
         answer = next(probe.answer for probe in probes if probe.position == outcome.position)
         return Run(answer, outcome.tokens, outcome.correct)
     # A run that ended mid-thought has no answer, whatever number the trace found in its text.

@@ -35,7 +35,7 @@ def test_traces_with_no_gold_report_changed_answers(tmp_path, capsys):
     runs = [run(0), run(1, final="8"), run(2, final=""), run(3, "{}", "{}", "json")]
     result = run_json(capsys, "bench", "replay", write(tmp_path, runs))
     assert (result["changed"], result["uncomparable"]) == (pytest.approx(1 / 3), 1)
-    whole_answer = 400 + 2 * 3 + (3 + 8) + 100
+    whole_answer = 400 + 2 * 3 + (3 + 8) + 2  # The second probe, with its marker, is the reply.
     assert result["tokens_saved"] == pytest.approx(1 - (3 * 303 + whole_answer) / 4000)
     assert "accuracy" not in result
 

@@ -9,7 +9,7 @@ from deployments.adaptive.reading.task import Task
 from tests.thinkserve.scripted_openai import run_json, write_problems
 from thinkserve.bench.traces.format import read_traces
 from thinkserve.bench.traces.recorder import Recorder
-from thinkserve.bench.traces.thinking import tokens_before
+from thinkserve.bench.traces.thinking import find_thinking, tokens_before
 from thinkserve.client.openai_api import Reply
 
 CALL_OF_F = '[{"arguments": {}, "name": "f"}]'
@@ -110,10 +110,11 @@ class Calls(SureOfSeven):
     model = SimpleNamespace(context=2000)
 
     def __init__(self, *tokens):
-        self.tokens, self.prompts = tokens, []
+        self.tokens, self.prompts, self.fields = tokens, [], []
 
-    async def complete(self, prompt, max_tokens, **_):
+    async def complete(self, prompt, max_tokens, **fields):
         self.prompts.append(prompt)
+        self.fields.append(fields)
         tokens = self.tokens[:max_tokens]
         ending = "stop" if tokens == self.tokens else "length"
         logprobs = {"token_logprobs": [-1e-5] * len(tokens)}
@@ -136,6 +137,72 @@ async def test_with_tools_a_probe_closes_the_thinking_and_reads_the_call(tokens,
     (probe,) = trace["probes"]
     assert (probe.position, probe.cost, probe.answer, trace["cuts"]) == (71, cost, answer, [])
     assert client.prompts[-1] == [*run[:71], "</think>"]
+
+
+async def examined(client, kind, run, prompt=(), **fields):
+    method = method_for(options_for(AdaptiveSettings(), "any", task=Task(kind)))
+    reply = Reply(token_ids=run, prompt_token_ids=list(prompt))
+    return await Recorder(client, method, "</think>", 0, **fields).examine(reply)
+
+
+THINKS = ["<think>", *["a"] * 70, "\n\n", "b", "</think>", "{}", "<eos>"]
+
+
+async def test_a_draft_and_a_whole_probe_keep_the_requests_sampling_and_grammar():
+    own = {"seed": 0, "temperature": 0.6, "response_format": {"type": "json_object"}}
+    client = Calls("{", "}", "<eos>")
+    trace = await examined(client, "json", THINKS, ["Go"], request=own | {"messages": []})
+    draft = trace["draft"]
+    assert (draft.answer, draft.tokens, draft.closed_thinking) == ("{}", ["{", "}", "<eos>"], True)
+    assert (trace["thinking_start"], len(trace["probes"]), "guess" in trace) == (1, 1, False)
+    assert ["Go", "<think>", "\n\n</think>"] in client.prompts
+    assert all(own.items() <= sent.items() and "messages" not in sent for sent in client.fields)
+
+
+async def test_a_short_answer_gets_a_greedy_guess_where_the_prompt_opened_the_thinking():
+    client = Calls("{", "7", "}", "<eos>")
+    trace = await examined(client, "short", ["a", "</think>", "7"], ["<think>", "\n"])
+    assert (trace["guess"].position, trace["guess"].answer, trace["draft"].cost) == (0, "7", 4)
+    assert [prompt[2:] for prompt in client.prompts] == [[Logprob.default_prompt], ["\n</think>"]]
+    assert client.fields[0]["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "max_tokens", "cost"),
+    [(["1"] * 600, None, 512), (["1"] * 600, 10, 8), (["{}", "<think>", "So", "<eos>"], None, 2)],
+)
+async def test_a_draft_that_runs_out_or_thinks_again_has_not_ended(tokens, max_tokens, cost):
+    trace = await examined(Calls(*tokens), "json", THINKS, request={"max_tokens": max_tokens})
+    assert (trace["draft"].cost, trace["draft"].closed_thinking) == (cost, False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "run", "fields"),
+    [
+        ("open", THINKS, {}),
+        ("json", THINKS, {"records_draft": False}),
+        ("tool_call", ["No", " call", "<eos>"], {}),
+    ],
+)
+async def test_no_draft_is_recorded_where_a_server_would_write_none(kind, run, fields):
+    assert "draft" not in await examined(Calls("{}", "<eos>"), kind, run, **fields)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "pieces", "has_tools", "is_marked", "found"),
+    [
+        ("", ["\n", "<th", "ink>", "a", "</think>", "7"], False, True, (3, 4)),
+        ("<think>\n", ["a", "b"], False, True, (0, 2)),
+        ("", ["<think>", "a", "<tool_call>", "{}"], True, True, (1, 2)),
+        ("", ["<think>", "a", "<tool_call>", "b", "</think>"], False, True, (1, 4)),
+        ("", ["<tool_call>", "{}"], True, True, (None, 0)),
+        ("<think>\n\n</think>\n", ["It", " is", " 7"], False, True, (None, 0)),
+        ("", ["It", " is", " 7"], False, False, (None, 3)),
+    ],
+)
+def test_the_thinking_is_found_in_a_run(prompt, pieces, has_tools, is_marked, found):
+    thinking = find_thinking(prompt, pieces, ("<think>", "</think>"), has_tools, is_marked)
+    assert (thinking.start, thinking.end) == found
 
 
 def test_a_log_of_requests_is_recorded_and_replayed_with_no_gold(server, tmp_path, capsys):
