@@ -32,6 +32,7 @@ _LIGHT = (
     "tests/thinkserve/bench/overlap/",
     "tests/thinkserve/bench/speed/test_routing.py",
     "tests/thinkserve/bench/traces/",
+    "tests/thinkserve/bench/votes/",
     "tests/thinkserve/commands/test_dry_run.py",
     "tests/ubatch/cpu/test_all_to_all.py",
     "tests/ubatch/cpu/test_deepseek.py",

@@ -49,7 +49,7 @@ class Reply:
     content: str = ""
     finish_reason: str = ""
     tokens: int = 0
-    """How many tokens were delivered, the thinking included."""
+    """How many tokens were delivered, the thinking included. After a vote, those of all samples."""
     thinking_tokens: int = 0
     report: dict[str, Any] | None = None
     """The `adaptive_compute` field. None if early exit did not run."""
@@ -69,6 +69,11 @@ class Reply:
     @property
     def discarded_tokens(self) -> int:
         return self.report["discarded_tokens"] if self.report else 0
+
+    @property
+    def vote(self) -> dict[str, Any] | None:
+        """The tally, if several samples voted on this reply."""
+        return self.report.get("vote") if self.report else None
 
     @property
     def tokens_spent(self) -> int:

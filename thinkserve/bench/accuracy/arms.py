@@ -34,6 +34,11 @@ class Arm:
     def budget(self) -> int | None:
         return self.fields.get("thinking_token_budget")
 
+    @property
+    def votes(self) -> int:
+        """The most samples that it asks the server to draw for a request."""
+        return (self.fields["adaptive_compute"] or {}).get("votes") or 1
+
     def with_budget(self, budget: int) -> Self:
         return replace(self, fields={**self.fields, "thinking_token_budget": budget})
 
@@ -49,10 +54,12 @@ class Arm:
         return {**self.fields, "cache_salt": secrets.token_hex(16)}
 
 
-def add_arm_arguments(parser: argparse.ArgumentParser, default: str, budgets: str) -> None:
+def add_arm_arguments(
+    parser: argparse.ArgumentParser, default: str | None, budgets: str, unset: str = ""
+) -> None:
     add = flag_adder(parser)
     choices = f"off, {', '.join(EFFORTS)}, {budgets}"
-    add("--arms", f"The settings to compare, with commas. Any of {choices}.", default=default)
+    add("--arms", f"The settings to compare, with commas. Any of {choices}.", str, default, unset)
     meaning = 'More `adaptive_compute` fields for the effort arms, such as {"method": "agreement"}.'
     add("--adaptive-compute", meaning, json_object, {}, unset="none")
 

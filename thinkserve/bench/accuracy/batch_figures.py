@@ -38,7 +38,7 @@ def compare(runs: Sequence[ArmRun], problems: Sequence[Problem]) -> list[Result]
     """The figures of each arm. Its replies answer `problems` in order, which may repeat."""
     means = {run.arm.name: _by_problem(run.replies, problems) for run in runs}
     replies = {run.arm.name: run.replies for run in runs}
-    arms = [_totals(run) | _averages(means[run.arm.name]) for run in runs]
+    arms = [_totals(run) | _votes(run) | _averages(means[run.arm.name]) for run in runs]
     for arm in arms:
         if OFF in means and arm["arm"] != OFF:
             arm |= _against(means[arm["arm"]], means[OFF])
@@ -67,6 +67,15 @@ def _totals(run: ArmRun) -> Result:
         "truncated_after_exit": sum(r.exit == "early" and not r.was_rescued for r in truncated),
         "rescued": sum(reply.was_rescued for reply in truncated),
     }
+
+
+def _votes(run: ArmRun) -> Result:
+    """How many replies came from a vote, and the mean sizes of those votes."""
+    votes = [reply.vote for reply in run.replies if reply.vote]
+    if not votes and run.arm.votes == 1:
+        return {}
+    names = ("started", "finished", "agreeing") if votes else ()
+    return {"vote": {"runs": len(votes)} | {n: fmean(each[n] for each in votes) for n in names}}
 
 
 def _averages(arm: _ByProblem) -> Result:

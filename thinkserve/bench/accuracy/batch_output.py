@@ -53,6 +53,8 @@ def _title(result: Result) -> str:
 
 
 def _name(arm: Result) -> str:
+    if arm.get("vote", {}).get("runs"):
+        return f"{arm['arm']} (votes)"
     is_matched = arm["arm"].partition(":")[2] in EFFORTS
     return f"{arm['arm']} ({arm['thinking_token_budget']:,})" if is_matched else arm["arm"]
 
@@ -85,4 +87,18 @@ def _notes(arm: Result) -> list[str]:
         notes.append(f"{arm['arm']}: {uncomparable:,} runs have no answer under off to compare.")
     if arm["arm"] in EFFORTS and not arm["loop_runs"]:
         notes.append(f"{arm['arm']}: early exit never ran. Is thinking off, or is this plain vLLM?")
+    if "vote" in arm:
+        notes.append(f"{arm['arm']}: {_vote_note(arm['vote'], arm['runs'])}")
+    if path := arm.get("samples_file"):
+        notes.append(f"{arm['arm']}: replay its samples with `thinkserve bench votes {path}`.")
     return notes
+
+
+def _vote_note(vote: Result, runs: int) -> str:
+    if not vote["runs"]:
+        return "no reply came from a vote. Is this plain vLLM?"
+    return (
+        f"{vote['runs']:,} of {runs:,} replies came from a vote. On average {vote['started']:.1f} "
+        f"samples started, {vote['finished']:.1f} finished and {vote['agreeing']:.1f} agreed. "
+        "The tokens are those of all samples."
+    )

@@ -31,9 +31,9 @@ class RecordedSample(_Record):
 
 class SampledProblem(_Record):
     version: int = VERSION
-    id: str = ""
-    model: str = ""
-    dataset: str = ""
+    id: str | None = None
+    model: str | None = None
+    dataset: str | None = None
     kind: AnswerKind = "short"
     grader: Grader = "math"
     gold: str | None = None

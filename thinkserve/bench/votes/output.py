@@ -58,7 +58,7 @@ def draw(axes: Any, result: Result) -> None:
             axes.annotate(str(size), place, offset, **style)
     axes.set(
         title=_title(result),
-        xlabel="Tokens, over those of one full run. Each point shows its most samples",
+        xlabel="Tokens, over those of one full run. Labels give the size of the vote",
         ylabel=label,
     )
     axes.margins(0.08)
