@@ -30,13 +30,13 @@ class Lane(StrEnum):
     CONTINUATION = "continuation"
     """Replaces another request, its parent. It goes before the backlog and takes over its slot."""
 
-    RESUMED = "resumed"
-    """Is admitted as a continuation is. But it has all its thinking ahead of it, and so gets none
-    of the protection from preemption that an answer gets."""
+    TAKEOVER = "takeover"
+    """A draft, or the thinking after one. It is admitted as a continuation is. But its request has
+    only just begun, so no other is preempted for it, and it may be preempted like any other."""
 
     @property
     def replaces_parent(self) -> bool:
-        return self in (Lane.CONTINUATION, Lane.RESUMED)
+        return self in (Lane.CONTINUATION, Lane.TAKEOVER)
 
 
 class Hints(NamedTuple):

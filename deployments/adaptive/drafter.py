@@ -121,7 +121,7 @@ class _Drafter:
         opened, closing = self._chain.token_ids[: self._chain.start], self._closing()
         answer = continuation(self._request, opened + closing, self._opening[-1].engine)
         answer = to_be_judged(answer.continued(f"{self._request.id}-draft", []), LONGEST_DRAFT)
-        writing = await self._open(answer)
+        writing = await self._open(replace(answer, lane=Lane.TAKEOVER))
         draft = judge.verdict(await self._write(writing, main, judge))
         draft = replace(
             draft,
@@ -197,7 +197,7 @@ class _Drafter:
         thinking = request.continued(f"{request.id}-thinking", self._chain.token_ids[:kept])
         engine = (self._written or self._opening)[-1].engine
         rest = await self._open(
-            replace(thinking, lane=Lane.RESUMED, engine=engine, parent=answer.id)
+            replace(thinking, lane=Lane.TAKEOVER, engine=engine, parent=answer.id)
         )
         first = await anext(rest)
         await main.close()

@@ -182,7 +182,7 @@ class SideRequests(Scheduler):
             if self._is_probe(request):
                 self.running.remove(request)
                 self.running.append(request)
-            elif self._side[request].lane is Lane.RESUMED and not request.is_prefill_chunk:
+            elif self._side[request].lane is Lane.TAKEOVER and not request.is_prefill_chunk:
                 del self._side[request]
             elif not request.is_prefill_chunk:  # A prefill at the front would starve the decodes.
                 self.running.remove(request)
@@ -193,6 +193,10 @@ class SideRequests(Scheduler):
     def _make_room_for_answers(self) -> None:
         """Preempt for a continuation that found no blocks, as vLLM would have for its parent."""
         for answer in filter(self._inherited.__contains__, self._given_tokens):
+            if self._side[answer].lane is Lane.TAKEOVER:
+                # It is too young to preempt for. With no copy to make, its parent's blocks suffice.
+                self._parents.release(self._inherited.pop(answer))
+                continue
             victims = [each for each in self.running if self._may_preempt_for(answer, each)]
             if self.policy == SchedulingPolicy.PRIORITY:
                 victims = [each for each in victims if each.priority >= answer.priority]

@@ -192,7 +192,7 @@ class _Clients:
         self._is_loaded = True
 
     def _figures(self):
-        counts, pauses = self._group.counts, self._pauses.values()
+        counts, pauses = self._group.counts, list(self._pauses.values()) or [0]
         first_tokens = np.percentile(self._first_tokens or [np.nan], [50, 95]).tolist()
         return Figures(
             steps=dict(self._group.steps),

@@ -75,14 +75,14 @@ def test_a_group_in_a_steady_state_splits_its_decodes_on_a_full_graph(hosts):
     assert off.steps["piecewise", 1] == pytest.approx(off.finished, abs=2)
 
 
-def with_drafts(name, tmp_path, logprob, engine=None, **changes):
+def with_drafts(name, tmp_path, logprob, **changes):
     """A set-up, and the traces of a run of 400 tokens for JSON whose draft has 30."""
     tokens = ["[", *"1," * 13, "1", "]", EOS]
     draft = RecordedProbe(position=1, cost=30, tokens=tokens, logprobs=[logprob] * 30)
     fields = {"kind": "json", "final_answer": "[1]", "tokens": 400, "probes": [], "draft": draft}
     (path := tmp_path / "traces.jsonl").write_text(MADE_UP_RUN.model_copy(update=fields).as_line())
     settings = SETUPS[name].settings | {"adaptive_compute": {"draft_first": True}}
-    settings["engine"] = settings["engine"] | (engine or {})
+    settings["engine"] = settings["engine"] | {"max_model_len": 640, "max_num_seqs": 8}
     return few(name, settings=settings, **changes), path
 
 
@@ -94,12 +94,11 @@ def test_drafts_that_are_kept_save_the_thinking_on_a_group(hosts, tmp_path):
 
 
 @pytest.mark.slow
-def test_drafts_that_are_thrown_away_cost_a_few_tokens_in_a_full_cache(hosts, tmp_path):
-    engine = {"max_model_len": 640, "max_num_seqs": 8}
+def test_drafts_that_are_thrown_away_cost_little_in_a_full_cache(hosts, tmp_path):
     load = {"chains": 12, "requests": 24, "kv_fill": 2}
-    result = compare_on(hosts, *with_drafts("saturated-moe", tmp_path, -2, engine, **load))
+    result = compare_on(hosts, *with_drafts("saturated-moe", tmp_path, -2, **load))
     off, on = result.off, result.on
     assert off.preemptions
     assert on.generated == off.generated
-    assert on.computed - on.recomputed <= off.computed - off.recomputed + 24 * 10
+    assert on.computed <= 1.1 * off.computed
     assert on.preemptions <= 1.25 * off.preemptions

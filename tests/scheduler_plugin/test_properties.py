@@ -95,7 +95,7 @@ class Traffic(RuleBasedStateMachine):
         self.abort(parent)
 
     @precondition(lambda self: set(self.rig.running) - self.probes)
-    @rule(data=st.data(), lane=st.sampled_from([Lane.PROBE, Lane.CONTINUATION, Lane.RESUMED]))
+    @rule(data=st.data(), lane=st.sampled_from([Lane.PROBE, Lane.CONTINUATION, Lane.TAKEOVER]))
     def a_request_branches(self, data, lane):
         parent = data.draw(st.sampled_from(sorted(set(self.rig.running) - self.probes)))
         tokens = self.rig.scheduler.requests[parent].all_token_ids

@@ -39,16 +39,16 @@ def test_a_branch_computes_only_what_its_parent_has_not(make_rig, window, lane, 
 def test_thinking_that_resumes_takes_its_cache_and_its_slot_back_from_the_draft(make_rig):
     rig = with_a_chain(make_rig(max_num_seqs=1), tokens=12)
     rig.add("queued", prompt=10)
-    rig.branch("draft", "chain", 20, suffix=2, tokens=40, lane=Lane.CONTINUATION)
+    rig.branch("draft", "chain", 20, suffix=2, tokens=40, lane=Lane.TAKEOVER)
     rig.step(4)
-    rig.branch("thinking", "draft", 20, suffix=0, lane=Lane.RESUMED)
+    rig.branch("thinking", "draft", 20, suffix=0, lane=Lane.TAKEOVER)
     assert sizes_of(rig, "thinking", 1) == [1]
     rig.drain()
     assert rig.admitted == ["chain", "draft", "thinking", "queued"]
 
 
 @POLICIES
-@pytest.mark.parametrize(("lane", "victim"), [(Lane.CONTINUATION, "old"), (Lane.RESUMED, "new")])
+@pytest.mark.parametrize(("lane", "victim"), [(Lane.CONTINUATION, "old"), (Lane.TAKEOVER, "new")])
 def test_thinking_that_resumes_is_preempted_like_any_other(make_rig, policy, lane, victim):
     rig = make_rig(blocks=7)
     rig.change(policy=policy)
@@ -134,6 +134,17 @@ def test_an_answer_does_not_wait_for_blocks(make_rig, policy):
     assert 3 in sizes_of(rig, "answer", 2)
     rig.drain()
     assert (rig.finished, answer.num_preemptions) == (["answer", "other"], 0)
+
+
+def test_a_draft_in_a_full_cache_computes_a_block_again_and_preempts_nobody(make_rig):
+    rig = with_a_chain(make_rig(blocks=7), tokens=40)
+    other = rig.add("other", prompt=17, tokens=10)
+    rig.step()
+    assert free_blocks(rig) == 0
+    rig.branch("draft", "chain", 49, suffix=3, tokens=5, lane=Lane.TAKEOVER)
+    assert sum(sizes_of(rig, "draft", 2)) == 49 % BLOCK + 3
+    rig.drain()
+    assert other.num_preemptions == 0
 
 
 def test_an_answer_preempts_no_request_that_is_more_urgent(make_rig):

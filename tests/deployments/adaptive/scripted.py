@@ -86,6 +86,10 @@ async def turns(count):
         await asyncio.sleep(0)
 
 
+def is_draft(request):
+    return request.id.endswith("-draft")
+
+
 @dataclass
 class ScriptedSource(Scripted):
     """`reply(context)` gives a probe's text and each token's probability. It may be async."""
@@ -139,13 +143,15 @@ class ScriptedSource(Scripted):
     async def _script(self, request):
         if request.lane is Lane.NORMAL:
             return self.output, None
-        if request.lane is Lane.RESUMED:
+        if request.lane is Lane.TAKEOVER:
             await turns(TURNS_PER_STEP)
+            if is_draft(request):
+                return self.draft
             given = self.decode(request.core.prompt_token_ids[request.own_prompt_length :])
             return self.output.removeprefix(given), None
         if request.lane is Lane.CONTINUATION:
             await turns(TURNS_PER_STEP)
-            return self.draft if request.id.endswith("-draft") else (self.answer, None)
+            return self.answer, None
         await turns(TURNS_PER_STEP * self.probe_delay)
         reply = self.reply(self.decode(request.core.prompt_token_ids))
         return await reply if asyncio.iscoroutine(reply) else reply

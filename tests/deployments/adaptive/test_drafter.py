@@ -18,6 +18,7 @@ from tests.deployments.adaptive.scripted import (
     chat_prompt,
     decode,
     encode,
+    is_draft,
     loop_over,
     run,
     turns,
@@ -51,7 +52,7 @@ async def test_a_sure_draft_is_the_reply_and_is_written_once(tokens_per_delta):
     assert received.text == EMPTY_BLOCK + call("Quito")
     assert (received.report.exit, received.report.reason) == ("early", "draft")
     assert received.report.discarded_tokens == tokens_per_delta - 1
-    assert [request.lane for request in source.requests] == [Lane.NORMAL, Lane.CONTINUATION]
+    assert [request.lane for request in source.requests] == [Lane.NORMAL, Lane.TAKEOVER]
     assert str(received.finish_reason) == "stop"
 
 
@@ -102,14 +103,14 @@ async def test_the_thinking_takes_the_slot_back_and_does_not_choose_again(seed, 
     main, draft, thinking, *_ = source.requests
     assert received.text == FULL_RUN
     assert decode(thinking.core.prompt_token_ids) == chat_prompt() + resumes_after
-    assert (thinking.lane, thinking.parent) == (Lane.RESUMED, draft.id)
+    assert (thinking.lane, thinking.parent) == (Lane.TAKEOVER, draft.id)
     assert main.id not in source.open_at_admission[thinking.id]
 
 
 async def test_later_probes_branch_off_the_thinking_that_was_resumed():
     source = drafting(probability=0.2, reply=lambda _: (call(), 0.99999))
     received = await run(source, for_a_call({"draft_first": True}))
-    (thinking,) = source.in_lane(Lane.RESUMED)
+    _, thinking = source.in_lane(Lane.TAKEOVER)
     assert received.report.reason == "settled"
     assert {probe.parent for probe in source.in_lane(Lane.PROBE)} == {thinking.id}
 
@@ -153,7 +154,7 @@ async def test_a_short_answer_must_match_a_sure_guess(guess, solution, is_kept, 
     source = drafting(solution, 0.5, THINKING + "</think>" + SOLUTION, reply=lambda _: guess)
     received = await run(source, asking_for(Task("short"), DRAFT))
     assert received.text == (EMPTY_BLOCK + solution if is_kept else source.output)
-    assert bool(source.in_lane(Lane.CONTINUATION)) is is_written
+    assert any(map(is_draft, source.requests)) is is_written
 
 
 async def test_an_audited_request_thinks_in_full_and_reports_its_draft():
@@ -170,7 +171,7 @@ class Faulty(ScriptedSource):
     fault = None
 
     async def _script(self, request):
-        if request.lane is Lane.CONTINUATION:
+        if is_draft(request):
             raise self.fault or await asyncio.Future()
         return await super()._script(request)
 
@@ -186,7 +187,7 @@ async def test_a_draft_that_crashes_engines_fails_its_request():
     source.fault = GenerationFailed("It crashed two engines.", "fatal")
     with pytest.raises(GenerationFailed, match="crashed"):
         await run(source, for_a_call())
-    assert not source.in_lane(Lane.RESUMED)
+    assert is_draft(source.requests[-1])
 
 
 async def test_the_model_thinks_if_the_draft_is_late():
@@ -197,7 +198,7 @@ async def test_the_model_thinks_if_the_draft_is_late():
 async def test_no_draft_is_tried_once_the_deadline_has_passed():
     source = drafting()
     await run(source, replace(for_a_call(), deadline=time.time() - 1))
-    assert not any(request.id.endswith("-draft") for request in source.requests)
+    assert not any(map(is_draft, source.requests))
 
 
 async def test_a_client_that_hangs_up_during_the_draft_leaves_nothing_running():
@@ -225,7 +226,7 @@ async def test_a_request_whose_end_matters_to_someone_gets_no_draft(sampling):
 async def test_a_stream_that_has_begun_gets_no_draft_after_a_failover():
     source = drafting(output=FULL_RUN.removeprefix("<think>"))
     await run(source, replace(for_a_call(), progress=LoopProgress(encode("<think>"), [])))
-    assert not source.in_lane(Lane.CONTINUATION)
+    assert not any(map(is_draft, source.requests))
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ async def test_a_draft_is_written_under_the_schema_from_the_cached_prompt(source
     text = source.renderer.tokenizer.decode(received.token_ids, skip_special_tokens=True)
     assert json.loads(text.removeprefix("\n</think>")) == {"wind": "north"}
     (_, prompt), (lane, closing) = source.prefills
-    assert lane is Lane.CONTINUATION
+    assert lane is Lane.TAKEOVER
     assert closing <= 3 < BLOCK < prompt
 
 
@@ -170,11 +170,7 @@ async def test_a_draft_is_written_under_the_schema_from_the_cached_prompt(source
 async def test_after_a_draft_that_is_thrown_away_the_reply_is_the_usual_one(source, sampling):
     request, received = await source.think("unsure", Never, "json", 0.9, max_tokens=60, **sampling)
     plain = replace(request, core=msgspec.structs.replace(request.core, request_id="undrafted"))
-    assert [lane for lane, _ in source.prefills][:3] == [
-        Lane.NORMAL,
-        Lane.CONTINUATION,
-        Lane.RESUMED,
-    ]
+    assert [lane for lane, _ in source.prefills].count(Lane.TAKEOVER) == 2
     assert received.token_ids == (await receive(source, plain)).token_ids
 
 
