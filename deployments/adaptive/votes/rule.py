@@ -22,12 +22,16 @@ _LEAD = 3
 _FIRST_TRIES = _LEAD + 1
 """If this many samples end without an answer, and none with one, no more are started."""
 
+_Rank = tuple[bool, int]
+"""Whether a sample ran out of tokens, and its number. Lower is better."""
+
 
 class Ballot:
     """The state of one vote among at most `votes` samples.
 
-    Of two answers with as many votes, the one with the lowest-numbered sample wins. Finishing
-    order would favour short samples, and would differ from one run to the next.
+    Of two answers with as many votes, the one with the best-ranked sample wins. Samples rank by
+    number, except that those that ran out of tokens come last. Finishing order would favour short
+    samples, and would differ from one run to the next.
     """
 
     def __init__(
@@ -40,10 +44,10 @@ class Ballot:
             raise ValueError(f"a vote needs at least one sample, not {votes}")
         self._votes, self._rule, self._is_same = votes, rule, is_same
         self._answers: dict[int, str] = {}
-        self._spellings: dict[str, list[int]] = {}
+        self._spellings: dict[str, list[_Rank]] = {}
         self._compared: dict[tuple[str, ...], bool] = {}
-        self._groups: list[list[int]] = []
-        """The samples that give each answer, with the lowest first. The leader's group is first."""
+        self._groups: list[list[_Rank]] = []
+        """The samples that give each answer, with the best first. The leader's group is first."""
         self._ran_out = 0
         self.started = 0
         """Samples 0 to `started - 1` should have been started by now."""
@@ -64,7 +68,7 @@ class Ballot:
             raise ValueError(f"sample {index} is not running")
         self._answers[index] = answer
         if answer:
-            insort(self._spellings.setdefault(answer, []), index)
+            insort(self._spellings.setdefault(answer, []), (ran_out, index))
             self._regroup()
         else:
             self._ran_out += ran_out
@@ -81,23 +85,23 @@ class Ballot:
 
     @property
     def winner(self) -> int | None:
-        """The lowest-numbered sample that gives the leading answer. None if all are blank."""
-        return self._groups[0][0] if self._groups else None
+        """The best-ranked sample that gives the leading answer. None if all are blank."""
+        return self._groups[0][0][1] if self._groups else None
 
     @property
     def leader(self) -> str:
         """The leading answer, as `winner` spells it. Empty if no sample has given one."""
-        return self._answers[self._groups[0][0]] if self._groups else ""
+        return next(iter(self.tally), "")
 
     @property
     def tally(self) -> dict[str, int]:
         """The votes for each answer, the leader's first."""
-        return {self._answers[group[0]]: len(group) for group in self._groups}
+        return {self._answers[group[0][1]]: len(group) for group in self._groups}
 
     def _regroup(self) -> None:
-        # `5` is the same as `5 cm` and as `5 m`, though those two differ. Grouping in the samples'
-        # order keeps the tally from depending on which of them finished first.
-        groups: dict[str, list[int]] = {}
+        # `5` is the same as `5 cm` and as `5 m`, though those two differ. Grouping in the order of
+        # rank keeps the tally from depending on which of them finished first.
+        groups: dict[str, list[_Rank]] = {}
         for spelling, samples in sorted(self._spellings.items(), key=itemgetter(1)):
             first = next((each for each in groups if self._are_same(each, spelling)), spelling)
             groups[first] = groups.get(first, []) + samples
@@ -140,7 +144,7 @@ class Ballot:
         ahead, second, *_ = *map(len, self._groups), 0, 0
         if ahead - second < _LEAD:
             return False
-        leading, *rivals = self._groups
+        leading, *rivals = ([index for _, index in group] for group in self._groups)
         # Most votes are unanimous, and waiting for their slowest sample would delay them all.
         forgiven = 0 if rivals else 1
         for support, last in enumerate(sorted(leading)[_LEAD - 1 :], start=_LEAD):
@@ -158,7 +162,7 @@ class Ballot:
         rival = self._groups[1] if len(self._groups) > 1 else []
         if (margin := len(leading) - len(rival) - left) != 0:
             return margin > 0
-        return leading[0] < min([*rival[:1], self._first_unfinished()])
+        return leading[0] < min([*rival[:1], (False, self._first_unfinished())])
 
     def _first_unfinished(self) -> int:
         return next(index for index in range(self._votes + 1) if index not in self._answers)

@@ -50,7 +50,8 @@ def replay_vote(runs: Sequence[Run], rule: VoteRule, is_same: IsSame) -> VoteOut
 
 
 def plain_majority(runs: Sequence[Run], is_same: IsSame) -> VoteOutcome:
-    """Run them all to their ends, as a client does with `n`. A tie goes to the earliest answer."""
+    """Run them all to their ends, as a client does with `n`. Ties are broken as in a vote."""
+    runs = sorted(runs, key=lambda run: run.ran_out)
     tally: Counter[str] = Counter()
     for answer, count in Counter(run.answer for run in runs if run.answer).items():
         tally[next((each for each in tally if is_same(each, answer)), answer)] += count

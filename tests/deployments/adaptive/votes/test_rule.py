@@ -114,6 +114,14 @@ def test_a_hard_problem_is_answered_though_its_first_samples_ran_out_of_tokens()
     assert vote([""] * 6 + ["a", "", "a", "", "a"] + [""] * 5, ran_out=True).tally == {"a": 3}
 
 
+@pytest.mark.parametrize("second", ["a", "b"])
+def test_a_sample_that_ran_out_of_tokens_loses_a_tie_and_is_not_the_one_to_deliver(second):
+    ballot = Ballot(2)
+    ballot.add("a", 0, ran_out=True)
+    ballot.add(second, 1)
+    assert (ballot.leader, ballot.winner) == (second, 1)
+
+
 def test_spellings_of_one_value_vote_together():
     ballot = vote(["7", "0.5", "7", "1/2", r"\frac12"], rule="exact", is_same=is_same)
     assert (ballot.tally, ballot.winner) == ({"0.5": 3, "7": 2}, 1)

@@ -26,7 +26,10 @@ def test_a_plain_majority_pays_for_all_waits_for_the_slowest_and_skips_blanks():
 def test_exact_gives_the_plain_majoritys_winner_and_never_costs_more():
     random = Random(0)
     for size in list(range(1, 17)) * 30:
-        samples = runs(random.choices(["a", "b", "c", ""], k=size), random.sample(range(99), size))
+        samples = [
+            Run(random.choice(["a", "b", "c", ""]), length, False, ran_out=random.random() < 0.3)
+            for length in random.sample(range(99), size)
+        ]
         vote, full = replay_vote(samples, "exact", eq), plain_majority(samples, eq)
         assert (vote.winner and vote.winner.answer) == (full.winner and full.winner.answer)
         assert vote.tokens <= full.tokens
