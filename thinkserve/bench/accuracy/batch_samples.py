@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from deployments.adaptive.reading.task import task_of
 from thinkserve.bench.accuracy.batch_figures import ArmRun
 from thinkserve.bench.common.grading import answer_in, for_grading
 from thinkserve.bench.common.problems import Problem
@@ -27,6 +28,7 @@ def write_samples(
             kind=problem.kind,
             grader=problem.grader,
             gold=problem.gold,
+            defaults=task_of(problem.request or {}).tool_defaults or None,
             samples=samples[problem.id],
         )
         for problem in {problem.id: problem for problem in problems}.values()

@@ -5,7 +5,7 @@ Each line is one problem, with the answer and the length of several independent 
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
-from cluster.messages import AnswerKind
+from cluster.messages import AnswerKind, ToolDefaults
 from thinkserve.bench.common.grading import Grader
 
 VERSION = 1
@@ -37,6 +37,8 @@ class SampledProblem(_Record):
     kind: AnswerKind = "short"
     grader: Grader = "math"
     gold: str | None = None
+    defaults: ToolDefaults | None = None
+    """Those of its tools' arguments. Calls that differ only by them vote together."""
     samples: list[RecordedSample] = Field(min_length=1)
 
     def as_line(self) -> str:

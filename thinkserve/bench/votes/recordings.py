@@ -11,13 +11,13 @@ from cluster.messages import AnswerKind
 from deployments.adaptive.config import options_for
 from deployments.adaptive.methods import Method, method_for
 from deployments.adaptive.reading.final import is_unchanged
+from deployments.adaptive.reading.structured import read_calls
 from thinkserve.bench.common.grading import is_correct
 from thinkserve.bench.common.jsonl import read_jsonl
-from thinkserve.bench.common.samples_file import VERSION, SampledProblem
+from thinkserve.bench.common.samples_file import VERSION, RecordedSample, SampledProblem
 from thinkserve.bench.common.validation import validated
 from thinkserve.bench.traces import scoring
 from thinkserve.bench.traces.format import Trace, read_traces
-from thinkserve.bench.traces.probes import probes_sent
 from thinkserve.bench.traces.settings import settings_from_flags
 from thinkserve.bench.votes.replay import IsSame, Run
 from thinkserve.errors import UserError
@@ -66,15 +66,15 @@ def _sampled(place: str, record: dict[str, Any]) -> RecordedProblem:
             f"{place}: needs a list of `samples`, as `bench batch --record-samples` writes"
         )
     problem = validated(SampledProblem, record, f"{place}: ")
-    runs = [
-        Run(each.answer or "", each.tokens, _is_right(each.answer or "", problem), each.truncated)
-        for each in problem.samples
-    ]
+    runs = [_sampled_run(sample, problem) for sample in problem.samples]
     return RecordedProblem(place, _comparison(problem.kind), bool(problem.gold), runs, runs)
 
 
-def _is_right(answer: str, problem: SampledProblem) -> bool:
-    return bool(problem.gold) and is_correct(answer, problem.gold or "", problem.grader)
+def _sampled_run(sample: RecordedSample, problem: SampledProblem) -> Run:
+    written = sample.answer or ""
+    is_right = is_correct(written, problem.gold, problem.grader) if problem.gold else False
+    answer = read_calls(written, problem.defaults) if problem.defaults else ""
+    return Run(answer or written, sample.tokens, is_right, sample.truncated)
 
 
 def _traced(path: Path, traces: Sequence[Trace], effort: str) -> list[RecordedProblem]:
@@ -106,12 +106,10 @@ def _method(traces: Sequence[Trace], effort: str) -> Method:
 
 def _run(trace: Trace, method: Method | None) -> Run:
     outcome = scoring.replay(trace, method, False) if method else scoring.full_run(trace)
-    if method and outcome.exited:
-        probes = probes_sent(trace, method, every_probe=True)
-        answer = next(probe.answer for probe in probes if probe.position == outcome.position)
-        return Run(answer, outcome.tokens, outcome.correct)
+    if outcome.exited:
+        return Run(trace.without_defaults(outcome.answer), outcome.tokens, outcome.correct)
     # A run that ended mid-thought has no answer, whatever number the trace found in its text.
-    answer = trace.final_answer if trace.is_comparable else ""
+    answer = trace.without_defaults(trace.final_answer) if trace.is_comparable else ""
     ran_out = trace.is_truncated or not (answer or trace.answer_tokens)
     return Run(answer, outcome.tokens, outcome.correct, ran_out)
 

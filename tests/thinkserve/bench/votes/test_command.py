@@ -51,6 +51,14 @@ def test_answers_are_compared_as_the_server_compares_their_kind(write, capsys, k
     assert run_json(capsys, *VOTES, file, "--shuffles", 20)["accuracy"] == accuracy
 
 
+@pytest.mark.parametrize(("defaults", "started"), [({"unit": "m", "exact": False}, 2), ({}, 3)])
+def test_calls_that_differ_only_by_a_default_vote_together(write, capsys, defaults, started):
+    arguments = ({}, {"unit": "m"}, {"exact": False})
+    calls = [json.dumps([{"name": "f", "arguments": each}]) for each in arguments]
+    file = write(problem(calls, None, kind="tool_call", defaults={"f": defaults}))
+    assert run_json(capsys, *VOTES, file, "--shuffles", 5)["started"] == started
+
+
 def test_the_seed_alone_decides_the_shuffles(write, capsys):
     words = [*VOTES, write(problem("1122311221312312")), "--votes", 8, "--shuffles", 50]
     first, again, other = (run_json(capsys, *words, "--seed", seed) for seed in (1, 1, 2))
