@@ -58,6 +58,11 @@ class AuditPlan:
     """Whether the cutoffs are off too, so that the reply is as with no loop."""
     arrived_at: float = field(default=0, compare=False)
     """In seconds since the epoch."""
+    draft_threshold: float | None = None
+    """That above which other requests of its kind keep a draft. None if they try none."""
+    writes_at: float | None = None
+    """If set, the answer that an exit at this threshold would get is written after the reply has
+    ended. One more delta, which has no tokens, then follows the finished one."""
 
 
 class Effect(NamedTuple):
@@ -67,6 +72,21 @@ class Effect(NamedTuple):
     """The chance that the answer differs from that of the full run."""
     saved: float
     """Generated tokens, net of those of probes."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftAudit:
+    """What each threshold for drafts would have done with one audited request's draft."""
+
+    written: tuple[bool, ...]
+    """Whether the draft would have been begun. A short answer's unsure guess rules it out."""
+    kept: tuple[bool, ...]
+    spent: tuple[int, ...]
+    """The tokens generated: all of the request's if it is kept, and otherwise those it wastes."""
+    computed: tuple[int, ...]
+    """As `spent`, with prefill."""
+    is_changed: bool
+    """Whether its answer is not the full run's. If that has none: whether it is in doubt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +117,24 @@ class Audit:
     """The effect of closing the thinking at each cap that it reached, lowest first, unprobed."""
     doubtful: tuple[bool, ...] | None = None
     """In place of `changed`: whether its later probes or its prose speak against the exit."""
+    draft: DraftAudit | None = None
+    """If one was tried. Only `overhead` includes its cost."""
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenAnswer:
+    """How the answer that was written after an audit's cut compares. It holds no text."""
+
+    plan: AuditPlan
+    is_box_changed: bool
+    """Whether the probe at the cut differed from the full run, which is what the audit counted."""
+    is_changed: bool | None = None
+    """Whether this answer differs from the full run's. None if it was not finished."""
+    extra_tokens: int = 0
+    """How much longer it is than the full run's answer, which is what the audit charged."""
+    tokens: int = 0
+    """All that an engine generated for it."""
+    prefill: int = 0
 
 
 Effort = Literal["light", "medium", "heavy"]
@@ -236,6 +274,8 @@ class LoopReport:
     """Why the thinking was closed, after an early exit."""
     audit: Audit | None = None
     """In the last report of an audited request."""
+    written: WrittenAnswer | None = None
+    """In the delta that follows the finished one. See `AuditPlan.writes_at`."""
     kind: AnswerKind | None = None
     """What the model said that the request wants, if it was asked."""
     closed_at: int = 0

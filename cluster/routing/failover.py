@@ -24,8 +24,11 @@ async def with_failover(
 ) -> None:
     """Run `request` with `first`. Whenever its replica is lost, run the rest with `again`."""
     delivered: list[int] = []
+    has_ended = False
 
     def receive(delta: Delta) -> None:
+        nonlocal has_ended
+        has_ended = has_ended or delta.output.finish_reason is not None
         delivered.extend(delta.output.new_token_ids)
         deliver(delta)
 
@@ -33,6 +36,8 @@ async def with_failover(
     for _ in range(MAX_ATTEMPTS):
         with suppress(PeerLost):
             return await attempt(rest, receive)
+        if has_ended:  # The reply is whole. Only an audit's last report is lost.
+            return None
         if obstacle := _obstacle(request, delivered):
             if before_giving_up:
                 await before_giving_up()

@@ -4,16 +4,25 @@ import logging
 import math
 from dataclasses import replace
 
-from vllm.v1.engine import FinishReason
+from vllm.v1.engine import EngineCoreOutput, FinishReason
 
-from cluster.messages import Audit, LoopReport, Probe
+from cluster.messages import Audit, LoopReport, Probe, WrittenAnswer
 from cluster.stream import Deliver, Delta, GenerationRequest
-from deployments.adaptive.audit.scoring import RESCUES, FullRun, audit_of, cutoff_effect
+from deployments.adaptive.answer_writer import AnswerWriter
+from deployments.adaptive.audit.scoring import (
+    RESCUES,
+    FullRun,
+    audit_of,
+    cutoff_effect,
+    differs_from,
+    settling_probe,
+)
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.watch import Cutoffs
-from deployments.adaptive.reading.final import answer_of
+from deployments.adaptive.reading.final import answer_of, is_unchanged
 from deployments.adaptive.reading.short import first_box
 from deployments.adaptive.schedule import tokens_to_confirm
+from deployments.adaptive.splice import is_self_contained
 from deployments.adaptive.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
@@ -33,7 +42,8 @@ class Audited:
         assert request.adaptive is not None
         self._options, earlier = request.adaptive, request.progress
         self._chain, self._vocabulary, self._cutoffs = chain, vocabulary, cutoffs
-        self._deliver = deliver
+        self._request, self._deliver = request, deliver
+        self._ending: tuple[FullRun, Delta] | None = None
         self._delivered = list(earlier.token_ids) if earlier else []
         self._reports = [LoopReport(), *(earlier.reports if earlier else ())]
         self._ran_on = {probe.position: 0 for probe in _probes_in(self._reports)}
@@ -47,13 +57,42 @@ class Audited:
                 self._ran_on.setdefault(probe.position, len(self._chain.token_ids) - probe.position)
         if (ending := delta.output.finish_reason) in (FinishReason.STOP, FinishReason.LENGTH):
             try:
-                audit = self._score(has_run_out=ending is FinishReason.LENGTH)
+                run, audit = self._score(has_run_out=ending is FinishReason.LENGTH)
                 delta.report = replace(self._reports[-1], audit=audit)
+                self._ending = run, delta
             except Exception as error:  # The reply is good. The error's text may quote it.
                 logger.warning("An audit counts as uncomparable, after a %s.", type(error).__name__)
         self._deliver(delta)
 
-    def _score(self, has_run_out: bool) -> Audit:
+    async def write_answer(self, writer: AnswerWriter) -> None:
+        """Call this once the reply has ended. See `AuditPlan.writes_at`."""
+        plan, params = self._options.audit, self._request.core.sampling_params
+        if not (plan and plan.writes_at is not None and self._ending):
+            return
+        run, last = self._ending
+        # Only the Gateway sees where a stop string would end the answer.
+        if not run.answer or params.stop or not is_self_contained(params):
+            return
+        try:
+            if not (probe := settling_probe(run, self._options, plan.writes_at)):
+                return
+            writing = await writer.write(self._request, self._chain, probe.position, last.engine)
+            reply = _text_of(writing.token_ids, self._vocabulary)
+            written = WrittenAnswer(
+                plan,
+                is_box_changed=not is_unchanged("short", probe.answer, run.answer),
+                is_changed=differs_from(run, reply) if writing.is_finished else None,
+                extra_tokens=len(writing.token_ids) + writing.discarded - run.answer_tokens,
+                tokens=writing.generated,
+                prefill=writing.prefill,
+            )
+        except Exception as error:  # The client has its reply, and must get no failure after it.
+            logger.warning("An audit wrote no answer, after a %s.", type(error).__name__)
+            return
+        output = EngineCoreOutput(last.output.request_id, [])
+        self._deliver(replace(last, output=output, report=LoopReport(written=written)))
+
+    def _score(self, has_run_out: bool) -> tuple[FullRun, Audit]:
         """An answer that was written after a cutoff is not the full run's, and is not compared."""
         chain, vocabulary, cutoffs = self._chain, self._vocabulary, self._cutoffs
         delivered, report = self._delivered, self._reports[-1]
@@ -70,25 +109,40 @@ class Audited:
         last = min(cutoffs.reserve_at, preview.position if preview else math.inf)
         probes = [probe for probe in _probes_in(self._reports) if probe.position < last]
         answer = answer_of(options.kind, reply, options.tool_defaults)
-        run = FullRun(probes, end, len(delivered), answer, is_lost, reply, *self._extra_tokens())
+        drafted = next((each for each in self._reports if each.draft), LoopReport())
+        draft_prefill = _prefill_of_draft(drafted)
+        run = FullRun(
+            *(probes, end, len(delivered), answer, is_lost, reply),
+            *self._extra_tokens(draft_prefill),
+            draft=drafted.draft,
+            question_tokens=drafted.prefill_tokens - draft_prefill,
+            is_self_contained=is_self_contained(self._request.core.sampling_params),
+        )
         audit = audit_of(run, options)
         if not reason:
-            return audit
+            return run, audit
         position = preview.position if preview else report.closed_at
-        return replace(audit, cutoff=(reason, cutoff_effect(run, options, reason, position)))
+        return run, replace(audit, cutoff=(reason, cutoff_effect(run, options, reason, position)))
 
-    def _extra_tokens(self) -> tuple[dict[int, int], int]:
+    def _extra_tokens(self, draft_prefill: int) -> tuple[dict[int, int], int]:
         """`FullRun.extra_at_exit` and `extra_tokens`, from the running totals in the reports."""
         at_exit: dict[int, int] = {}
         in_probes = extra = 0
         for report in self._reports:
             total, probe = report.probe_tokens + report.prefill_tokens, report.last_probe
+            total -= draft_prefill if report.draft else 0
             if probe and probe.position not in at_exit:
                 in_probes += probe.cost + probe.prefill
                 late = max(0, self._ran_on[probe.position] - tokens_to_confirm(probe))
                 at_exit[probe.position] = total - in_probes + late
             extra = total - in_probes
         return at_exit, extra
+
+
+def _prefill_of_draft(first: LoopReport) -> int:
+    """The part of a report's prefill that is its draft's. Some of a restart may be generated."""
+    draft = first.draft
+    return min(first.prefill_tokens, draft.prefill + draft.restart) if draft else 0
 
 
 def _end_of_thinking(delivered: list[int], chain: Chain, vocabulary: Vocabulary) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from vllm.sampling_params import SamplingParams
 
@@ -10,7 +11,6 @@ from cluster.reader import Reader
 from cluster.stream import Deliver, Delta, GenerationRequest
 from deployments.adaptive.answer_start import AnswerStart
 from deployments.adaptive.chain import ANSWER_CUE, Chain
-from deployments.adaptive.main_stream import MainStream
 from deployments.adaptive.prober import Backend
 from deployments.adaptive.questions import prefill_of
 from deployments.adaptive.splice import can_restart_after_thinking, continuation, join
@@ -19,6 +19,21 @@ from deployments.adaptive.vocabulary import Vocabulary
 _FEWEST_ANSWER_TOKENS = 2
 """The first is often a line break."""
 _NEVER = -100.0
+
+
+class HeldStream(Protocol):
+    """The client's request, of which `position` tokens have been delivered. See `MainStream`."""
+
+    position: int
+    engine: str | None
+
+    @property
+    def held_tokens(self) -> int: ...
+
+    @property
+    def first_if_held(self) -> Delta | None: ...
+
+    async def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +63,7 @@ def chain_for(request: GenerationRequest, vocabulary: Vocabulary) -> Chain:
 
 @asynccontextmanager
 async def answer_after_exit(
-    backend: Backend, request: GenerationRequest, chain: Chain, main: MainStream
+    backend: Backend, request: GenerationRequest, chain: Chain, main: HeldStream
 ) -> AsyncIterator[BegunAnswer]:
     """Have the model begin its answer, in place of the tokens that `main` holds back."""
     vocabulary, is_free_text = backend.vocabulary, _is_free_text(request.core.sampling_params)

@@ -11,6 +11,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from cluster.messages import ExitReason
 from cluster.stream import Deliver, Delta, GenerationRequest, TokenSource
+from deployments.adaptive.answer_writer import AnswerWriter
 from deployments.adaptive.audited_stream import Audited
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.config import AdaptiveSettings
@@ -114,6 +115,7 @@ class AdaptiveLoop:
         self._backend = backend
         self._constrains_thinking = constrains_thinking
         self._is_usable = is_usable
+        self._writer = AnswerWriter(backend)
         self._reasons_logged: set[str] = set()
 
     @classmethod
@@ -172,8 +174,8 @@ class AdaptiveLoop:
         backend, options = self._backend, request.adaptive
         assert options is not None
         cutoffs = Cutoffs(request, chain, backend.vocabulary, backend.token_limit(request))
-        if options.audit is not None:
-            deliver = Audited(request, chain, backend.vocabulary, cutoffs, deliver).receive
+        audited = options.audit and Audited(request, chain, backend.vocabulary, cutoffs, deliver)
+        deliver = audited.receive if audited else deliver
         with backend.shedding.watching(chain, request) as load:
             if may_draft(backend, request):
                 async with draft_first(backend, request, load) as drafted:
@@ -184,6 +186,8 @@ class AdaptiveLoop:
                         await think(backend, request, chain, cutoffs, load, deliver, drafted)
             else:
                 await think(backend, request, chain, cutoffs, load, deliver)
+        if audited:
+            await audited.write_answer(self._writer)
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

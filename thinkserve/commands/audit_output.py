@@ -10,6 +10,7 @@ from typing import Any
 from deployments.adaptive.audit.ledger import FIRST_AUDITS
 from deployments.adaptive.config import SUGGESTED_LIMIT, USUAL_AUDIT_SHARE
 from thinkserve.client.admin import lagging_replicas
+from thinkserve.commands.audit_findings import about_drafts, about_written
 
 State = Mapping[str, Any]
 
@@ -122,6 +123,8 @@ def _exits(audit: State) -> Iterator[str]:
         return
     rows = [f"  {'reason':<12}{'exits':>9}{'changed':>10}"]
     for reason, meaning in _REASONS.items():
+        if reason not in audit["reasons"]:
+            continue
         exits, changed = audit["reasons"][reason]["exits"], audit["reasons"][reason]["changed"]
         estimate = "unknown" if changed is None else f"{math.ceil(changed):,}"
         if audit["is_preview"] and reason == "load":
@@ -151,6 +154,17 @@ def _really_saved(served: State) -> str:
 
 
 def _findings(audit: State) -> Iterator[str]:
+    yield from _evidence(audit)
+    for kind, figures in audit["kinds"].items():
+        if figures["sweep"]:
+            yield _of_one_kind(KIND_NAMES[kind], figures)
+        if "written" in figures:
+            yield " ".join(about_written(figures["written"]))
+        if "drafts" in figures:
+            yield about_drafts(KIND_NAMES[kind], figures["drafts"], audit["is_preview"])
+
+
+def _evidence(audit: State) -> Iterator[str]:
     if not (total := audit["audited"] + audit["uncomparable"]):
         yield "Nothing has been audited under this rule yet."
         return
@@ -160,15 +174,24 @@ def _findings(audit: State) -> Iterator[str]:
     if audit["open_ended"]:
         summary += f" Of those, {audit['open_ended']:,} were open-ended, and never settle."
     yield summary
-    for kind, figures in audit["kinds"].items():
-        name, recent = KIND_NAMES[kind], figures["recent"]
-        if figures["threshold"] is not None and figures["sweep"]:
-            text = f"{name}: the threshold of {figures['threshold']} {_effect(figures)}."
-            if recent["audited"] < figures["could_exit"]:
-                text += " Of the last {audited:,}, it changes {changed:,}.".format_map(recent)
-            yield text
-        elif figures["sweep"]:
-            yield f"{name}: {figures['audited']:,} compared. None exits as settled now."
+
+
+def _of_one_kind(name: str, figures: State) -> str:
+    threshold, recent = figures["threshold"], figures["recent"]
+    if draft_threshold_of(figures) is not None:
+        rule = "trying drafts" + (f", and then the threshold of {threshold}," if threshold else "")
+    elif threshold is not None:
+        rule = f"the threshold of {threshold}"
+    else:
+        return f"{name}: {figures['audited']:,} compared. None exits as settled now."
+    text = f"{name}: {rule} {_effect(figures)}."
+    if recent["audited"] < figures["could_exit"]:
+        text += " Of the last {audited:,}, it changes {changed:,}.".format_map(recent)
+    return text
+
+
+def draft_threshold_of(figures: State) -> float | None:
+    return figures["drafts"]["threshold"] if "drafts" in figures else None
 
 
 def _effect(figures: State) -> str:
@@ -218,7 +241,9 @@ def _next_step(state: State) -> list[str]:
         return [f"look at the exits for {reasons}. Lately they have changed too many answers."]
     if reasons := " and ".join(audit["unchecked"]):
         return [f"look at the exits for {reasons}. No audit shows how many answers they change."]
-    if is_calibrating and any(each["threshold"] is not None for each in warm.values()):
+    if is_calibrating and any(
+        each["threshold"] or draft_threshold_of(each) for each in warm.values()
+    ):
         if audit["compute_saved"] < 0:
             return [_COSTS_MORE]
         return ["nothing. The threshold follows your traffic."]
@@ -229,14 +254,22 @@ def _next_step(state: State) -> list[str]:
     if any(_needs_only_time(each["warming_up"]) for each in kinds.values()):
         return ["wait for the warm-up to end, and look again."]
     points = (point for figures in kinds.values() for point in figures["sweep"])
-    if any(each["changed_at_most"] <= limit and each["compute_saved"] > 0 for each in points):
-        return ["wait. The latest audits changed too many answers, so nothing settles for now."]
+    savings = [each["compute_saved"] for each in points if each["changed_at_most"] <= limit]
+    if savings and max(savings) > 0:
+        return ["wait. In the latest audits, exits changed too many answers or saved nothing."]
+    if savings and is_calibrating and audit["compute_saved"] < 0:
+        return [_COSTS_MORE]
     advice = f"no threshold is shown to save compute and change at most {limit:.1%} of answers."
     return [f"{advice} Allow more with max_changed, or leave settled exits off."]
 
 
 def _needs_only_time(warming: State | None) -> bool:
     return warming is not None and bool(warming["audits_left"] or warming["first_audits_running"])
+
+
+def _rule_in(offer: State) -> str:
+    steps = ("keep a draft above", offer.get("draft_threshold")), ("exit at", offer["threshold"])
+    return " or ".join(f"{step} {threshold}" for step, threshold in steps if threshold is not None)
 
 
 def _choices(kinds: Mapping[str, State]) -> Iterator[str]:
@@ -248,7 +281,7 @@ def _choices(kinds: Mapping[str, State]) -> Iterator[str]:
             continue
         limit = min(offer["max_changed"] for offer in offers.values())
         gains = (
-            f"{KIND_NAMES[kind].lower()} exit at {offer['threshold']}, which {_effect(offer)}"
+            f"{KIND_NAMES[kind].lower()} {_rule_in(offer)}, which {_effect(offer)}"
             for kind, offer in offers.items()
             if offer["max_changed"] == limit
         )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from thinkserve.commands.audit_output import KIND_NAMES, State
+from thinkserve.commands.audit_output import KIND_NAMES, State, draft_threshold_of
 from thinkserve.errors import UserError
 
 _MARKS = {"best": ("*", 15), "cautious": ("s", 8), "in force": ("o", 5)}
@@ -36,15 +36,19 @@ def save_plot(state: State, path: Path) -> None:
 
 def _draw_kind(axes: Any, label: str, figures: State) -> None:
     def place(point: State) -> tuple[float, float]:
-        return 100 * point["compute_saved"], 100 * point["changed"] / point["could_exit"]
+        return 100 * point["compute_saved"], 100 * point["changed"] / max(1, point["could_exit"])
 
     saved, changed = zip(*map(place, figures["sweep"]), strict=True)
     (line,) = axes.plot(saved, changed, ".-", label=label)
     bounds = [100 * point["changed_at_most"] for point in figures["sweep"]]
     axes.fill_between(saved, changed, bounds, color=line.get_color(), alpha=0.15)
     for name, (marker, size) in _MARKS.items():
-        if (point := figures.get(name, figures)) and point["threshold"] is not None:
+        point = figures.get(name, figures)
+        drafts = point and (point.get("draft_threshold") or draft_threshold_of(point))
+        if point and (point["threshold"] is not None or drafts):
+            rule = [str(point["threshold"])] if point["threshold"] is not None else []
+            rule += [f"drafts at {drafts}"] if drafts else []
             limit = f", max_changed={point['max_changed']:g}" if "max_changed" in point else ""
             face = line.get_color() if limit else "black"
             style = {"markersize": size, "markerfacecolor": face, "color": "black"}
-            axes.plot(*place(point), marker, label=f"{name}: {point['threshold']}{limit}", **style)
+            axes.plot(*place(point), marker, label=f"{name}: {', '.join(rule)}{limit}", **style)

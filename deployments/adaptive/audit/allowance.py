@@ -4,14 +4,21 @@ import numpy as np
 
 from cluster.messages import Allowance, Effort
 from deployments.adaptive.audit.calibration import (
-    choose_threshold,
+    best_level,
     is_plainly_over,
     last_safe_column_of,
 )
+from deployments.adaptive.audit.draft_choice import loosest_level_beside
 from deployments.adaptive.audit.ledger import Ledger, Tally
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.recent import Recent
-from deployments.adaptive.audit.thresholds import CAPS, column_of_cap, level_of
+from deployments.adaptive.audit.thresholds import (
+    CAPS,
+    THRESHOLDS,
+    column_of_cap,
+    draft_level_of,
+    level_of,
+)
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.presets import preset_for
 from deployments.controller.autopilot.config import AutopilotSettings
@@ -29,21 +36,28 @@ def allowance(
     if max_effort is None:
         return Allowance(limit)
     tally, preset = ledger.of("short"), preset_for(model)
-    usual = Policy(settings, ledger).threshold(options_for(settings, model)) or 1
+    policy, options = Policy(settings, ledger), options_for(settings, model)
+    usual, draft = policy.threshold(options) or 1, draft_level_of(policy.draft_threshold(options))
     steps = [preset.threshold(settings.method, effort) for effort in efforts_up_to(max_effort)]
-    uncut = _tokens(ledger, level_of(usual), None)
+    uncut = _tokens(ledger, level_of(usual), None, draft)
     if limit is None:
-        tokens = _tokens(ledger, level_of(min(usual, steps[-1])), None)
+        tokens = _tokens(ledger, level_of(min(usual, steps[-1])), None, draft)
         return Allowance(tokens_per_request=tokens, uncut_tokens_per_request=uncut)
     if tally.is_lopsided:
         return Allowance(limit)
 
     steps += _BEYOND_HEAVY if max_effort == "heavy" else ()
-    safe = choose_threshold(tally.recent, limit) or 1
+    # Drafts come first, and what they change is taken from the same limit.
+    recent = tally.recent.with_drafts(draft)
+    best = best_level(recent, loosest_level_beside(tally.recent, draft, limit))
+    safe = 1 if best is None else THRESHOLDS[best]
     confidences = sorted({max(step, safe) for step in steps if max(step, safe) < usual})[::-1]
     level = level_of(min([usual, *confidences]))
-    cap = _lowest_safe_cap(tally.recent, level, limit, max_effort)
-    return Allowance(limit, tuple(confidences), cap, _tokens(ledger, level, cap), uncut)
+    cap = _lowest_safe_cap(tally.recent.with_drafts(None), level, limit, max_effort)
+    if cap is not None and draft is not None:
+        beside_drafts = _lowest_safe_cap(recent, level, limit, max_effort)
+        cap = beside_drafts and max(cap, beside_drafts)
+    return Allowance(limit, tuple(confidences), cap, _tokens(ledger, level, cap, draft), uncut)
 
 
 def _lowest_safe_cap(
@@ -62,28 +76,32 @@ def _lowest_safe_cap(
             break
         caps.append(cap)
         columns.append(changed)
-    if not caps or (last := last_safe_column_of(rows, np.column_stack(columns), limit)) is None:
+    if not caps:
+        return None
+    last = last_safe_column_of(rows, np.column_stack(columns), limit, recent.correction.samples)
+    if last is None:
         return None
     # A cap that has stopped no audited chain has changed none, but that is no evidence.
     is_tried = (recent.stops_first(column_of_cap(caps[last]), level) & rows["is_compared"]).any()
     return caps[last] if is_tried else None
 
 
-def _tokens(ledger: Ledger, level: int | None, cap: int | None) -> float | None:
+def _tokens(ledger: Ledger, level: int | None, cap: int | None, draft: int | None) -> float | None:
     """The mean tokens computed for a request, with short answers cut at `level` and `cap`."""
     served, audited = ledger.served, sum(tally.requests for tally in ledger.kinds.values())
     if not audited:
         return (served.tokens + served.prefill) / served.requests if served.requests else None
     tokens = sum(tally.compute_saved(None).tokens for tally in ledger.kinds.values())
-    return (tokens - _saved(ledger.of("short"), level, cap)) / audited
+    return (tokens - _saved(ledger.of("short"), level, cap, draft)) / audited
 
 
-def _saved(tally: Tally, level: int | None, cap: int | None) -> float:
+def _saved(tally: Tally, level: int | None, cap: int | None, draft: int | None) -> float:
     """The compute saved on all audits. Only the latest show what a cap adds to a threshold."""
-    saved, rows = tally.compute_saved(level).saved, tally.recent.rows
+    saved = tally.compute_saved(level, draft).saved
     if cap is None:
         return saved
-    column = column_of_cap(cap)
-    without = rows["tokens"] if level is None else rows["computed"][:, level]
-    added = (without - tally.recent.under_both("computed", column, level)).sum()
-    return saved + float(added * tally.exits[column] / rows["exits"][:, column].sum())
+    column, recent = column_of_cap(cap), tally.recent.with_drafts(draft)
+    rows = recent.rows
+    without = rows["unprobed"] if level is None else recent.corrected("computed", rows)[:, level]
+    added = (without - recent.under_both("computed", column, level)).sum()
+    return saved + float(added * tally.cell(column, draft).exits / rows["exits"][:, column].sum())

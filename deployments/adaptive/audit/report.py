@@ -1,20 +1,22 @@
 """The `audit` field of `/admin/adaptive-compute`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from cluster.messages import Allowance, AnswerKind, ExitReason
-from deployments.adaptive.audit.calibration import changed_at_most, choose_threshold
-from deployments.adaptive.audit.ledger import Ledger, Savings, Tally
+from deployments.adaptive.audit.figures import (
+    Json,
+    Part,
+    figures_of,
+    of_drafts,
+    of_written,
+    sweeps_of,
+)
+from deployments.adaptive.audit.ledger import Ledger, Tally
 from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.served import Exits, Served
-from deployments.adaptive.audit.thresholds import (
-    CAPS,
-    LOOSEST,
-    THRESHOLDS,
-    column_of_cap,
-    level_of,
-)
+from deployments.adaptive.audit.sums import Savings
+from deployments.adaptive.audit.thresholds import THRESHOLDS, column_of_cap, level_of
 from deployments.adaptive.config import SUGGESTED_LIMIT, AdaptiveSettings
 
 _CAUTIOUS_SHARES = (0.5, 0.75)
@@ -22,52 +24,80 @@ _CAUTIOUS_SHARES = (0.5, 0.75)
 _BAD_LUCK = 5
 """This many changed answers over the limit say little."""
 
-Json = dict[str, Any]
 Thresholds = Mapping[AnswerKind, float | None]
 
 
 def report(
-    ledger: Ledger, settings: AdaptiveSettings, thresholds: Thresholds, allowance: Allowance
+    ledger: Ledger,
+    settings: AdaptiveSettings,
+    thresholds: Thresholds,
+    draft_thresholds: Thresholds,
+    allowance: Allowance,
 ) -> Json:
-    """The audit as `/admin` shows it. `thresholds` are those in force for each kind."""
-    policy, open_ended = Policy(settings, ledger), ledger.of("open")
-    at_their_levels = [(ledger.of(kind), level_of(each)) for kind, each in thresholds.items()]
-    at_their_levels.append((open_ended, None))
+    """The audit as `/admin` shows it. The thresholds are those in force for each kind."""
+    policy, parts = Policy(settings, ledger), parts_of(ledger, thresholds, draft_thresholds)
     limit = settings.max_changed or SUGGESTED_LIMIT
     served = ledger.served
     if policy.is_shadow:
         served = Served()
-        served.reasons.update(_previews(at_their_levels))
-        served.reasons["load"] = _load_preview(ledger.of("short"), thresholds["short"], allowance)
+        served.reasons.update(_previews(list(parts.values())))
+        served.reasons["load"] = _load_preview(parts["short"], allowance)
+
+    def of_one(kind: AnswerKind) -> Json:
+        tally, why_off = ledger.of(kind), _why_no_drafts(ledger.of(kind), policy, settings, kind)
+        cautious = (_choice(tally, policy, kind, round(s * limit, 6)) for s in _CAUTIOUS_SHARES)
+        return {
+            **figures_of(parts[kind]),
+            "threshold": thresholds[kind],
+            "recent": _lately(parts[kind]),
+            "best": _choice(tally, policy, kind, limit),
+            "cautious": next(filter(None, cautious), None),
+            **sweeps_of(tally),
+            **of_written(tally),
+            **of_drafts(tally, ledger.served.drafts.get(kind), draft_thresholds[kind], why_off),
+            "warming_up": _warming_up(tally, policy, kind, limit),
+        }
+
     return {
-        **figures_of(*at_their_levels),
-        **_net_of_audits(ledger, thresholds, 0 if policy.is_shadow else settings.audit_share),
-        "open_ended": open_ended.requests,
+        **figures_of(*parts.values()),
+        **_net_of_audits(parts, 0 if policy.is_shadow else settings.audit_share),
+        "open_ended": ledger.of("open").requests,
         "is_preview": policy.is_shadow,
-        "reasons": {each: of_exits(served, each) for each in get_args(ExitReason)},
+        "reasons": {each: of_exits(served, each) for each in reasons_in([ledger])},
         **_concerns(ledger.served_lately, settings.max_changed, allowance.max_changed),
         "served": of_served(ledger.served),
-        "kinds": {
-            kind: {
-                **_of_one_kind(ledger.of(kind), threshold, limit),
-                "warming_up": _warming_up(ledger.of(kind), policy, kind, limit),
-            }
-            for kind, threshold in thresholds.items()
-        },
+        "kinds": {kind: of_one(kind) for kind in thresholds},
     }
 
 
-def _net_of_audits(ledger: Ledger, thresholds: Thresholds, audit_share: float) -> Json:
-    """The compute saved on all traffic, of which `audit_share` is probed and thinks in full."""
-    tallies = [(ledger.of(kind), level_of(each)) for kind, each in thresholds.items()]
-    open_ended = ledger.of("open")
-    savings = sum(
-        (tally.compute_saved(level) for tally, level in tallies), open_ended.compute_saved(None)
+def parts_of(
+    ledger: Ledger, thresholds: Thresholds, draft_thresholds: Thresholds
+) -> dict[AnswerKind, Part]:
+    kinds: tuple[AnswerKind, ...] = (*thresholds, "open")
+    return {k: Part.at(ledger.of(k), thresholds.get(k), draft_thresholds.get(k)) for k in kinds}
+
+
+def reasons_in(ledgers: Iterable[Ledger]) -> list[ExitReason]:
+    """All reasons for an exit, but `draft` only once one has been tried."""
+    has_drafts = any(
+        "draft" in each.served.reasons
+        or each.served.drafts
+        or any(tally.drafts for tally in each.kinds.values())
+        for each in ledgers
     )
-    # While short answers may settle, an open-ended request is asked for its kind, audited or not.
-    asked_share = audit_share if thresholds["short"] is None else 1
-    cost = audit_share * sum(tally.overhead for tally, _ in tallies)
-    cost += asked_share * open_ended.overhead
+    return [reason for reason in get_args(ExitReason) if has_drafts or reason != "draft"]
+
+
+def _net_of_audits(parts: Mapping[AnswerKind, Part], audit_share: float) -> Json:
+    """The compute saved on all traffic, of which `audit_share` is probed and thinks in full."""
+    savings = sum((tally.compute_saved(*levels) for tally, *levels in parts.values()), Savings())
+    # While short answers may exit, an open-ended request is asked for its kind, audited or not.
+    short = parts["short"]
+    asked_share = audit_share if short.level is None and short.draft is None else 1
+    cost = sum(
+        (asked_share if kind == "open" else audit_share) * part.tally.overhead
+        for kind, part in parts.items()
+    )
 
     def net(share: float) -> float:
         return (1 - audit_share) * share - cost / max(1, savings.tokens)
@@ -76,50 +106,40 @@ def _net_of_audits(ledger: Ledger, thresholds: Thresholds, audit_share: float) -
     return {"compute_saved": net(savings.share), "compute_saved_95": interval}
 
 
-def _of_one_kind(tally: Tally, threshold: float | None, limit: float) -> Json:
-    level, rows = level_of(threshold), tally.recent.rows
-    lately = rows["changed"][rows["is_compared"] & rows["exits"][:, LOOSEST]]
-    cautious = (_choice(tally, round(share * limit, 6)) for share in _CAUTIOUS_SHARES)
-    return {
-        **figures_of((tally, level)),
-        "threshold": threshold,
-        "recent": {
-            "audited": len(lately),
-            "changed": 0 if level is None else int(lately[:, level].sum()),
-        },
-        "best": _choice(tally, limit),
-        "cautious": next(filter(None, cautious), None),
-        **sweeps_of(tally),
-    }
+def _lately(part: Part) -> Json:
+    recent = part.tally.recent.with_drafts(part.draft)
+    rows = recent.rows[recent.rows["is_compared"] & recent.rows["could_exit"]]
+    changed = 0
+    if part.level is not None:
+        changed = recent.corrected("changed", rows)[:, part.level].sum()
+    elif part.draft is not None:
+        changed = (rows["draft_kept"][:, part.draft] & rows["draft_changed"]).sum()
+    return {"audited": len(rows), "changed": round(float(changed))}
 
 
-def sweeps_of(tally: Tally) -> Json:
-    """The figures for every threshold, and for every cap that an audit has reached."""
-    levels = enumerate(THRESHOLDS if tally.requests else ())
-    return {
-        "sweep": [{"threshold": each, **figures_of((tally, level))} for level, each in levels],
-        "caps": [_of_cap(tally, cap) for cap in CAPS if tally.exits[column_of_cap(cap)]],
-    }
-
-
-def _choice(tally: Tally, limit: float) -> Json | None:
+def _choice(tally: Tally, policy: Policy, kind: AnswerKind, limit: float) -> Json | None:
     """What `max_changed=limit` would choose now. None if that would save nothing."""
-    threshold = None if tally.is_lopsided else choose_threshold(tally.recent, limit)
-    figures = figures_of((tally, level_of(threshold)))
-    chosen = {"max_changed": limit, "threshold": threshold, **figures}
+    if tally.is_lopsided:
+        return None
+    threshold, for_drafts, *_ = policy.calibration(kind, limit)
+    figures = figures_of(Part.at(tally, threshold, for_drafts))
+    drafts = {} if for_drafts is None else {"draft_threshold": for_drafts}
+    chosen = {"max_changed": limit, "threshold": threshold, **drafts, **figures}
     return chosen if figures["compute_saved"] > 0 else None
 
 
-def _of_cap(tally: Tally, cap: int) -> Json:
-    """The cap alone, with no threshold beside it."""
-    column = column_of_cap(cap)
-    return {
-        "thinking_cap": cap,
-        "exits": int(tally.exits[column]),
-        "changed": int(tally.changed[column]),
-        "tokens_saved": tally.tokens_saved(column).share,
-        "compute_saved": tally.compute_saved(column).share,
-    }
+def _why_no_drafts(
+    tally: Tally, policy: Policy, settings: AdaptiveSettings, kind: AnswerKind
+) -> str | None:
+    """With no limit, what would keep them off under the suggested one comes first."""
+    if not policy.allows_drafts(kind):
+        return "settings"
+    if not (tally.drafts or settings.max_changed):
+        return "no_limit"
+    if tally.is_lopsided:
+        return "too_few_audits"
+    why = policy.calibration(kind, settings.max_changed or SUGGESTED_LIMIT).why_no_drafts
+    return why or "no_limit"
 
 
 def _warming_up(tally: Tally, policy: Policy, kind: AnswerKind, limit: float) -> Json | None:
@@ -135,29 +155,31 @@ def _warming_up(tally: Tally, policy: Policy, kind: AnswerKind, limit: float) ->
     }
 
 
-def _previews(at_their_levels: list[tuple[Tally, int | None]]) -> dict[ExitReason, Exits]:
+def _previews(parts: list[Part]) -> dict[ExitReason, Exits]:
     reasons = {
-        reason: sum((tally.cutoffs(reason, level) for tally, level in at_their_levels), Exits())
+        reason: sum((tally.cutoffs(reason, *levels) for tally, *levels in parts), Exits())
         for reason in get_args(ExitReason)
     }
-    for tally, level in at_their_levels:
-        if level is not None:
-            reasons["settled"] += Exits(int(tally.exits[level]), 0, int(tally.changed[level]))
+    for tally, *levels in parts:
+        cell = tally.cell(*levels)
+        reasons["settled"] += Exits(round(cell.exits), 0, tally.changed_at_probes(*levels))
+        reasons["draft"] += Exits(round(cell.kept), 0, cell.drafts_changed)
     return reasons
 
 
-def _load_preview(tally: Tally, threshold: float | None, allowance: Allowance) -> Exits:
+def _load_preview(short: Part, allowance: Allowance) -> Exits:
     """The exits that the autopilot's deepest cut would add, if requests queued all the time."""
-    recent, usual = tally.recent, level_of(threshold)
-    level = level_of(min([threshold or 1, *allowance.confidences]))
+    tally, usual, draft = short
+    recent = tally.recent.with_drafts(draft)
+    level = level_of(min([1 if usual is None else THRESHOLDS[usual], *allowance.confidences]))
     column = level if allowance.lowest_cap is None else column_of_cap(allowance.lowest_cap)
     if column is None or not len(recent.rows):
         return Exits()
     is_cut = recent.stops_first(column, usual)
     if level is not None:
         is_cut = is_cut | recent.stops_first(level, usual)
-    changed = (is_cut & recent.under_both("changed", column, level)).sum()
-    scale = tally.exits.max() / max(1, recent.rows["exits"].sum(0).max())
+    changed = recent.under_both("changed", column, level)[is_cut].sum()
+    scale = tally.exits.max() / max(1, tally.recent.rows["exits"].sum(0).max())
     return Exits(round(scale * is_cut.sum()), 0, float(scale * changed))
 
 
@@ -204,22 +226,4 @@ def of_served(served: Served) -> Json:
         "prefill_tokens": served.prefill,
         "compute_avoided": round(compute) if is_known else None,
         "compute_saved": compute / max(1, with_loop_off) if is_known else None,
-    }
-
-
-def figures_of(*parts: tuple[Tally, int | None]) -> Json:
-    could_exit = sum(tally.could_exit for tally, _ in parts)
-    changed = sum(int(tally.changed[level]) for tally, level in parts if level is not None)
-    tokens = sum((tally.tokens_saved(level) for tally, level in parts), Savings())
-    compute = sum((tally.compute_saved(level) for tally, level in parts), Savings())
-    return {
-        "audited": sum(tally.compared for tally, _ in parts),
-        "could_exit": could_exit,
-        "changed": changed,
-        "changed_at_most": float(changed_at_most(changed, could_exit)),
-        "uncomparable": sum(tally.uncomparable for tally, _ in parts),
-        "tokens_saved": tokens.share,
-        "tokens_saved_95": tokens.interval,
-        "compute_saved": compute.share,
-        "compute_saved_95": compute.interval,
     }

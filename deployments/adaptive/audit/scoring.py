@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from cluster.messages import Audit, Effect, ExitReason, LoopOptions, Probe
+from cluster.messages import Audit, Draft, DraftAudit, Effect, ExitReason, LoopOptions, Probe
+from deployments.adaptive.audit.draft_scoring import compute_wasted, draft_audit_of
 from deployments.adaptive.audit.thresholds import CAPS, COLUMNS, THRESHOLDS, level_of
 from deployments.adaptive.methods import method_for
-from deployments.adaptive.reading.final import is_unchanged
+from deployments.adaptive.reading.final import answer_of, is_unchanged
 from deployments.adaptive.schedule import tokens_to_confirm
 from deployments.adaptive.under_load import meets_cap
 
 RESCUES = ("max_tokens", "unclosed")
 """The exits that are taken only once the reply is lost."""
+_CLOSING_TOKENS = 1
+_ENDING_CHARACTERS = 200
 _THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[,. ](?=\d{3}\b)")
 
 
@@ -34,18 +37,30 @@ class FullRun:
     """By a probe's position, the tokens that an exit there would have cost beyond what `probes`
     show: questions, probes that were sent again, and thinking that ran on during a slow probe."""
     extra_tokens: int = 0
-    """What the whole run made an engine compute beyond its output and `probes`."""
+    """What the whole run made an engine compute beyond its output, `probes` and `draft`."""
+    draft: Draft | None = None
+    """If one was tried, down to the loosest of `DRAFT_THRESHOLDS`."""
+    question_tokens: int = 0
+    """The part of `extra_tokens` that was computed before the draft, to learn the kind."""
+    is_self_contained: bool = True
+    """Whether a probe that writes a whole call or object can be delivered as the reply."""
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.tokens - self.thinking_tokens
 
 
 def audit_of(run: FullRun, options: LoopOptions) -> Audit:
     """What an exit at each threshold and cap would have done to `run`.
 
     An exit is charged its probes, the tokens that it drops, and an answer like the run's. That
-    answer's prefill is taken to be the last probe's, as both start from the same KV cache.
+    answer's prefill is taken to be the last probe's, as both start from the same KV cache. A call
+    or an object is not written again: its last probe is the reply.
     """
     assert options.audit is not None
     stops = _stops(run, options)
-    answer_tokens = run.tokens - run.thinking_tokens
+    is_delivered = options.kind in ("tool_call", "json") and run.is_self_contained
+    answer_tokens = _CLOSING_TOKENS if is_delivered else run.answer_tokens
 
     @cache
     def spent(stop: int | None) -> int:
@@ -61,7 +76,8 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
         if stop is None:
             return run.tokens + overhead
         last, prefill = run.probes[stop], sum(probe.prefill for probe in run.probes[: stop + 1])
-        return spent(stop) + prefill + last.prefill + run.extra_at_exit.get(last.position, 0)
+        prefill += 0 if is_delivered else last.prefill
+        return spent(stop) + prefill + run.extra_at_exit.get(last.position, 0)
 
     @cache
     def is_changed(stop: int | None) -> bool:
@@ -83,13 +99,44 @@ def audit_of(run: FullRun, options: LoopOptions) -> Audit:
         run.tokens,
         spent=tuple(map(spent, stops)),
         computed=tuple(map(computed, stops)),
-        overhead=overhead,
+        overhead=overhead + compute_wasted(run.draft),
         exits=tuple(stop is not None for stop in stops),
         changed=tuple(map(is_changed, stops)) if run.answer else None,
         is_lost=run.is_lost,
         blind_cuts=tuple(cuts),
         doubtful=None if run.answer or run.is_lost else tuple(map(is_doubtful, stops)),
+        draft=_score_draft(run, options),
     )
+
+
+def settling_probe(run: FullRun, options: LoopOptions, threshold: float) -> Probe | None:
+    """The probe at which `threshold` would have closed the thinking, if any."""
+    level = level_of(threshold)
+    stop = None if level is None else _stops(run, options)[level]
+    return None if stop is None else run.probes[stop]
+
+
+def differs_from(run: FullRun, reply: str) -> bool:
+    """Whether a `reply` that was written after a cut has another short answer than `run`.
+
+    One that cannot be read counts as changed, unless it ends by naming that answer.
+    """
+    if answer := answer_of("short", reply):
+        return not is_unchanged("short", answer, run.answer)
+    named = rf"(?<![\w.-]){re.escape(run.answer)}(?!\w|\.\d)"
+    return not re.search(named, reply[-_ENDING_CHARACTERS:])
+
+
+def _score_draft(run: FullRun, options: LoopOptions) -> DraftAudit | None:
+    if (draft := run.draft) is None:
+        return None
+    if run.is_lost or not draft.answer:
+        is_changed = False
+    elif run.answer:
+        is_changed = not is_unchanged(options.kind, draft.answer, run.answer)
+    else:
+        is_changed = _is_contradicted(draft.answer, run, options)
+    return draft_audit_of(draft, options.kind, is_changed, run.question_tokens)
 
 
 def _is_contradicted(answer: str, run: FullRun, options: LoopOptions) -> bool:

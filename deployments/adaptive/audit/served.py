@@ -3,16 +3,25 @@
 from collections import defaultdict
 from dataclasses import astuple, dataclass, field
 
-from cluster.messages import Audit, Effect, ExitReason, LoopReport
+from cluster.messages import AnswerKind, Audit, Effect, ExitReason, LoopReport, WrittenAnswer
 from deployments.adaptive.audit.calibration import shows_a_shift
-from deployments.adaptive.audit.thresholds import level_of
+from deployments.adaptive.audit.draft_scoring import outcome_of
+from deployments.adaptive.audit.served_drafts import DraftCounts
+from deployments.adaptive.drafts import DRAFT_THRESHOLDS
 
 _MOST_UNKNOWN = 1 / 3
 
+DraftsByKind = defaultdict[AnswerKind, DraftCounts]
+
 
 def could_exit(report: LoopReport) -> bool:
-    """Whether a choice counts towards `max_changed`: it was probed, or exited with no probe."""
-    return bool(report.probes or report.reason)
+    """Whether a choice counts towards `max_changed`.
+
+    It does if it was probed, exited with no probe, or had a draft that a threshold might keep.
+    """
+    confidences = report.draft.confidences if report.draft else ()
+    might_be_kept = bool(confidences) and confidences[-1] > DRAFT_THRESHOLDS[-1]
+    return bool(report.probes or report.reason) or might_be_kept
 
 
 @dataclass
@@ -57,16 +66,26 @@ class Served:
     saved: float = 0
     """What they would have generated with early exit off, less `tokens`."""
     reasons: defaultdict[ExitReason, Exits] = field(default_factory=lambda: defaultdict(Exits))
-    checks: Exits = field(default_factory=Exits)
-    """The settled exits that the audits among them would have taken, under the rule of the time."""
+    checks: defaultdict[ExitReason, Exits] = field(default_factory=lambda: defaultdict(Exits))
+    """The exits that the audits among them would have taken, under the thresholds of the time."""
+    drafts: DraftsByKind = field(default_factory=lambda: defaultdict(DraftCounts))
+    """Those of requests that were not audited."""
+    drafts_by_audit: DraftsByKind = field(default_factory=lambda: defaultdict(DraftCounts))
+    """Of those, the ones that were tried because the audit had turned drafts on."""
 
     @classmethod
     def checked_by(cls, audit: Audit) -> "Served":
-        served, level = cls(), level_of(audit.plan.threshold)
-        if not audit.plan.is_shadow and level is not None and audit.exits[level]:
-            changed = audit.changed or audit.doubtful
-            served.checks.add(Effect(bool(changed and changed[level]), 0))
+        served, plan = cls(), audit.plan
+        outcome = outcome_of(audit, plan.threshold, plan.draft_threshold)
+        if outcome.reason and not plan.is_shadow:
+            served.checks[outcome.reason].add(Effect(outcome.is_changed, 0))
         return served
+
+    @classmethod
+    def charged_for(cls, answer: WrittenAnswer) -> "Served":
+        if answer.plan.is_shadow:
+            return cls()
+        return cls(tokens=answer.tokens, prefill=answer.prefill, saved=-answer.tokens)
 
     def changed_by(self, reason: ExitReason) -> float | None:
         """An estimate of the answers that `reason` has changed. None if too little is known."""
@@ -75,8 +94,9 @@ class Served:
         if (mean := exits.mean) is None:
             return None
         # Each exit was estimated from earlier audits, which know nothing of a shift in the traffic.
-        changed, checked = round(self.checks.changed), self.checks.exits
-        has_shifted = reason == "settled" and shows_a_shift(changed, checked, mean.changed)
+        checks = self.checks.get(reason, Exits())
+        changed, checked = round(checks.changed), checks.exits
+        has_shifted = shows_a_shift(changed, checked, mean.changed)
         return exits.exits * (changed / checked if has_shifted else mean.changed)
 
     def add(
@@ -95,10 +115,15 @@ class Served:
         self.since = min(filter(None, (self.since, other.since)), default=None)
         self.requests += other.requests
         self.could_exit += other.could_exit
-        self.checks += other.checks
         self.tokens += other.tokens
         self.prefill += other.prefill
         self.saved += other.saved
         for reason, exits in other.reasons.items():
             self.reasons[reason] += exits
+        for reason, exits in other.checks.items():
+            self.checks[reason] += exits
+        for kind, counts in other.drafts.items():
+            self.drafts[kind] += counts
+        for kind, counts in other.drafts_by_audit.items():
+            self.drafts_by_audit[kind] += counts
         return self

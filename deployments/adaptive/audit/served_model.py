@@ -1,10 +1,10 @@
 """What the loop's settings need to know about the model, which no live change alters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.messages import AnswerKind
+from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.audit.policy import Policy, rule_of
 from deployments.adaptive.config import AdaptiveSettings, options_for
 from deployments.adaptive.reading.task import Task
@@ -34,11 +34,22 @@ class ServedModel:
         self, settings: AdaptiveSettings, policy: Policy
     ) -> dict[AnswerKind, float | None]:
         """The threshold in force for each kind of answer. None where nothing settles."""
+        return self._by_kind(settings, policy.threshold)
+
+    def draft_thresholds(
+        self, settings: AdaptiveSettings, policy: Policy
+    ) -> dict[AnswerKind, float | None]:
+        """The same for drafts. None where none is tried."""
+        return self._by_kind(settings, policy.draft_threshold)
+
+    def _by_kind(
+        self, settings: AdaptiveSettings, threshold_of: Callable[[LoopOptions], float | None]
+    ) -> dict[AnswerKind, float | None]:
         each_kinds = (
             (kind, options_for(settings, self.name, self.has_markers, Task(kind)))
             for kind in _PROBED_KINDS
         )
         return {
-            kind: policy.threshold(options) if options.kind == kind else None
+            kind: threshold_of(options) if options.kind == kind else None
             for kind, options in each_kinds
         }

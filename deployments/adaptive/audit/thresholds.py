@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from functools import lru_cache
 
+from deployments.adaptive.drafts import DRAFT_THRESHOLDS
+
 _DOUBTS = (
     *(1, 2, 5, 10, 15, 20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 90),
     *(100, 120, 150, 170, 200, 230, 260, 300, 350, 400, 450, 500, 600, 700, 800, 900),
@@ -16,6 +18,7 @@ CAPS = tuple(round(128 * 2 ** (half / 2)) for half in range(17))
 COLUMNS = len(THRESHOLDS) + len(CAPS)
 """An audit has a column for each threshold, and then one for each cap."""
 LOOSEST = len(THRESHOLDS) - 1
+DRAFT_LEVELS = len(DRAFT_THRESHOLDS)
 
 
 @lru_cache
@@ -24,10 +27,19 @@ def level_of(threshold: float | None) -> int | None:
 
     None stands for no exits, as no confidence is above 1.
     """
+    return _level_in(THRESHOLDS, threshold)
+
+
+def draft_level_of(threshold: float | None) -> int | None:
+    """The same for `DRAFT_THRESHOLDS`. None stands for no drafts."""
+    return _level_in(DRAFT_THRESHOLDS, threshold)
+
+
+def _level_in(ladder: tuple[float, ...], threshold: float | None) -> int | None:
     if threshold is None or threshold >= 1:
         return None
-    looser = (level for level, each in enumerate(THRESHOLDS) if each <= threshold)
-    return next(looser, LOOSEST)
+    looser = (level for level, each in enumerate(ladder) if each <= threshold)
+    return next(looser, len(ladder) - 1)
 
 
 def cap_index(tokens: int) -> int:

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cluster.messages import AnswerKind
-from deployments.adaptive.audit.ledger import Ledger, Tally
-from deployments.adaptive.audit.report import (
+from deployments.adaptive.audit.figures import (
     Json,
-    Thresholds,
+    Part,
     figures_of,
-    of_exits,
-    of_served,
+    of_drafts,
+    of_written,
     sweeps_of,
 )
+from deployments.adaptive.audit.ledger import Ledger, Tally
+from deployments.adaptive.audit.report import Thresholds, of_exits, of_served, parts_of, reasons_in
 from deployments.adaptive.audit.served import Served
-from deployments.adaptive.audit.thresholds import level_of
 from deployments.adaptive.config import AdaptiveSettings
 
 
@@ -25,6 +25,7 @@ class TenantAudit(NamedTuple):
     ledger: Ledger
     settings: AdaptiveSettings
     thresholds: Thresholds
+    draft_thresholds: Thresholds
     report: Json
 
 
@@ -46,22 +47,24 @@ def totals(audits: Sequence[TenantAudit]) -> Json:
         "open_ended": sum(each["open_ended"] for each in reports),
         "is_preview": is_preview,
         "reasons": {
-            reason: _summed([each["reasons"][reason] for each in reports])
+            reason: _summed(
+                [each["reasons"][reason] for each in reports if reason in each["reasons"]]
+            )
             if is_preview
             else of_exits(served, reason)
-            for reason in reports[0]["reasons"]
+            for reason in reasons_in(each.ledger for each in used)
         },
         **{
             concern: sorted({reason for each in reports for reason in each[concern]})
             for concern in ("over_the_limit", "unchecked")
         },
         "served": of_served(served),
-        "kinds": {kind: _of_one_kind(used, kind) for kind in kinds},
+        "kinds": {kind: _of_one_kind(used, served, kind) for kind in kinds},
     }
 
 
-def _at_its_level(audit: TenantAudit, kind: AnswerKind) -> tuple[Tally, int | None]:
-    return audit.ledger.of(kind), level_of(audit.thresholds.get(kind))
+def _at_its_level(audit: TenantAudit, kind: AnswerKind) -> Part:
+    return parts_of(audit.ledger, audit.thresholds, audit.draft_thresholds)[kind]
 
 
 def _net_of_audits(audits: Sequence[TenantAudit], gross: Json) -> Json:
@@ -84,13 +87,20 @@ def _summed(rows: Sequence[Json]) -> Json:
     return {name: None if None in each else sum(each) for name, each in columns.items()}
 
 
-def _of_one_kind(audits: Sequence[TenantAudit], kind: AnswerKind) -> Json:
+def _of_one_kind(audits: Sequence[TenantAudit], served: Served, kind: AnswerKind) -> Json:
     parts = [_at_its_level(each, kind) for each in audits]
-    thresholds = (each.thresholds[kind] for each in audits)
+    total = Tally.total(part.tally for part in parts)
+    for_drafts = _loosest([each.draft_thresholds[kind] for each in audits])
     return {
         **figures_of(*parts),
-        "threshold": min((each for each in thresholds if each is not None), default=None),
+        "threshold": _loosest([each.thresholds[kind] for each in audits]),
         "recent": _summed([each.report["kinds"][kind]["recent"] for each in audits]),
         **dict.fromkeys(("best", "cautious", "warming_up")),
-        **sweeps_of(Tally.total(tally for tally, _ in parts)),
+        **sweeps_of(total),
+        **of_written(total),
+        **of_drafts(total, served.drafts.get(kind), for_drafts, why_off=None),
     }
+
+
+def _loosest(thresholds: Sequence[float | None]) -> float | None:
+    return min((each for each in thresholds if each is not None), default=None)

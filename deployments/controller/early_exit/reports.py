@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Iterator
 
+from deployments.adaptive.audit.figures import Json
 from deployments.adaptive.audit.policy import Policy
-from deployments.adaptive.audit.report import Json, report
+from deployments.adaptive.audit.report import report
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.audit.totals import TenantAudit, totals
 from deployments.adaptive.config import AdaptiveSettings
@@ -21,9 +22,10 @@ def audit_of(
     account: TenantLedger, model: ServedModel, autopilot: AutopilotSettings
 ) -> TenantAudit:
     settings, ledger = account.settings, account.shared.ledger
-    thresholds = model.thresholds(settings, Policy(settings, ledger))
-    shown = report(ledger, settings, thresholds, account.allowance(autopilot))
-    return TenantAudit(ledger, settings, thresholds, shown)
+    policy = Policy(settings, ledger)
+    thresholds = model.thresholds(settings, policy), model.draft_thresholds(settings, policy)
+    shown = report(ledger, settings, *thresholds, account.allowance(autopilot))
+    return TenantAudit(ledger, settings, *thresholds, shown)
 
 
 async def by_tenant(

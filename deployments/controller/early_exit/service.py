@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from cluster.messages import AnswerKind, Audit, Versioned
+from cluster.messages import AnswerKind, Audit, Versioned, WrittenAnswer
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.served import Served
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import AdaptiveSettings
 
 MOST_LEDGERS = 100
-"""Of tenants. Each takes up to 2 MB in the Controller, in the store and in every Gateway."""
+"""Of tenants. Each takes up to 3 MB in the Controller, in the store and in every Gateway."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class SharedLedger:
 class Entry(NamedTuple):
     number: int
     tenant: str
-    counts: Audit | Served
+    counts: Audit | WrittenAnswer | Served
 
 
 class Overrides(NamedTuple):

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cluster.messages import LoopOptions, LoopReport, Versioned
+from cluster.messages import LoopOptions, LoopReport, Versioned, WrittenAnswer
+from deployments.adaptive.audit.estimates import draft_counts, saved_with_no_exit
 from deployments.adaptive.audit.first_audits import FirstAudits
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.scoring import unscored
@@ -90,6 +91,17 @@ class LiveLoop:
             first_audits.ended[audit.kind] += audit.plan.rule == first_audits.rule
             self.series.of(tenant).record_audit(audit)
 
+    def writing_its_answer(self, options: LoopOptions, tenant: str = "") -> LoopOptions:
+        """`options`, marked if theirs is one of the audits that also write the answer."""
+        threshold = self._policy_of(tenant).writes_at(options, self._random.random())
+        if options.audit is None or threshold is None:
+            return options
+        return replace(options, audit=replace(options.audit, writes_at=threshold))
+
+    def record_written(self, answer: WrittenAnswer, tenant: str = "") -> None:
+        self._new_entries.append(Entry(next(self._numbers), tenant, answer))
+        self.series.of(tenant).record_written(answer)
+
     def count(
         self,
         options: LoopOptions,
@@ -101,10 +113,17 @@ class LiveLoop:
         """Take a choice that has ended in any way, after `tokens` were delivered."""
         if options.audit and options.audit.is_shadow:
             return
-        effect = self._policy_of(tenant).estimates.effect_of(options, report, tokens, max_tokens)
-        saved = effect.saved if effect else -report.probe_tokens
-        self._served[tenant].add(time.time(), report, tokens, effect, saved)
-        self.series.of(tenant).record_effect(report, effect.changed if effect else 0, saved)
+        policy = self._policy_of(tenant)
+        served, series = self._served[tenant], self.series.of(tenant)
+        effect = policy.estimates.effect_of(options, report, tokens, max_tokens)
+        saved = effect.saved if effect else saved_with_no_exit(report)
+        served.add(time.time(), report, tokens, effect, saved)
+        series.record_effect(report, effect.changed if effect else 0, saved)
+        if (drafts := draft_counts(options, report, effect)).tried:
+            series.record_drafts(options.kind, drafts)
+            served.drafts[options.kind] += drafts
+            if policy.drafts_by_audit(options):
+                served.drafts_by_audit[options.kind] += drafts
 
     async def loop_status(self, heard: Mapping[str, int] | None = None) -> LoopStatus:
         for tenant in self.listed_tenants():
@@ -189,4 +208,10 @@ class LiveLoop:
 
     def _show(self, tenant: str, policy: TenantPolicy) -> None:
         own_limit = self._known[tenant].overrides.values.get("max_changed")
-        self.series.show_tenant(tenant, policy.settings.max_changed, own_limit, policy.thresholds)
+        self.series.show_tenant(
+            tenant,
+            policy.settings.max_changed,
+            own_limit,
+            policy.thresholds,
+            policy.draft_thresholds,
+        )

@@ -6,9 +6,10 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 
-from cluster.messages import AnswerKind, Audit, ExitReason, LoopReport, Versioned
+from cluster.messages import AnswerKind, Audit, ExitReason, LoopReport, Versioned, WrittenAnswer
+from deployments.adaptive.audit.draft_scoring import outcome_of
 from deployments.adaptive.audit.served import could_exit
-from deployments.adaptive.audit.thresholds import LOOSEST, level_of
+from deployments.adaptive.audit.served_drafts import DraftCounts
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.controller.early_exit.service import MOST_LEDGERS
 
@@ -52,12 +53,13 @@ class LoopSeries:
         limit: float | None,
         own_limit: float | None,
         thresholds: Mapping[AnswerKind, float | None],
+        draft_thresholds: Mapping[AnswerKind, float | None],
     ) -> None:
         """Give `tenant` its own series if there is room, and set their gauges."""
         if tenant not in self._by_tenant and len(self._by_tenant) <= MOST_LEDGERS:
             self._by_tenant[tenant] = TenantSeries()
         if tenant in self._by_tenant:
-            self._by_tenant[tenant].show(limit, own_limit, thresholds)
+            self._by_tenant[tenant].show(limit, own_limit, thresholds, draft_thresholds)
 
     def keep_only(self, tenants: Collection[str]) -> None:
         for tenant in self._by_tenant.keys() - {"", *tenants}:
@@ -110,8 +112,17 @@ class TenantSeries:
         self._changes = self._counter(
             "estimated_changes", "Answers that exits changed, by the audit's estimate.", "reason"
         )
+        self._draft_threshold = self._gauge(
+            "draft_threshold", "The threshold for drafts, or 1 once they are off again.", "kind"
+        )
+        self._kinds_with_drafts: set[AnswerKind] = set()
+        self._drafts = self._counter("drafts", "Drafts outside audits.", "kind", "result")
+        self._written = self._counter(
+            "written_answers", "Answers that audits wrote after a cut, against its box.", "result"
+        )
         for reason in get_args(ExitReason):
-            self._changes.labels(reason)
+            if reason != "draft":  # It appears with the first draft.
+                self._changes.labels(reason)
         for labels in product(get_args(AnswerKind), ("unchanged", "changed", "uncomparable")):
             self._audits.labels(*labels)
 
@@ -120,21 +131,42 @@ class TenantSeries:
         limit: float | None,
         own_limit: float | None,
         thresholds: Mapping[AnswerKind, float | None],
+        draft_thresholds: Mapping[AnswerKind, float | None],
     ) -> None:
         self._limit.set(limit or 1)
         self._own_limit.set(own_limit or 0)
         for kind, threshold in thresholds.items():
             self._threshold.labels(kind).set(1 if threshold is None else threshold)
+        for kind, threshold in draft_thresholds.items():
+            if threshold is not None or kind in self._kinds_with_drafts:
+                self._kinds_with_drafts.add(kind)
+                self._draft_threshold.labels(kind).set(1 if threshold is None else threshold)
 
     def record_audit(self, audit: Audit) -> None:
-        level, result = level_of(audit.plan.threshold), "uncomparable"
+        outcome = outcome_of(audit, audit.plan.threshold, audit.plan.draft_threshold)
+        result = "uncomparable"
         if audit.changed is not None:
-            result = "changed" if level is not None and audit.changed[level] else "unchanged"
-            self._audits_could_exit.inc(audit.exits[LOOSEST])
+            result = "changed" if outcome.is_changed else "unchanged"
+            self._audits_could_exit.inc(outcome.could_exit)
         self._audits.labels(audit.kind, result).inc()
         self._tokens.inc(audit.tokens)
-        self._spent.inc(audit.tokens if level is None else audit.spent[level])
-        self._computed.inc(audit.tokens if level is None else audit.computed[level])
+        self._spent.inc(outcome.spent)
+        self._computed.inc(outcome.computed)
+
+    def record_written(self, answer: WrittenAnswer) -> None:
+        result = "changed" if answer.is_changed else "mended"
+        if answer.is_changed in (None, answer.is_box_changed):
+            result = "unfinished" if answer.is_changed is None else "as_the_box"
+        self._written.labels(result).inc()
+        if not answer.plan.is_shadow:
+            self._tokens_saved.add(-answer.tokens)
+            self._compute_saved.add(-answer.tokens - answer.prefill)
+
+    def record_drafts(self, kind: AnswerKind, drafts: DraftCounts) -> None:
+        self._changes.labels("draft")
+        self._drafts.labels(kind, "kept").inc(drafts.kept)
+        self._drafts.labels(kind, "thrown_away").inc(drafts.thrown_away)
+        self._drafts.labels(kind, "not_begun").inc(drafts.tried - drafts.kept - drafts.thrown_away)
 
     def record_effect(self, report: LoopReport, changed: float, saved: float) -> None:
         """`saved` counts generated tokens only."""

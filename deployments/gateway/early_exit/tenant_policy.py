@@ -11,6 +11,7 @@ from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import (
     AdaptiveSettings,
+    allows_draft,
     options_for,
     resolve,
     says_how_long_to_think,
@@ -33,11 +34,26 @@ class TenantPolicy:
         self._under_load = values_under_load(settings, model.name)
         self.estimates = Estimates(self.ledger, self._audited)
         self.thresholds = model.thresholds(settings, self._policy)
+        self.draft_thresholds = model.draft_thresholds(settings, self._policy)
+        self.writes_at = self._policy.writes_at
 
     def options_for(
         self, body: Mapping[str, Any], task: Task, draw: float | None, now: float
     ) -> LoopOptions | None:
         """`draw` is uniform in [0, 1), or None if the request must not be audited."""
+        options = self._with_drafts(body, task, draw, now)
+        if options and options.draft_threshold is not None and not allows_draft(body):
+            return replace(options, draft_threshold=None)
+        return options
+
+    def drafts_by_audit(self, options: LoopOptions) -> bool:
+        """Whether a request's draft is like those that the audit has turned on for now."""
+        in_force = self.draft_thresholds.get(options.kind)
+        return self.settings.draft_first is None and options.draft_threshold == in_force
+
+    def _with_drafts(
+        self, body: Mapping[str, Any], task: Task, draw: float | None, now: float
+    ) -> LoopOptions | None:
         settings, model, policy = self.settings, self._model, self._policy
         if (options := resolve(settings, body, model.name, model.has_markers, task)) is None:
             return None

@@ -85,6 +85,7 @@ async def test_an_audit_foretells_all_that_a_real_exit_makes_the_engine_compute(
     audit, report = audited.report.audit, exited.report
 
     prefilled = [25 * (len(source.requests) - 1) for source in sources]
+    prefilled[0] -= 25  # The audit also guessed at a draft, which no exit at a probe pays for.
     generated = len(exited.token_ids) + report.probe_tokens + report.discarded_tokens
     assert report.discarded_tokens > 40
     assert audit.computed[USUAL] == pytest.approx(generated + prefilled[1], abs=3)
