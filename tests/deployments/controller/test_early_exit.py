@@ -39,6 +39,7 @@ async def test_every_setting_changes_and_is_read_back_from_each_gateway(cluster)
         "answer_reserve": 5,
         "settle_tool_calls": True,
         "settle_json": False,
+        "draft_first": True,
         "probe_timeout_s": 7,
         "audit_share": 0,
         "max_changed": 0.1,
