@@ -19,6 +19,15 @@ class Outcome(NamedTuple):
     """Whether it counts towards `max_changed`."""
 
 
+class DraftCost(NamedTuple):
+    """The fields of a `DraftAudit`, at one threshold."""
+
+    is_written: bool
+    is_kept: bool
+    spent: int
+    computed: int
+
+
 def outcome_of(audit: Audit, threshold: float | None, draft_threshold: float | None) -> Outcome:
     """A kept draft comes before any probe. One that is thrown away adds its cost to the rest."""
     level, draft_level = level_of(threshold), draft_level_of(draft_threshold)
@@ -51,20 +60,23 @@ def draft_audit_of(
     `question_tokens` were computed to learn the request's kind. The thinking is charged them
     already, so they count here only where the draft takes its place.
     """
-
-    def at(threshold: float) -> tuple[bool, bool, int, int]:
-        written, tokens = was_written(draft, kind, threshold), draft.dropped
-        tokens += tokens_until_verdict(draft.confidences, threshold)
-        if is_kept(draft, threshold):
-            spent = draft.lead + tokens
-            return True, True, spent, spent + draft.prefill + question_tokens
-        if written:
-            return True, False, tokens, tokens + draft.prefill + draft.restart
-        # The thinking goes on beside a guess, so nothing is dropped or begun again.
-        return False, False, tokens - draft.dropped, tokens - draft.dropped + draft.prefill
-
-    written, kept, spent, computed = zip(*map(at, DRAFT_THRESHOLDS), strict=True)
+    costs = (cost_at(draft, kind, each, question_tokens) for each in DRAFT_THRESHOLDS)
+    written, kept, spent, computed = zip(*costs, strict=True)
     return DraftAudit(written, kept, spent, computed, is_changed)
+
+
+def cost_at(
+    draft: Draft, kind: AnswerKind, threshold: float, question_tokens: int = 0
+) -> DraftCost:
+    tokens = tokens_until_verdict(draft.confidences, threshold)
+    if is_kept(draft, threshold):
+        spent = draft.lead + draft.dropped + tokens
+        return DraftCost(True, True, spent, spent + draft.prefill + question_tokens)
+    if was_written(draft, kind, threshold):
+        spent = draft.dropped + tokens
+        return DraftCost(True, False, spent, spent + draft.prefill + draft.restart)
+    # The thinking goes on beside a guess, so nothing is dropped or begun again.
+    return DraftCost(False, False, tokens, tokens + draft.prefill)
 
 
 def was_written(draft: Draft, kind: AnswerKind, threshold: float) -> bool:

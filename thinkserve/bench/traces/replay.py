@@ -12,7 +12,7 @@ from deployments.adaptive.drafts import DRAFT_THRESHOLDS
 from deployments.adaptive.methods import METHODS, Logprob, Prompting, load_method
 from deployments.adaptive.presets import DRAFT_THRESHOLD, Effort
 from thinkserve.bench.traces import replay_output
-from thinkserve.bench.traces.calibrated import calibrated, scored
+from thinkserve.bench.traces.calibrated import calibrated, scored_under
 from thinkserve.bench.traces.changes import changes_in
 from thinkserve.bench.traces.figures import baseline_of, by_kind, figures_of
 from thinkserve.bench.traces.format import Trace, read_traces
@@ -147,12 +147,12 @@ def run(args: argparse.Namespace) -> int:
             trace.thinks and trace.kind != "open" and not (trace.draft or trace.guess)
             for trace in traces
         )
-    elif any(trace.draft for trace in traces):
+    elif args.draft_first is None and not args.max_changed and any(t.draft for t in traces):
         result["unscored_drafts"] = sum(trace.draft is not None for trace in traces)
     if args.no_probes:
         result["no_probes"] = True
     if settings.max_changed is not None:
-        runs = [scored(trace, options) for trace in traces]
+        runs = scored_under(settings, traces, options)
         result["calibrated"] = calibrated(runs, settings, args.seed)
     if max_tokens:
         result["max_tokens"] = max_tokens

@@ -109,6 +109,7 @@ def _calibrated_as_text(figures: Result) -> str:
         values = [stream[name] for stream in figures["streams"]]
         return f"{figures[name]:.1%} (from {min(values):.1%} to {max(values):.1%})"
 
+    kept = figures["drafts_kept"] / figures["requests"]
     return (
         f"\nWith max_changed={figures['max_changed']}, on {len(figures['streams'])} streams of "
         f"{figures['requests']:,} requests drawn from these runs:\n"
@@ -116,6 +117,7 @@ def _calibrated_as_text(figures: Result) -> str:
         f"  net of all computed  {spread('compute_saved')}\n"
         f"  answers changed  {spread('changed')}\n"
         f"  among requests that could have exited  {spread('changed_if_it_could_exit')}"
+        + (f"\n  answered by a draft  {kept:.1%}" if kept else "")
     )
 
 

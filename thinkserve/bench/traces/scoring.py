@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cluster.messages import ExitReason, LoopOptions
+from deployments.adaptive.audit.draft_scoring import cost_at
 from deployments.adaptive.cutoffs.token_limit import tokens_for_answer
 from deployments.adaptive.methods import Method, Probe, WholeAnswer, method_for
 from deployments.adaptive.reading.final import is_unchanged
 from deployments.adaptive.schedule import tokens_to_confirm
 from thinkserve.bench.common.grading import is_correct
 from thinkserve.bench.common.intervals import ratio_interval
-from thinkserve.bench.traces.drafted import trial
+from thinkserve.bench.traces.drafted import draft_of
 from thinkserve.bench.traces.format import Trace
 from thinkserve.bench.traces.probes import CLOSING_TOKENS, options_for_run, probes_sent
 
@@ -94,22 +95,23 @@ def after_draft(
     trace: Trace, options: LoopOptions, thinking: RunOutcome, max_tokens: int | None = None
 ) -> RunOutcome:
     """The run's outcome if a draft is tried first. `thinking` is its outcome without one."""
-    tried = trial(trace, options_for_run(trace, options), max_tokens)
-    if tried is None:
+    draft = draft_of(trace, options_for_run(trace, options), max_tokens)
+    if draft is None or options.draft_threshold is None:
         return thinking
-    outcome = thinking
-    if tried.is_kept:
-        start, draft = trace.thinking_start or 0, tried.draft
-        written = trace.draft.answer if trace.draft and trace.kind == "tool_call" else None
-        outcome = exit_at(trace, start, written or draft.answer, 0, tried.reply_tokens - start)
-        outcome = replace(
-            outcome, reason="draft", confidence=draft.confidences[-1], prefill_tokens=0
-        )
+    cost, outcome = cost_at(draft, trace.kind, options.draft_threshold), thinking
+    discarded = cost.spent
+    if cost.is_kept and (written := trace.draft):
+        answer = written.answer if trace.kind == "tool_call" and written.answer else draft.answer
+        start = trace.thinking_start or 0
+        outcome = exit_at(trace, start, answer, answer_tokens=draft.lead - start + written.cost)
+        confidence = draft.confidences[-1]
+        outcome = replace(outcome, reason="draft", confidence=confidence, prefill_tokens=0)
+        discarded -= outcome.tokens
     return replace(
         outcome,
-        tokens=outcome.tokens + tried.discarded_tokens,
-        probe_tokens=outcome.probe_tokens + tried.discarded_tokens,
-        prefill_tokens=outcome.prefill_tokens + tried.prefill_tokens,
+        tokens=outcome.tokens + discarded,
+        probe_tokens=outcome.probe_tokens + discarded,
+        prefill_tokens=outcome.prefill_tokens + cost.computed - cost.spent,
         tried_draft=True,
     )
 

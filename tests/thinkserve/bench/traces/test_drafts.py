@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from thinkserve.bench.traces import calibrated
 from thinkserve.cli import main
 
 SURE, UNSURE = 0.999999, 0.1
@@ -117,6 +118,25 @@ def test_a_whole_answer_that_settles_is_charged_once(bench):
     after_draft = bench([run], "--draft-first", "--json")
     assert after_draft["tokens_saved"] == pytest.approx(1 - (tokens + HANDOVER + 4) / 400)
     assert bench([run], "--draft-first", "--no-probes", "--json")["exit_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("drafted", "flags", "keeps"),
+    [(1, (), True), (2, (), False), (1, ("--no-draft-first",), False)],
+)
+def test_under_a_limit_the_audit_turns_on_only_safe_drafts(
+    bench, monkeypatch, drafted, flags, keeps
+):
+    monkeypatch.setattr(calibrated, "STREAMS", 1)
+    monkeypatch.setattr(calibrated, "REQUESTS", 400)
+    runs = [tool_run("a", called(1, x=drafted))]
+    figures = bench(runs, "--max-changed", "0.05", "--json", *flags)["calibrated"]
+    audited, kept = figures["audited"], figures["drafts_kept"]
+    assert (kept, figures["changed"]) == (400 - audited if keeps else 0, 0)
+    assert (kept > 0) == keeps
+    in_audits = 0 if flags else audited * (6 + HANDOVER)
+    tokens = (400 - kept) * 400 + in_audits + kept * (BLOCK + HANDOVER + 6)
+    assert figures["tokens_saved"] == pytest.approx(1 - tokens / (400 * 400))
 
 
 def test_an_argument_at_its_default_changes_no_answer(bench):
