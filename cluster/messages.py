@@ -304,6 +304,33 @@ class LoopProgress:
     reports: list[LoopReport]
 
 
+NoVoteReason = Literal["open", "no_answer", "greedy", "several_choices", "unsupported"]
+"""Why a reply is one sample's, and not that of a vote."""
+
+VoteReason = NoVoteReason | Literal["deadline", "failed"]
+"""Those, and why the leader so far won before the vote was decided."""
+
+
+@dataclass(frozen=True, slots=True)
+class VoteReport:
+    """How the vote for one choice went."""
+
+    started: int = 1
+    finished: int = 1
+    answers: Mapping[str, int] = field(default_factory=dict)
+    """The votes for each answer."""
+    reason: VoteReason | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "started": self.started,
+            "finished": self.finished,
+            "agreeing": max(self.answers.values(), default=0),
+            "answers": dict(self.answers),
+            **({"reason": self.reason} if self.reason else {}),
+        }
+
+
 @dataclass(frozen=True)
 class AdaptiveOutcome:
     """How one choice that went through the loop ended, and what its probes cost."""

@@ -13,6 +13,8 @@ Attempt = Callable[[GenerationRequest, Deliver], Awaitable[None]]
 
 MAX_ATTEMPTS = 16
 """Bounds a stream whose links keep being reset. Deaths have their own, lower limit."""
+CANNOT_CONTINUE = "The replica was lost, and "
+"""How a failure begins if the request could only start again. Its retry inherits its quarantine."""
 
 
 async def with_failover(
@@ -41,7 +43,7 @@ async def with_failover(
         if obstacle := _obstacle(request, delivered):
             if before_giving_up:
                 await before_giving_up()
-            raise GenerationFailed(f"The replica was lost, and {obstacle}. Retry the request.")
+            raise GenerationFailed(f"{CANNOT_CONTINUE}{obstacle}. Retry the request.")
         # The id is new, as after a reset the engine may still hold the old one.
         attempt, rest = again, request.continued(f"{request.id}-{uuid.uuid4().hex[:8]}", delivered)
     raise GenerationFailed(

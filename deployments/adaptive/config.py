@@ -19,18 +19,22 @@ from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
 from deployments.adaptive.presets import DRAFT_THRESHOLD, WINDOWS, Effort, preset_for
 from deployments.adaptive.reading.task import Task
+from deployments.adaptive.votes.options import MOST_VOTES, VoteOptions
+from deployments.adaptive.votes.rule import VoteRule
 
 TokenInterval = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Prompt = Annotated[str, Field(min_length=1, max_length=1024)]
 Threshold = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 Window = Annotated[int, Field(ge=1, le=64)]
 AnswerReserve = Annotated[int, Field(ge=0, le=1_000_000_000)]
+Votes = Annotated[int, Field(ge=1, le=MOST_VOTES)]
 
 _EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high": "light"}
 """By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
 _NEVER_SETTLES = ("xhigh", "max")
 _SWITCHES = ("settle_tool_calls", "settle_json")
 _NOT_A_RULE = ("answer_reserve", "kind")
+_ABOUT_VOTES = frozenset(("votes", "vote_rule"))
 _ANY_TASK = Task()
 
 USUAL_AUDIT_SHARE = 0.05
@@ -76,6 +80,12 @@ class AdaptiveSettings(BaseModel):
     chooses the threshold."""
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
+    votes: Votes = 1
+    """Draw up to this many samples, at most 64, and reply with the answer that most give. 1 is no
+    vote. This works with early exit on or off."""
+    vote_rule: VoteRule = "lead"
+    """lead starts few samples, and adds more on disagreement. exact starts them all, and always
+    gives the answer of the full majority."""
 
     @model_validator(mode="before")
     @classmethod
@@ -162,7 +172,7 @@ def resolve(
     if isinstance(field, dict):
         asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
 
-    is_asked_for = field is not None or dynasor is not None
+    is_asked_for = (field is not None and not _is_only_about_votes(field)) or dynasor is not None
     if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
     if kind := asked.pop("kind", None):
@@ -186,21 +196,50 @@ def resolve(
     return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
 
 
-def _overrides_the_server(body: Mapping[str, Any]) -> bool:
-    """Whether a request has options of its own. Its `kind`, or declining a draft, is not one."""
+def resolve_votes(
+    settings: AdaptiveSettings, body: Mapping[str, Any], task: Task
+) -> VoteOptions | None:
+    """The vote for a request with the fields `body`. None if it is to have one sample."""
     field = body.get("adaptive_compute")
-    only_informs = isinstance(field, dict) and field and _without_refusal(field).keys() <= {"kind"}
+    is_object = isinstance(field, dict)
+    asked = _parse(_RequestField, "adaptive_compute", field) if is_object else _NOTHING_ASKED
+    if field is False or (votes := asked.votes or settings.votes) == 1:
+        return None
+    return VoteOptions(
+        votes,
+        asked.vote_rule or settings.vote_rule,
+        replace(task, kind=asked.kind, is_known=True) if asked.kind else task,
+        has_tools=task.kind == "tool_call",
+        is_asked_for=asked.votes is not None,
+    )
+
+
+def _is_only_about_votes(field: Any) -> bool:
+    """Such a field leaves early exit as the settings have it. Its `kind` is for the vote."""
+    is_about_votes = isinstance(field, dict) and not _ABOUT_VOTES.isdisjoint(field)
+    return is_about_votes and _about_exits(field).keys() <= {"kind"}
+
+
+def _overrides_the_server(body: Mapping[str, Any]) -> bool:
+    """Whether a request has options of its own for early exit. Its `kind` is not one."""
+    field = body.get("adaptive_compute")
+    only_informs = isinstance(field, dict) and field and _about_exits(field).keys() <= {"kind"}
     return (field is not None and not only_informs) or body.get("dynasor") is not None
 
 
-def _without_refusal(field: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in field.items() if (name, value) != ("draft_first", False)}
+def _about_exits(field: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that ask something of early exit. Votes do not, nor does declining a draft."""
+    return {
+        name: value
+        for name, value in field.items()
+        if name not in _ABOUT_VOTES and (name, value) != ("draft_first", False)
+    }
 
 
 def sets_own_rule(body: Mapping[str, Any]) -> bool:
     """Whether a valid request says anything about when its answer is settled."""
     field = body.get("adaptive_compute")
-    given = _without_refusal(field).items() if isinstance(field, dict) else ()
+    given = _about_exits(field).items() if isinstance(field, dict) else ()
     has_rule = any(name not in _NOT_A_RULE and value is not None for name, value in given)
     return has_rule or body.get("dynasor") is not None
 
@@ -334,8 +373,13 @@ class _RequestField(BaseModel):
     settle_tool_calls: bool | None = None
     settle_json: bool | None = None
     draft_first: bool | None = None
+    votes: Votes | None = None
+    vote_rule: VoteRule | None = None
     # Dynasor appends this to an answer that it writes itself. Here the model writes the answer.
     probe_text_end: Prompt | None = Field(None, exclude=True)
+
+
+_NOTHING_ASKED = _RequestField.model_validate({})
 
 
 class _DynasorField(BaseModel):

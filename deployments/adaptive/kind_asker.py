@@ -77,8 +77,13 @@ class KindAsker:
         vocabulary: Vocabulary,
         context: int,
         least_timeout_s: float = 0,
+        name: str = "kind",
     ) -> None:
-        """Each example gets `least_timeout_s` at least, however impatient the first tenant is."""
+        """Each example gets `least_timeout_s` at least, however impatient the first tenant is.
+
+        `name` goes into each question's id, as two askers may ask about one request.
+        """
+        self._name = name
         self._source, self._tokenizer, self._vocabulary = source, tokenizer, vocabulary
         self._context, self._least_timeout_s = context, least_timeout_s
         self._bars: dict[int | None, asyncio.Task[list[float] | None]] = {}
@@ -218,9 +223,8 @@ class KindAsker:
         """The log odds of a yes. The prompt, its images and its salt stay, so the cache hits."""
         last = (opening or request.core.prompt_token_ids)[-1]
         new_line = [] if self._vocabulary.piece(last).endswith("\n") else self._new_line
-        asking = request.continued(
-            f"{request.id}-kind-{next(self._numbers)}", [*opening, *new_line, *encoded.token_ids]
-        )
+        question_id = f"{request.id}-{self._name}-{next(self._numbers)}"
+        asking = request.continued(question_id, [*opening, *new_line, *encoded.token_ids])
         wanted = sorted({*encoded.yes, *encoded.no})
         columns = slice(1, 1 + len(wanted))  # After the sampled token, and before any padding.
         params = SamplingParams(

@@ -59,6 +59,7 @@ async def assemble(
     peers.endpoint.also_serve(loop)
     peers.own.include(loop.series.registry)
     front_end, keys = openai_app.state.engine_client, api_keys(args)
+    peers.own.include(front_end.voting.series.registry)
     tenancy = gate = None
     if has_tenants(spec.settings, len(keys)):
         tenancy = Tenancy(spec.settings, len(keys), peers.others, Handle(controller))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 """From the parsed request and Starlette's to a reply, an error or a stream of events."""
-Api = Literal["openai", "responses", "anthropic", "cohere"]
+Api = Literal["openai", "responses", "anthropic", "cohere", "tokens"]
 """Whose events a stream has. `openai` stands for both kinds of completion."""
 
 _HANDLERS: tuple[tuple[str, str, Api], ...] = (
@@ -18,6 +18,7 @@ _HANDLERS: tuple[tuple[str, str, Api], ...] = (
     ("openai_serving_responses", "create_responses", "responses"),
     ("anthropic_serving_messages", "create_chat_completion", "anthropic"),
     ("cohere_serving_chat_v2", "create_chat_completion", "cohere"),
+    ("serving_tokens", "serve_tokens", "tokens"),
 )
 
 

@@ -11,8 +11,8 @@ from pydantic import BaseModel, create_model
 from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 
 
-def add_to_responses(state: Any, fields: Callable[[], dict[str, Any]]) -> None:
-    """Add `fields()` to each finished response: whole or streamed, in the background or not.
+def add_to_responses(state: Any, add: Callable[[ResponsesResponse], None]) -> None:
+    """Call `add` on each finished response: whole or streamed, in the background or not.
 
     The wrapped method returns the very object that it stores, so a later reader sees them too.
     """
@@ -22,8 +22,7 @@ def add_to_responses(state: Any, fields: Callable[[], dict[str, Any]]) -> None:
     async def make_with_fields(*args: Any, **kwargs: Any) -> Any:
         response = await make_response(*args, **kwargs)
         if isinstance(response, ResponsesResponse):
-            for name, value in fields().items():
-                setattr(response, name, value)
+            add(response)
         return response
 
     serving.responses_full_generator = make_with_fields

@@ -11,7 +11,7 @@ parser = argparse.ArgumentParser(prog="python -m tests.rehearsal", description=_
 parser.add_argument("--gpus", type=int, default=1)
 parser.add_argument("--kind", choices=KINDS, default="H100")
 parser.add_argument("--deep-ep", action=argparse.BooleanOptionalAction, default=True)
-parser.add_argument("--traces", type=os.path.abspath, help="A trace file to act out.")
+parser.add_argument("--traces", type=os.path.abspath, help="Traces or samples to act out.")
 parser.add_argument(
     "--timing",
     choices=("fitted", "low", "high"),

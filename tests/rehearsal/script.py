@@ -5,17 +5,21 @@ into a new prompt, so each gets the right reply without the worker knowing of th
 
 Traces hold no tokens for the thinking, so it is filler of the recorded length, with "Wait" wherever
 a probe was recorded. A probe gets the recorded tokens and logprobs.
+
+The samples of one prompt differ. Each writes its number as its second word, so that every later
+prompt tells which sample it continues.
 """
 
 import operator
 import random
 import re
+from collections import defaultdict
 from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 
 from deployments.adaptive.reading.short import BOX
-from tests.rehearsal import kinds
+from tests.rehearsal import kinds, samples
 from tests.rehearsal.tokenizer import entry
 from tests.support.tokenizer import EOS
 from thinkserve.bench.traces.format import RecordedProbe, Trace, read_traces
@@ -25,7 +29,8 @@ THINK, END_THINK = "<think>", "</think>"
 FIRST_WORD = "Okay"
 FILLER = [f" {a}{b}{c}" for a in "bdgkmprtvz" for b in "aeiou" for c in "lnsx"]
 FILLER_LOGPROB = -0.5
-_FIXED_PIECES = [FIRST_WORD, "Wait", "Hmm", " \\boxed{", *FILLER]
+SAMPLE_WORDS = [f" #{number}" for number in range(samples.MOST)]
+_FIXED_PIECES = [FIRST_WORD, "Wait", "Hmm", " \\boxed{", *FILLER, *SAMPLE_WORDS]
 CRASH = "[crash]"
 """The worker raises on a prompt that holds this, which ends its engine core."""
 _RUN_NAME = re.compile(r"\[run (\S+?)(?: seed (\d+))?\]")
@@ -59,7 +64,10 @@ MADE_UP_RUN = Trace(
 
 @cache
 def read_runs(traces):
-    return read_traces(Path(traces)) if traces else [MADE_UP_RUN]
+    """`traces` names a trace file, or a file of recorded samples."""
+    if not traces:
+        return [MADE_UP_RUN]
+    return samples.read_as_runs(Path(traces)) or read_traces(Path(traces))
 
 
 def prompt_for(run):
@@ -81,26 +89,36 @@ class Script:
         self._runs = runs
         self._named = {(run.id, str(run.seed)): run for run in runs}
         self._named |= {(run.id, None): run for run in reversed(runs)}
+        self._by_problem = defaultdict(list)
+        for run in runs:
+            self._by_problem[run.id].append(run)
         self._id = cache(lambda piece: tokenizer.token_to_id(entry(piece)))
         self._filler = [self._id(word) for word in FILLER]
+        self._numbers = {self._id(word): number for number, word in enumerate(SAMPLE_WORDS)}
+        self.has_samples = any(isinstance(run, samples.RecordedSample) for run in runs)
 
-    def reply_to(self, prompt):
-        """The (token, logprob) pairs that follow `prompt`, up to the end token."""
+    def reply_to(self, prompt, sample=None):
+        """The (token, logprob) pairs that follow `prompt`, up to the end token.
+
+        `sample` is the request's number among the samples of its prompt, if it has one.
+        """
         question, written = self._split(prompt)
         text = self._decode(question)
         if CRASH in text:
             raise ArithmeticError("The prompt asked for a crash.")
-        run, key = self._run_for(text), text.encode()
+        sample = next((self._numbers[t] for t in written[:3] if t in self._numbers), sample)
+        run, key = self._run_for(text, sample), text.encode()
+        first_words = [FIRST_WORD] if sample is None else [FIRST_WORD, SAMPLE_WORDS[sample]]
         turn = text[-32:]
         if run.draft and not written and turn.endswith(END_THINK):
             return self._recorded(run.draft)
         if run.guess and not written and turn.endswith(BOX):
             return self._recorded(run.guess)
         if END_THINK in turn:  # The prompt switched thinking off.
-            whole = [self._id(FIRST_WORD), *self._answer(run, run.final_answer, key)]
+            whole = [*map(self._id, first_words), *self._answer(run, run.final_answer, key)]
             return _as_filler(whole[len(written) :])
 
-        whole = self._whole_run(run, key, opens_thinking=THINK not in turn)
+        whole = self._whole_run(run, key, first_words if THINK in turn else [THINK, *first_words])
         position = sum(takewhile(bool, map(operator.eq, whole, written)))
         inserted = written[position:]
         if not inserted:
@@ -127,13 +145,16 @@ class Script:
         start -= prompt[start - 1] == self._id(THINK)
         return prompt[:start], prompt[start:]
 
-    def _run_for(self, text):
-        if names := list(_RUN_NAME.finditer(text)):
-            return self._named[names[-1].groups()]
-        return random.Random(text).choice(self._runs)
+    def _run_for(self, text, sample):
+        """Samples act out the runs of one problem in turn, unless the prompt names a seed."""
+        name = names[-1].groups() if (names := list(_RUN_NAME.finditer(text))) else None
+        run = self._named[name] if name else random.Random(text).choice(self._runs)
+        if sample is None or (name and name[1]):
+            return run
+        runs = self._by_problem[run.id]
+        return runs[sample % len(runs)]
 
-    def _whole_run(self, run, key, opens_thinking):
-        opening = [THINK, FIRST_WORD] if opens_thinking else [FIRST_WORD]
+    def _whole_run(self, run, key, opening):
         tokens = random.Random(key).choices(self._filler, k=run.thinking_tokens)
         for probe in run.probes:
             if probe.position < len(tokens):

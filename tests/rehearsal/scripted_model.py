@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from transformers.utils import cached_file
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
 
+from tests.rehearsal import samples
 from tests.rehearsal.script import Script
 
 
@@ -60,8 +61,9 @@ class ScriptedModel:
         for new in step.scheduled_new_reqs:
             prompt, known = new.prompt_token_ids, len(new.prefill_token_ids)
             wanted = new.sampling_params.logprob_token_ids
+            sample = samples.number_of(new.req_id, new.sampling_params, self._script.has_samples)
             self._requests[new.req_id] = _Request(
-                self._script.reply_to(prompt),
+                self._script.reply_to(prompt, sample),
                 len(prompt),
                 written=known - len(prompt),
                 to_prefill=known - new.num_computed_tokens,

@@ -15,7 +15,7 @@ class Rehearsal:
     kind: str = "H100"
     deep_ep: bool = True
     traces: str | None = None
-    """A trace file to act out. Without one, every request gets `script.MADE_UP_RUN`."""
+    """Traces or samples to act out. Without any, every request gets `script.MADE_UP_RUN`."""
     timing: str = "fitted"
     """`low` or `high` times a step by the model's shape, its CUDA graph and the KV cache that it
     reads, at those values of the assumed costs. `fitted` is one measured line for every model."""

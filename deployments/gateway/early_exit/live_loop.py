@@ -76,6 +76,10 @@ class LiveLoop:
             self._show(tenant.name, policy)
         return options
 
+    def settings_of(self, tenant: Tenant) -> AdaptiveSettings:
+        self._meet(tenant)
+        return self._policy_of(tenant.name).settings
+
     def first_audits(self, tenant: str = "") -> FirstAudits:
         self._policy_of(tenant)
         return self._known[tenant].first_audits

@@ -28,6 +28,7 @@ from deployments.gateway.openai.front_end import FrontEnd
 from deployments.gateway.openai.logprob_chunks import ShortChunksCollector
 from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.usage import UsageReporter
+from deployments.gateway.openai.voting import Voting
 from deployments.gateway.spec import GatewaySpec
 from deployments.patches import (
     async_llm,
@@ -60,12 +61,12 @@ async def build_openai_app(
     model = _served_model(config, args, pool.config_hash)
     loop = LiveLoop(AdaptiveSettings(), model)  # The Controller sends the real settings.
     chunks = ChunkBudget(spec.settings.chunks_per_s)
-    core = EveryRank(
-        Counted(source, loop), config.model_config.served_model_name, pool, spec.settings
-    )
+    source = Counted(source, loop)
+    core = EveryRank(source, config.model_config.served_model_name, pool, spec.settings)
+    voting = Voting(source, config)
     is_only_gateway = not spec.settings.may_be_several
     front_end = FrontEnd(
-        config, core, pool, usage, chunks, args.enable_log_requests, is_only_gateway
+        config, core, pool, usage, chunks, args.enable_log_requests, is_only_gateway, voting
     )
     async_llm.collect_outputs_with(ShortChunksCollector)
     media_names.make_unique(front_end.renderer)
@@ -81,7 +82,7 @@ async def build_openai_app(
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
     app.state.live_loop = loop
-    Extensions(loop.options_for, usage, loop.record).install(app.state)
+    Extensions(loop.options_for, loop.settings_of, usage, loop.record).install(app.state)
     large_replies.serialise_in_a_thread(app.state)
     return app
 

@@ -1,21 +1,22 @@
 """Our fields on vLLM's routes: `adaptive_compute` and `deadline_ms` in, and a report out."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 
 from cluster.messages import AdaptiveOutcome, LoopOptions, LoopReport
-from deployments.adaptive.config import InvalidOption
+from deployments.adaptive.config import AdaptiveSettings, InvalidOption, resolve_votes
 from deployments.adaptive.reading.task import Task
-from deployments.gateway.openai import reports
+from deployments.gateway.openai import reports, vote_usage, voting
 from deployments.gateway.openai.reports import FIELD, Annotator
 from deployments.gateway.openai.request_context import RequestContext, current_context
 from deployments.gateway.openai.usage import UsageReporter
 from deployments.gateway.tenants.config import Tenant
-from deployments.patches import reply_fields
+from deployments.patches import choice_states, reply_fields
 from deployments.patches.handlers import Api, Handler, wrap_handlers
 
 MAX_DEADLINE_MS = 10**12
@@ -24,14 +25,17 @@ _ANNOTATORS: dict[Api, Annotator] = {
     "openai": reports.add_to_chunks,
     "anthropic": reports.add_to_anthropic_event,
     "cohere": reports.add_to_cohere_event,
+    "tokens": reports.add_to_chunks,
 }
 _ABOUT_THINKING = ("thinking_token_budget", "chat_template_kwargs")
+_NO_DEFAULTS = AdaptiveSettings()
 
 
 class Extensions:
     def __init__(
         self,
         resolve: Callable[[Mapping[str, Any], Task, Tenant], LoopOptions | None],
+        settings_of: Callable[[Tenant], AdaptiveSettings],
         usage: UsageReporter,
         on_finish: Callable[[LoopOptions, LoopReport, int, str], None],
     ) -> None:
@@ -41,11 +45,12 @@ class Extensions:
         """
         self._on_finish = on_finish
         self._resolve = resolve
+        self._settings_of = settings_of
         self._usage = usage
 
     def install(self, state: Any) -> None:
         wrap_handlers(state, self._wrap)
-        reply_fields.add_to_responses(state, reports.fields_for_response)
+        reply_fields.add_to_responses(state, reports.add_to_response)
         reply_fields.keep_in_converted_replies(state, FIELD)
 
     def _wrap(self, handler: Handler, api: Api) -> Handler:
@@ -54,12 +59,21 @@ class Extensions:
         async def handle(request: Any, raw_request: Any = None) -> Any:
             context = current_context()
             _read_nulls_as_defaults(request)
-            self._read_our_fields(request, context)
+            if api == "tokens":
+                _read_votes_only(context)
+            else:
+                self._read_our_fields(request, context)
             result = await handler(request, raw_request)
-            if annotate is None or context.options is None:
+            if annotate is None or not context.has_reports:
                 return result
-            if isinstance(result, AsyncGenerator):
+            stated = partial(_stated_usage, raw_request)
+            if hasattr(result, "aclose"):
+                if context.votes:
+                    result = vote_usage.add_to_stream(result, context, stated)
                 return reports.add_to_stream(result, annotate, context)
+            vote_usage.add_to_usages(context, getattr(result, "usage", None), stated())
+            if api == "tokens":
+                return await reports.add_to_tokens_reply(result, context)
             return reports.add_to_completion(result, context)
 
         return handle
@@ -70,11 +84,14 @@ class Extensions:
         fields = {**(request.model_extra or context.extra_fields), **standard}
         try:
             options = self._resolve(fields, context.task, context.tenant)
+            votes = resolve_votes(self._settings_of(context.tenant), fields, context.task)
             deadline = _deadline(fields.get("deadline_ms"))
         except InvalidOption as error:
             raise VLLMValidationError(str(error), parameter=error.field) from None
         if getattr(request, "use_beam_search", False):  # It asks for one token at a time.
+            voting.refuse_if_asked_for(votes, "cannot be used with beam search")
             return
+        context.votes = votes
         asked = fields.get(FIELD)
         context.options, context.deadline, context.on_report = options, deadline, self._count
         context.keeps_chunks = _needs_single_tokens(request)
@@ -95,7 +112,22 @@ class Extensions:
             report.reason,
         )
         self._usage.add(choice.engine, outcome)
-        self._on_finish(context.options, report, index, context.tenant.name)
+        if not choice.vote:  # Its samples were not audited.
+            self._on_finish(context.options, report, index, context.tenant.name)
+
+
+def _read_votes_only(context: RequestContext) -> None:
+    """The route for token ids has no early exit, and votes only if the request itself says so."""
+    fields = context.extra_fields
+    try:
+        if votes := resolve_votes(_NO_DEFAULTS, fields, context.task):
+            context.votes, context.deadline = votes, _deadline(fields.get("deadline_ms"))
+    except InvalidOption as error:
+        raise VLLMValidationError(str(error), parameter=error.field) from None
+
+
+def _stated_usage(raw_request: Any) -> Any:
+    return raw_request and choice_states.stated_usage(raw_request.scope)
 
 
 def _read_nulls_as_defaults(request: Any) -> None:

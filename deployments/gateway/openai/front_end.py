@@ -28,6 +28,7 @@ from deployments.gateway.openai.pacing import ChunkBudget, PacedCollector, may_m
 from deployments.gateway.openai.remote_core import RemoteCore
 from deployments.gateway.openai.request_context import current_context
 from deployments.gateway.openai.usage import UsageReporter
+from deployments.gateway.openai.voting import VoteHost, Voting
 from deployments.patches import async_llm, choice_states
 from scheduler_plugin.shares import NO_TENANT, Account
 
@@ -47,7 +48,9 @@ class FrontEnd(AsyncLLM):
         chunks: ChunkBudget,
         log_requests: bool,
         is_only_gateway: bool,
+        voting: Voting,
     ) -> None:
+        self.voting = voting
         self._pool = pool
         self._chunks = chunks
         self.count_background_refusal: Callable[[], None] = lambda: None
@@ -106,11 +109,15 @@ class FrontEnd(AsyncLLM):
 
     def _begin_choice(self, state: RequestState) -> Callable[[], None] | None:
         context = current_context()
+        if vote := context.vote:
+            vote.gateway = VoteHost(
+                state, self._reservations, context, self.get_num_unfinished_requests
+            )
         if (owner := context.owner) == NO_TENANT:
             return None
         room = self._reservations.room
         room.add(owner, 1)
-        count = context.meter.begin_choice(state) if context.meter else None
+        count = context.meter.begin_choice(state, vote) if context.meter else None
 
         def end() -> None:
             room.add(owner, -1)
@@ -144,6 +151,7 @@ class FrontEnd(AsyncLLM):
                 prepare = partial(self._prepare, request_id, prompt, params, *args, **kwargs)
                 request = await asyncio.to_thread(prepare) if _is_slow(params) else prepare()
                 prompt = async_llm.processed(prompt, request)
+                self.voting.plan(context, request)
                 context.begin_prompt(params.n)
                 if meter:
                     search = choice_states.beam_search_of(request_id, params)
@@ -155,7 +163,7 @@ class FrontEnd(AsyncLLM):
         admission.submitted(params.n)
         if meter:
             meter.end_prompt(is_last=not admission.choices)
-        if context.options:
+        if context.has_reports:
             collector.on_finish = partial(context.finish, len(context.choices) - params.n)
         if may_merge(params) and not context.keeps_chunks:
             collector.budget = self._chunks

@@ -17,6 +17,7 @@ from vllm.v1.engine.output_processor import RequestState
 from deployments.controller.tenants.service import OpenChoices, Usage
 from deployments.gateway.openai.unfinished_thinking import ThinkingMarkers
 from deployments.gateway.tenants.account import TenantAccount
+from deployments.gateway.votes.vote import Vote
 
 
 @dataclass(eq=False)
@@ -27,6 +28,19 @@ class _Prompt:
     unfinished: int = 0
     counted: int = 0
     """The output tokens that the account has."""
+    vote: Vote | None = None
+    """That of its one choice. vLLM sees only the winner's tokens, and only at the end."""
+
+    def output_tokens(self) -> int:
+        if self.vote:
+            return self.vote.spent.tokens
+        return sum(each.detokenizer.num_output_tokens() for each in self.choices)
+
+    def open_choices(self) -> OpenChoices:
+        if self.vote:
+            return OpenChoices(*self.vote.running_and_waiting())
+        waiting = min(sum(choice.is_prefilling for choice in self.choices), self.unfinished)
+        return OpenChoices(self.unfinished - waiting, waiting)
 
     def cached_tokens(self) -> int:
         cached = self.choices[0].queue.cached_tokens
@@ -36,6 +50,8 @@ class _Prompt:
         return min(cached, self.tokens)
 
     def reasoning_tokens(self, markers: ThinkingMarkers) -> int:
+        if self.vote:
+            return self.vote.spent.reasoning_tokens
         return sum(
             markers.count(each.prompt_token_ids or (), each.detokenizer.output_token_ids)
             for each in self.choices
@@ -76,10 +92,10 @@ class Meter:
         if beam_search is not None:
             self._beam_searches.add(beam_search)
 
-    def begin_choice(self, state: RequestState) -> Callable[[], None]:
+    def begin_choice(self, state: RequestState, vote: Vote | None = None) -> Callable[[], None]:
         """Returns what to call when the choice ends."""
         if self._latest is None or state.request_index == 0:
-            self._latest = _Prompt(0 if self._repeats_its_prompt else state.prompt_len)
+            self._latest = _Prompt(0 if self._repeats_its_prompt else state.prompt_len, vote=vote)
             self._open.add(self._latest)
             self.account.charge(self._latest.tokens)
             self.account.requests.add(self)
@@ -97,11 +113,7 @@ class Meter:
             self._count(prompt)
 
     def choices(self) -> OpenChoices:
-        waiting = sum(
-            min(sum(choice.is_prefilling for choice in prompt.choices), prompt.unfinished)
-            for prompt in self._open
-        )
-        return OpenChoices(sum(prompt.unfinished for prompt in self._open) - waiting, waiting)
+        return reduce(OpenChoices.plus, map(_Prompt.open_choices, self._open), OpenChoices())
 
     def take_reply(self, prompt: int, completion: int, of_prompt: Any, of_completion: Any) -> None:
         """Take a reply's `usage`: two counts, and the details of each, which may be None."""
@@ -122,7 +134,7 @@ class Meter:
             self._settle()
 
     def _count(self, prompt: _Prompt) -> None:
-        output = sum(each.detokenizer.num_output_tokens() for each in prompt.choices)
+        output = prompt.output_tokens()
         if output == prompt.counted:
             return
         if not prompt.counted:  # So a prompt that only waited costs nothing.

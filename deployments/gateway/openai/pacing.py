@@ -58,6 +58,7 @@ class PacedCollector(RequestOutputCollector):
         """Those of the first output that was read, which are the ones that a reply states."""
         self._turn = -float("inf")
         self._changed = Wakeup()
+        self._was_read: Wakeup | None = None
         self._is_holding = self._has_ended = False
         self._error: Exception | None = None
 
@@ -71,6 +72,12 @@ class PacedCollector(RequestOutputCollector):
         if self._has_ended or not self._is_holding:
             self._changed.wake()
 
+    async def until_read(self) -> None:
+        """Wait until the reader has taken what was put, so that the next is not merged with it."""
+        while self.output is not None:
+            self._was_read = Wakeup()
+            await self._was_read.wait()
+
     def get_nowait(self) -> None:
         """Returns nothing, so that vLLM calls `get`."""
 
@@ -82,6 +89,8 @@ class PacedCollector(RequestOutputCollector):
         while self.output is None:
             await self._changed.wait()
         output = super().get_nowait()
+        if self._was_read is not None:
+            self._was_read.wake()
         if self.cached_tokens is None:
             self.cached_tokens = output.num_cached_tokens
         if self._error is not None:

@@ -38,8 +38,9 @@ class RemoteCore:
         return ("generate",)
 
     async def add_request_async(self, core: EngineCoreRequest) -> None:
-        context, choice = current_context(), Choice()
-        if context.options:
+        context = current_context()
+        choice = Choice(vote=context.vote, no_vote=context.no_vote)
+        if context.has_reports:
             context.choices.append(choice)
         request = GenerationRequest(
             core,
@@ -72,7 +73,10 @@ class RemoteCore:
         add_within_limits = add
         if current_context().has_logprobs:
             add = partial(self._steps.add_costly, (request.tenant, request.choice_group))
-            add_within_limits = self._logprobs.counting(add)
+            if choice.vote:  # Every sample's logprobs are held, and the winner's are among them.
+                choice.vote.on_hold, add_within_limits = self._logprobs.counting(_ignore), add
+            else:
+                add_within_limits = self._logprobs.counting(add)
 
         def receive(delta: Delta) -> None:
             if delta.output.error is not None:
@@ -83,13 +87,17 @@ class RemoteCore:
             add_within_limits(delta)
 
         try:
-            await self._source.generate(request, receive)
+            await (choice.vote or self._source).generate(request, receive)
         except GenerationFailed as failure:
             add(_failed(request_id, failure))
         except Exception:
             logger.exception("A stream failed.")
             internal = GenerationFailed("Internal error.", "internal")
             add(_failed(request_id, internal))
+
+
+def _ignore(delta: Delta) -> None:
+    pass
 
 
 def _failed(request_id: str, failure: GenerationFailed) -> Delta:

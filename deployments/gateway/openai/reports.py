@@ -1,12 +1,17 @@
 """Put each finished choice's report into the reply, on each of vLLM's APIs."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from cluster.messages import LoopReport
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateResponseBase
+from vllm.entrypoints.scale_out.token_in_token_out.serving import RenderedGenerateResponse
+
+from cluster.messages import LoopReport, VoteReport
+from deployments.gateway.openai import vote_usage
 from deployments.gateway.openai.request_context import RequestContext, current_context
 
 FIELD = "adaptive_compute"
@@ -16,9 +21,15 @@ Annotator = Callable[[str, RequestContext], str]
 
 
 def _fields_for(context: RequestContext, index: int) -> dict[str, Any]:
-    """What to add to a finished choice: its report, if early exit was on."""
-    report = context.choices[index].final_report if context.choices else None
-    return {FIELD: report.as_json()} if report else {}
+    """What to add to a finished choice: its report, if early exit was on or a vote was wanted."""
+    choice = context.choices[index] if context.choices else None
+    if choice is None or choice.final_report is None:
+        return {}
+    return {FIELD: _as_json(choice.final_report, choice.vote_report)}
+
+
+def _as_json(report: LoopReport, vote: VoteReport | None) -> dict[str, Any]:
+    return report.as_json() | ({"vote": vote.as_json()} if vote else {})
 
 
 def add_to_completion(result: Any, context: RequestContext) -> Any:
@@ -27,6 +38,23 @@ def add_to_completion(result: Any, context: RequestContext) -> Any:
         for name, value in _fields_for(context, choice.index).items():
             setattr(choice, name, value)
     return result
+
+
+async def add_to_tokens_reply(result: Any, context: RequestContext) -> Any:
+    """`result` is a whole reply of the route for token ids, whose choices take no other fields."""
+
+    def render() -> RenderedGenerateResponse:
+        if isinstance(result, RenderedGenerateResponse):
+            reply = json.loads(b"".join(result.parts))
+            vote_usage.add_to_json(reply["usage"], vote_usage.of_losers(context.choices))
+        else:
+            reply = result.model_dump(mode="json")
+        for choice in reply["choices"]:
+            choice |= _fields_for(context, choice["index"])
+        return RenderedGenerateResponse([json.dumps(reply, separators=(",", ":")).encode()])
+
+    is_reply = isinstance(result, GenerateResponseBase | RenderedGenerateResponse)
+    return await asyncio.to_thread(render) if is_reply else result
 
 
 def add_to_chunks(piece: str, context: RequestContext) -> str:
@@ -62,11 +90,13 @@ def _with_report(event: str, context: RequestContext) -> str:
     return f"{head}data: {json.dumps(fields, separators=(',', ':'))}\n\n"
 
 
-def fields_for_response() -> dict[str, Any]:
-    """What to add to a finished reply of the Responses API."""
+def add_to_response(response: Any) -> None:
+    """`response` is a finished reply of the Responses API. Its tally is that of its last round."""
     choices = current_context().choices  # A background task keeps its request's context.
-    rounds = [choice.final_report for choice in choices if choice.final_report]
-    return {FIELD: _total(rounds).as_json()} if rounds else {}
+    if rounds := [choice.final_report for choice in choices if choice.final_report]:
+        setattr(response, FIELD, _as_json(_total(rounds), choices[-1].vote_report))
+    if response.usage:
+        vote_usage.add_to_response(response.usage, vote_usage.of_losers(choices))
 
 
 def _total(rounds: list[LoopReport]) -> LoopReport:

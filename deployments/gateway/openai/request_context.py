@@ -12,12 +12,14 @@ from typing import Any
 
 from vllm.outputs import CompletionOutput
 
-from cluster.messages import LoopOptions, LoopReport
+from cluster.messages import LoopOptions, LoopReport, NoVoteReason, VoteReport
 from deployments.adaptive.reading.task import UNKNOWN, Task
+from deployments.adaptive.votes.options import VoteOptions
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.openai.admission import Admission
 from deployments.gateway.openai.meter import Meter
 from deployments.gateway.tenants.config import NOBODY, Tenant
+from deployments.gateway.votes.vote import Vote
 from scheduler_plugin.shares import Account
 
 
@@ -28,6 +30,15 @@ class Choice:
     """The latest that AdaptiveCompute has sent."""
     final_report: LoopReport | None = None
     """The one for the client, once the choice has finished."""
+    vote: Vote | None = None
+    no_vote: NoVoteReason | None = None
+    """Why it is one sample, if a vote was wanted."""
+
+    @property
+    def vote_report(self) -> VoteReport | None:
+        if self.vote:
+            return self.vote.report
+        return VoteReport(reason=self.no_vote) if self.no_vote else None
 
 
 @dataclass
@@ -42,6 +53,8 @@ class RequestContext:
     task: Task = UNKNOWN
     options: LoopOptions | None = None
     """None if early exit is off for this request."""
+    votes: VoteOptions | None = None
+    """None if neither the request nor the settings want a vote."""
     deadline: float | None = None
     has_logprobs: bool = False
     keeps_chunks: bool = False
@@ -54,14 +67,22 @@ class RequestContext:
     """vLLM submits prompts, and each prompt's choices, in order: this is the response's order."""
     choice_group: str | None = None
     """The id that the choices now being submitted share."""
+    vote: Vote | None = None
+    """That of the choice now being submitted."""
+    no_vote: NoVoteReason | None = None
+    """Why the choices now being submitted have none, though `votes` is set."""
 
     @property
     def owner(self) -> Account:
         return Account(self.tenant.name, self.is_background)
 
+    @property
+    def has_reports(self) -> bool:
+        return bool(self.options or self.votes)
+
     def begin_prompt(self, choices: int) -> None:
         """Call this before vLLM submits the choices of one prompt."""
-        self.choice_group = uuid.uuid4().hex if choices > 1 else None
+        self.choice_group = uuid.uuid4().hex if choices > 1 or self.vote else None
 
     def finish(self, first: int, output: CompletionOutput) -> None:
         """Take a choice's last output, before vLLM makes any API's reply of it.
@@ -70,7 +91,8 @@ class RequestContext:
         """
         index = first + output.index
         choice = self.choices[index]
-        if (report := choice.report) is None or output.finish_reason in ("abort", "error"):
+        report = choice.report or (LoopReport() if choice.vote_report else None)
+        if report is None or output.finish_reason in ("abort", "error"):
             return
         if (report.exit, report.reason) == ("early", "max_tokens") and not self.sets_own_reserve:
             # A rescued answer is often a guess, so the client must still see that it hit the limit.
@@ -78,7 +100,7 @@ class RequestContext:
         if output.finish_reason == "length" and report.exit != "early":
             report = replace(report, exit="length")
         choice.final_report = report
-        if self.on_report:
+        if self.on_report and choice.report:
             self.on_report(self, index)
 
 

@@ -184,7 +184,7 @@ class ThinkingParser(DelegatingParser):
 
 
 def _asks_for_early_exit() -> bool:
-    return current_context().options is not None
+    return current_context().has_reports
 
 
 def _has_tools(request: Any) -> bool:

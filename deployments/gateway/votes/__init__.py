@@ -1,0 +1,1 @@
+"""Votes in a Gateway: several samples of one choice, of which the client gets the winner."""
