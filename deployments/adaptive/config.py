@@ -81,7 +81,7 @@ class AdaptiveSettings(BaseModel):
     probe_timeout_s: float = Field(default=60, gt=0, le=3600)
     """How long a probe may hold tokens back before it is given up."""
     votes: Votes = 1
-    """Draw up to this many samples, at most 64, and reply with the answer that most give. 1 is no
+    """Draw up to this many samples, and reply with the answer that most give. 1 is no
     vote. This works with early exit on or off."""
     vote_rule: VoteRule = "lead"
     """lead starts few samples, and adds more on disagreement. exact starts them all, and always

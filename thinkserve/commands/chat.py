@@ -123,16 +123,28 @@ def summary(reply: Reply, seconds: float) -> str:
         f"{reply.thinking_tokens:,} thinking",
         f"{reply.tokens - reply.thinking_tokens:,} answer",
     ]
-    if report := reply.report:
+    report = reply.report
+    if report and (report["probes"] or "reason" in report or "vote" not in report):
         probes = report["probes"]
         if cutoff := _CUTOFFS.get(report.get("reason", "")):
             ending = f"{cutoff},"
         ending += f" after {probes} probe{'' if probes == 1 else 's'}"
         ending += f", at confidence {report['confidence']:.4f}" if probes else ""
         parts += [f"{reply.probe_tokens:,} probe", f"{reply.discarded_tokens:,} discarded"]
-    else:
+    elif not report:
         ending += ", with early exit off"
+    if vote := (reply.report or {}).get("vote"):
+        ending += f".\n{_tally(vote)}"
     return f"{ending}.\n{reply.tokens_spent:,} tokens in {seconds:.1f} s: {', '.join(parts)}."
+
+
+def _tally(vote: dict[str, Any]) -> str:
+    why = f" ({vote['reason'].replace('_', ' ')})" if "reason" in vote else ""
+    if not vote["answers"]:
+        return f"No vote{why}"
+    counts = (f"{count} for {answer:.60}" for answer, count in vote["answers"].items())
+    text = f"{vote['finished']} of {vote['started']} samples finished{why}: {', '.join(counts)}"
+    return text.translate(_CONTROL_CHARACTERS)
 
 
 def _converse(conversation: Conversation, model: Model) -> None:

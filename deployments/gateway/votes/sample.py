@@ -62,7 +62,6 @@ class Sample:
         """Whether the client may have some of it, so that it cannot start again."""
         self.ending: FinishReason | None = None
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(self._leave_the_vote)
 
     @property
     def has_run_out(self) -> bool:
@@ -78,9 +77,6 @@ class Sample:
             return ""
         has_stop_token = self.ending is FinishReason.STOP and self.text.stop_string is None
         return self.text.answer(self.has_run_out, has_stop_token)
-
-    def _leave_the_vote(self, _: object) -> None:
-        del self._on_delta  # Otherwise all the samples' tokens would wait for the collector.
 
     async def _run(self) -> None:
         """A pool cannot continue a request with a seed or a grammar, but a sample can start again.

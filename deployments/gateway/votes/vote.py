@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cluster.messages import VoteReason, VoteReport
 from cluster.stream import Deliver, Delta, GenerationFailed, GenerationRequest, TokenSource
@@ -66,6 +66,12 @@ class Host(Protocol):
         """Raise if `delta` is an engine's refusal."""
 
 
+class _Result(NamedTuple):
+    report: VoteReport
+    spent: Spent
+    spent_by_losers: Spent
+
+
 class Vote:
     """A `TokenSource` for one choice."""
 
@@ -94,19 +100,28 @@ class Vote:
         self._started_at: list[float] = []
         self._quickest_s = math.inf
         """How long the quickest of the finished samples took."""
+        self._result: _Result | None = None
 
     @property
     def report(self) -> VoteReport:
-        finished = len(self._finished) + (self._reason == "open" and bool(self._samples[0].ending))
+        if self._result:
+            return self._result.report
+        finished = len(self._finished)
+        if self._reason == "open":  # It was released while it ran.
+            finished = int(self._samples[0].ending is not None)
         return VoteReport(len(self._samples), finished, self._ballot.tally, self._reason)
 
     @property
     def spent(self) -> Spent:
         """All that has been generated so far."""
+        if self._result:
+            return self._result.spent
         return self.spent_by_losers.plus(self._winner.text.spent if self._winner else Spent())
 
     @property
     def spent_by_losers(self) -> Spent:
+        if self._result:
+            return self._result.spent_by_losers
         losers = [each.text.spent for each in self._samples if each is not self._winner]
         return reduce(Spent.plus, [*losers, *(each.lost for each in self._samples)], Spent())
 
@@ -126,10 +141,7 @@ class Vote:
                 await (handover.deliver_held(deliver) if winner.held else self._changed.wait())
             winner.task.result()
         finally:
-            self._abort()
-            tokens = self.spent.tokens, self.spent_by_losers.tokens
-            self._backend.series.count_vote(self.report, self._winner is not None, *tokens)
-            del self.gateway  # It refers back to this vote.
+            self._end()
 
     async def _decide(self) -> Sample:
         ballot, deadline = self._ballot, self._request.deadline
@@ -205,6 +217,8 @@ class Vote:
         self._changed.wake()
 
     def _receive(self, sample: Sample, delta: Delta) -> None:
+        if self._result:  # A cancelled stream may deliver until its task has run again.
+            return
         self.gateway.check(delta)
         if self.on_hold:
             self.on_hold(delta)
@@ -248,6 +262,16 @@ class Vote:
             raise self._failure
         self._reason = "no_answer"
         return min(usable or self._finished, key=lambda each: each.has_run_out)
+
+    def _end(self) -> None:
+        """Keep only the counts. The request's context holds this vote for some time yet."""
+        self._abort()
+        self._result = _Result(self.report, self.spent, self.spent_by_losers)
+        tokens = self.spent.tokens, self.spent_by_losers.tokens
+        self._backend.series.count_vote(self.report, self._winner is not None, *tokens)
+        self._samples, self._finished = [], []
+        self._winner = self._failure = self._asking = self._of_prompt = self.on_hold = None
+        del self.gateway, self._request
 
     def _abort(self, but: Sample | None = None) -> None:
         for sample in self._running.values():

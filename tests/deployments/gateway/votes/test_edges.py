@@ -151,7 +151,7 @@ async def test_samples_exit_early_under_the_servers_rule_but_neither_draft_nor_a
     settings = {"enabled": True, "draft_first": True, "audit_share": 0.999999}
     script = ["<think>", "Hm.", exit_, *says(42)[2:]]
     async with serve(script, settings={"adaptive_compute": settings}) as (rig, engine):
-        (answer,) = await chat(rig.http, **votes(2))
+        (answer,) = await chat(rig.http, **votes(3))
     for options in (each.adaptive for each in engine.requests):
         assert (options.draft_threshold, options.audit, options.may_settle) == (None, None, True)
         assert options.under_load is not None  # The autopilot may cut them.

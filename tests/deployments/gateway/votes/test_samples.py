@@ -69,7 +69,7 @@ async def test_a_seed_gives_each_sample_its_own_and_the_same_ones_next_time(serv
 async def test_samples_survive_the_loss_of_their_engine(fields, serve):
     gate = asyncio.Event()
     async with serve(after(gate, 42), engines=2) as (rig, _):
-        reply = asyncio.create_task(post(rig.http, CHAT, BODY | votes(2) | fields))
+        reply = asyncio.create_task(post(rig.http, CHAT, BODY | votes(3) | fields))
         lost = await until_stalled(rig, samples=2)
         (other,) = (each for each in rig.engines if each is not lost)
         rig.replicas.kill(lost.name)
@@ -145,7 +145,7 @@ async def test_a_vote_is_freed_without_the_collector(serve):
 
 @pytest.mark.parametrize("ending", ["whole", "streamed", "hang-up"])
 async def test_a_tenants_default_is_charged_as_its_samples_run(ending, model, tmp_path):
-    tenant = {"tokens_per_minute": 6000, "weight": 3, "adaptive_compute": {"votes": 2}}
+    tenant = {"tokens_per_minute": 6000, "weight": 3, "adaptive_compute": {"votes": 3}}
     gate, path = asyncio.Event(), model("qwen3")
     body = {"messages": [{"role": "user", "content": "\\boxed{}"}], "stream": ending == "streamed"}
     async with deployed(tmp_path, a=tenant) as deployment:
