@@ -89,8 +89,8 @@ def with_drafts(name, tmp_path, logprob, **changes):
 @pytest.mark.slow
 def test_drafts_that_are_kept_save_the_thinking_on_a_group(hosts, tmp_path):
     result = compare_on(hosts, *with_drafts("saturated-moe", tmp_path, 0, chains=8, requests=8))
-    assert result.on.generated == 8 * (3 + 30)
-    assert result.on.computed <= 8 * (100 + 3 + 30 + 4)
+    assert result.on.generated == 8 * (4 + 30)  # The empty block is two markers and two bytes.
+    assert result.on.computed <= 8 * (100 + 4 + 30 + 4)
 
 
 @pytest.mark.slow
