@@ -37,7 +37,7 @@ class Arm:
     @property
     def votes(self) -> int:
         """The most samples that it asks the server to draw for a request."""
-        return (self.fields["adaptive_compute"] or {}).get("votes") or 1
+        return (self.fields.get("adaptive_compute") or {}).get("votes") or 1
 
     def with_budget(self, budget: int) -> Self:
         return replace(self, fields={**self.fields, "thinking_token_budget": budget})
