@@ -17,8 +17,8 @@ from scheduler_plugin.hints import Lane
 logger = logging.getLogger("ray.serve")
 
 MOST_AT_ONCE = 256
-_TIMEOUTS_TO_FINISH = 3
-"""It must begin within a probe's timeout, and end within this many. A drain waits no longer."""
+_TO_FINISH = 3
+"""An answer must begin within a probe's timeout, and then end within this many more."""
 
 
 @dataclass
@@ -37,44 +37,53 @@ class Writing:
 class AnswerWriter:
     """A saturated server runs no background work, so the answers are bounded in number and time."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._running = backend, 0
+    def __init__(self) -> None:
+        self._limits: set[asyncio.Timeout] = set()
+        self._is_stopped = False
+
+    @property
+    def running(self) -> int:
+        return len(self._limits)
+
+    def stop(self) -> None:
+        """Give up all answers, and begin no more. A drain must wait only for clients."""
+        self._is_stopped = True
+        for limit in self._limits:
+            if not limit.expired():
+                limit.reschedule(0)
 
     async def write(
-        self, request: GenerationRequest, chain: Chain, position: int, engine: str | None
+        self,
+        backend: Backend,
+        request: GenerationRequest,
+        chain: Chain,
+        position: int,
+        engine: str | None,
     ) -> Writing:
         """The answer after a cut at `position` in `chain`, as far as it has got."""
-        writing = Writing()
-        if self._running >= MOST_AT_ONCE:
-            return writing
-        self._running += 1
-        try:
-            await self._write(request, chain, _EndedStream(position, engine), writing)
-        except (TimeoutError, GenerationFailed, ProbeRefused) as error:
-            logger.debug("The audit of %s wrote no answer: %r", request.id, error)
-        finally:
-            self._running -= 1
-        return writing
-
-    async def _write(
-        self, request: GenerationRequest, chain: Chain, main: "_EndedStream", writing: Writing
-    ) -> None:
         assert request.adaptive is not None
-        timeout_s = request.adaptive.probe_timeout_s or self._backend.probe_timeout_s
-        backend = replace(self._backend, source=_InBackground(self._backend.source, writing))
-        request = request.continued(f"{request.id}-audit", [])
+        writing, timeout_s = Writing(), request.adaptive.probe_timeout_s or backend.probe_timeout_s
+        if self._is_stopped or self.running >= MOST_AT_ONCE:
+            return writing
+        backend = replace(backend, source=_InBackground(backend.source, writing))
+        request, main = request.continued(f"{request.id}-audit", []), _EndedStream(position, engine)
 
         def receive(delta: Delta) -> None:
             writing.token_ids += delta.output.new_token_ids
 
-        async with (
-            asyncio.timeout(timeout_s) as limit,
-            answer_after_exit(backend, request, chain, main) as answer,
-        ):
-            limit.reschedule((limit.when() or 0) + (_TIMEOUTS_TO_FINISH - 1) * timeout_s)
-            writing.discarded = answer.discarded_tokens
-            await answer.stream(receive)
-        writing.is_finished = True
+        self._limits.add(limit := asyncio.timeout(timeout_s))
+        try:
+            async with limit, answer_after_exit(backend, request, chain, main) as answer:
+                if not self._is_stopped:
+                    limit.reschedule(asyncio.get_running_loop().time() + _TO_FINISH * timeout_s)
+                writing.discarded = answer.discarded_tokens
+                await answer.stream(receive)
+            writing.is_finished = True
+        except (TimeoutError, GenerationFailed, ProbeRefused) as error:
+            logger.debug("The audit of %s wrote no answer: %r", request.id, error)
+        finally:
+            self._limits.remove(limit)
+        return writing
 
 
 @dataclass

@@ -19,6 +19,7 @@ from deployments.adaptive.audit.scoring import (
 )
 from deployments.adaptive.chain import Chain
 from deployments.adaptive.cutoffs.watch import Cutoffs
+from deployments.adaptive.prober import Backend
 from deployments.adaptive.reading.final import answer_of, is_unchanged
 from deployments.adaptive.reading.short import first_box
 from deployments.adaptive.schedule import tokens_to_confirm
@@ -64,19 +65,19 @@ class Audited:
                 logger.warning("An audit counts as uncomparable, after a %s.", type(error).__name__)
         self._deliver(delta)
 
-    async def write_answer(self, writer: AnswerWriter) -> None:
+    async def write_answer(self, writer: AnswerWriter, backend: Backend) -> None:
         """Call this once the reply has ended. See `AuditPlan.writes_at`."""
-        plan, params = self._options.audit, self._request.core.sampling_params
+        plan, request = self._options.audit, self._request
         if not (plan and plan.writes_at is not None and self._ending):
             return
-        run, last = self._ending
+        (run, last), params = self._ending, request.core.sampling_params
         # Only the Gateway sees where a stop string would end the answer.
-        if not run.answer or params.stop or not is_self_contained(params):
+        if not run.answer or params.stop or request.on_trial or not is_self_contained(params):
             return
         try:
             if not (probe := settling_probe(run, self._options, plan.writes_at)):
                 return
-            writing = await writer.write(self._request, self._chain, probe.position, last.engine)
+            writing = await writer.write(backend, request, self._chain, probe.position, last.engine)
             reply = _text_of(writing.token_ids, self._vocabulary)
             written = WrittenAnswer(
                 plan,

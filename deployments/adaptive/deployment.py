@@ -11,6 +11,7 @@ from cluster.stream import Deliver, GenerationRequest, TokenSource
 from cluster.transport import discovery
 from cluster.transport.fleet import Member
 from cluster.transport.rpc import Endpoint
+from deployments.adaptive.answer_writer import AnswerWriter
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.loop import AdaptiveLoop
 from deployments.adaptive.under_load import Shedding
@@ -35,7 +36,7 @@ class AdaptiveCompute:
     async def __init__(  # type: ignore[misc]
         self, spec: AdaptiveSpec, routing: RoutingSpec, *, reached_over_links: object
     ) -> None:
-        self._config_hash = routing.config_hash
+        self._config_hash, self._writer = routing.config_hash, AnswerWriter()
         self._capacity = spec.streams_per_replica
         report_load_once_autoscaled()
         with starting():
@@ -45,7 +46,9 @@ class AdaptiveCompute:
             )
             settings = AdaptiveSettings(enabled=spec.starts_with_early_exit)
             config, shedding = await pool.vllm_config(), Shedding()
-            self._loop = AdaptiveLoop.from_vllm_config(pool, config, settings, shedding)
+            self._loop = AdaptiveLoop.from_vllm_config(
+                pool, config, settings, shedding, self._writer
+            )
         stop_preempting()
         self._endpoint = Endpoint[TokenSource](self)
         self._endpoint.also_serve(shedding)
@@ -65,9 +68,10 @@ class AdaptiveCompute:
         return discovery.metadata_of(member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return report(self._streams / self._capacity)
+        return report((self._streams - self._writer.running) / self._capacity)
 
     async def __del__(self) -> None:
         """Wait for open streams. Serve does not drain them, as they use our own connections."""
+        self._writer.stop()
         while self._streams:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_S)

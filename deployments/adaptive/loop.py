@@ -110,12 +110,16 @@ class AdaptiveLoop:
     """
 
     def __init__(
-        self, backend: Backend, constrains_thinking: bool = False, is_usable: bool = True
+        self,
+        backend: Backend,
+        constrains_thinking: bool = False,
+        is_usable: bool = True,
+        writer: AnswerWriter | None = None,
     ) -> None:
         self._backend = backend
         self._constrains_thinking = constrains_thinking
         self._is_usable = is_usable
-        self._writer = AnswerWriter(backend)
+        self._writer = writer or AnswerWriter()
         self._reasons_logged: set[str] = set()
 
     @classmethod
@@ -125,6 +129,7 @@ class AdaptiveLoop:
         vllm_config: VllmConfig,
         settings: AdaptiveSettings,
         shedding: Shedding | None = None,
+        writer: AnswerWriter | None = None,
     ) -> TokenSource:
         """Add early exit to `source`. If early exit cannot run on this server, log why."""
         model = vllm_config.model_config
@@ -155,7 +160,7 @@ class AdaptiveLoop:
         grammar = vllm_config.structured_outputs_config
         # Without a reasoning parser, vLLM applies a structured-output grammar to the thinking too.
         constrains_thinking = grammar.enable_in_reasoning or not grammar.reasoning_parser
-        return cls(backend, constrains_thinking, is_usable=not why_off)
+        return cls(backend, constrains_thinking, is_usable=not why_off, writer=writer)
 
     async def generate(self, request: GenerationRequest, deliver: Deliver) -> None:
         if request.adaptive is not None:
@@ -187,7 +192,7 @@ class AdaptiveLoop:
             else:
                 await think(backend, request, chain, cutoffs, load, deliver)
         if audited:
-            await audited.write_answer(self._writer)
+            await audited.write_answer(self._writer, backend)
 
     def _why_no_early_exit(self, request: GenerationRequest) -> str:
         """Why a continuation could not take over from this request. Empty if it could."""

@@ -92,9 +92,7 @@ class Policy:
         threshold, for_drafts = self.threshold(options), self.draft_threshold(options)
         if draw >= self.audit_share(options.kind):
             return _exiting_at(threshold, for_drafts, options)
-        settings = self._settings
-        is_on_trial = self.is_shadow or settings.max_changed is not None or settings.draft_first
-        tries_draft = is_on_trial and self.allows_drafts(options.kind)
+        tries_draft = self._tries_draft(options.kind, draw)
         return replace(
             options,
             audit=AuditPlan(self._ledger.rule, threshold, self.is_shadow, now, for_drafts),
@@ -153,6 +151,15 @@ class Policy:
         could_exit = tally.cell(None, DRAFT_LEVELS - 1).could_exit
         needed = fewest_audits(max_changed) * (tally.requests + 1) / (could_exit + 1)
         return max(0, round(min(max(FIRST_AUDITS, needed), _MOST_FIRST_AUDITS)) - tally.requests)
+
+    def _tries_draft(self, kind: AnswerKind, draw: float) -> bool:
+        """Whether an audit does. A long warm-up must not go on trying drafts that have failed."""
+        settings, why_not = self._settings, self._chosen.get(kind, Calibration()).why_no_drafts
+        is_on_trial = self.is_shadow or settings.max_changed is not None or settings.draft_first
+        has_failed = why_not not in (None, "too_few_audits")
+        is_wanted = not has_failed or self._ledger.of(kind).requests < FIRST_AUDITS
+        is_sampled = is_wanted or draw < settings.audit_share
+        return bool(is_on_trial) and is_sampled and self.allows_drafts(kind)
 
     def _switch_of(self, kind: AnswerKind) -> bool | None:
         settings = self._settings

@@ -234,6 +234,13 @@ class TestWhoDrafts:
         loop = await self.with_evidence(**settings)
         assert loop.options_for(body, CALL).draft_threshold == expected
 
+    async def test_a_long_warm_up_tries_few_drafts_once_they_have_failed(self):
+        loop = await self.with_evidence([UNSURE] * 200, max_changed=LIMIT, audit_share=0.05)
+        loop._random.seed(0)
+        requests = [loop.options_for({}, CALL) for _ in range(1000)]
+        assert all(each.audit for each in requests)
+        assert sum(bool(each.draft_threshold) for each in requests) == pytest.approx(50, abs=20)
+
     async def test_evidence_counts_only_for_its_own_kind_and_tenant(self):
         loop = await self.with_evidence(max_changed=LIMIT)
         assert loop.options_for({}, Task("json")).draft_threshold is None

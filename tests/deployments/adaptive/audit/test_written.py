@@ -137,12 +137,24 @@ async def test_one_that_cannot_be_written_is_given_up(answer):
     options = replace(request.adaptive, audit=replace(request.adaptive.audit, writes_at=0.995))
     write = loop._writer.write
 
-    async def impatient(request, *cut):  # The probes before it keep their time.
-        return await write(replace(request, adaptive=replace(options, probe_timeout_s=0.01)), *cut)
+    async def impatient(backend, request, *cut):  # The probes before it keep their time.
+        hurried = replace(request, adaptive=replace(options, probe_timeout_s=0.01))
+        return await write(backend, hurried, *cut)
 
     loop._writer.write = impatient
     received = await receive(loop, replace(request, adaptive=options))
     assert (received.report.written.is_changed, engine.open) == (None, set())
+
+
+async def test_a_drain_does_not_wait_for_one():
+    engine, gateway = Engine(is_idle=False), live(audit_share=1, probe_timeout_s=3600)
+    source = Counted(loop := loop_over(engine), gateway)
+    waiting = asyncio.create_task(receive(source, request_to(gateway)))
+    await eventually(lambda: engine.background)
+    loop._writer.stop()
+    await asyncio.gather(waiting, receive(source, request_to(gateway, "later")))
+    assert [each.is_changed for each in written_in(gateway)] == [None, None]
+    assert (len(engine.background), engine.open) == (1, set())
 
 
 async def test_only_so_many_wait_at_once_and_only_a_first_choice_writes_one(monkeypatch):
