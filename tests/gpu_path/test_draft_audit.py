@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from deployments.adaptive.audit.calibration import fewest_audits
 from deployments.adaptive.audit.ledger import FIRST_AUDITS
 from tests.gpu_path.test_live import ask
 from tests.rehearsal import script
@@ -35,7 +36,11 @@ RUNS = {
     "tool_call": made_up("tool_call", '{"name": "f"}', draft=sure_of('{"name"', ': "g"', "}")),
     # Its probe has the right box, but the answer that follows a cut there is another.
     "short": made_up(
-        "short", "42", probes=[script.made_up_probe(70, "42", -1e-6)], cuts=[(70, "43")]
+        "short",
+        "42",
+        tokens=1200,
+        probes=[script.made_up_probe(70, "42", -1e-6)],
+        cuts=[(70, "43")],
     ),
 }
 
@@ -63,7 +68,12 @@ def test_drafts_come_on_where_they_pay_and_no_exit_does_where_answers_change(tmp
         def kinds():
             return server.admin.get("adaptive-compute")["audit"]["kinds"]
 
-        wait_until(lambda: kinds()["short"].get("written", {}).get("changed") == 60, 60)
+        def every_cut_was_written():
+            short = kinds()["short"]
+            return short.get("written", {}).get("changed") == short["could_exit"]
+
+        wait_until(every_cut_was_written, 60)
+        assert kinds()["short"]["could_exit"] >= fewest_audits(0.05)
         wait_until(lambda: reasons(serve("json", 1)) == ["draft"], 60)
         drafted = serve("json", 20)
         assert reasons(drafted) == ["draft"] * 20
