@@ -153,6 +153,14 @@ class Delta:
     report: LoopReport | None = None
     """What AdaptiveCompute has spent on the request so far. Each report replaces the last."""
 
+    @property
+    def is_last(self) -> bool:
+        """Whether it is finished, and no audit's report may follow. See `AuditPlan.writes_at`."""
+        if self.output.finish_reason is None:
+            return False
+        audit = self.report and self.report.audit
+        return not (audit and audit.plan.writes_at is not None)
+
 
 Deliver = Callable[[Delta], None]
 """Takes a stream's next delta, and must not block. If it raises, only its own stream fails."""

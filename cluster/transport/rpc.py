@@ -52,7 +52,7 @@ class EngineStep(NamedTuple):
     engine: str
     timestamp: float
     outputs: list[tuple[int, EngineCoreOutput, LoopReport | None]]
-    """Each with the id of its call. A finished output ends that call."""
+    """Each with the id of its call. The last of a stream ends that call."""
 
 
 class Item(NamedTuple):
@@ -132,7 +132,7 @@ class Endpoint(Generic[Service]):
         def deliver(item: Any) -> None:
             nonlocal has_finished
             if isinstance(item, Delta):
-                has_finished = item.output.finished
+                has_finished = item.is_last
                 _step_of(item, link).outputs.append((call_id, item.output, item.report))
             else:
                 link.send(Item(call_id, item))
@@ -234,8 +234,8 @@ class Peer(Generic[Service]):
             case EngineStep(engine, timestamp, outputs):
                 for call_id, output, report in outputs:
                     if receiver := calls.get(call_id):
-                        receiver.put(Delta(output, engine, timestamp, report))
-                        if output.finish_reason is not None:
+                        receiver.put(delta := Delta(output, engine, timestamp, report))
+                        if output.finish_reason is not None and delta.is_last:
                             calls.pop(call_id).end()
             case Item(call_id, value) if call_id in calls:
                 calls[call_id].put(value)

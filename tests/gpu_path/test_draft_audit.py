@@ -72,7 +72,7 @@ def test_drafts_come_on_where_they_pay_and_no_exit_does_where_answers_change(tmp
             short = kinds()["short"]
             return short.get("written", {}).get("changed") == short["could_exit"]
 
-        wait_until(every_cut_was_written, 60)
+        wait_until(every_cut_was_written, 30)
         assert kinds()["short"]["could_exit"] >= fewest_audits(0.05)
         wait_until(lambda: reasons(serve("json", 1)) == ["draft"], 60)
         drafted = serve("json", 20)

@@ -14,9 +14,10 @@ from cluster.transport.rpc import PeerLost
 from deployments.adaptive import answer_writer
 from deployments.adaptive.audit.calibration import choose_threshold
 from deployments.adaptive.reading.task import Task
+from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.early_exit.counted import Counted
 from scheduler_plugin.hints import Lane
-from tests.cluster.stand_ins import eventually
+from tests.cluster.stand_ins import Replicas, eventually
 from tests.deployments.adaptive.audit.audits import PLAN, scored, tally_of
 from tests.deployments.adaptive.audit.test_audit import ending_in, in_shadow, live
 from tests.deployments.adaptive.audit.test_report import told
@@ -168,6 +169,16 @@ async def test_only_so_many_wait_at_once_and_only_a_first_choice_writes_one(monk
     engine.is_idle.set()
     await streams
     assert [each.is_changed for each in written_in(gateway)] == [None, False, False]
+
+
+@pytest.mark.parametrize(("answer", "written"), [("\\boxed{42}", 1), ("It is hard to say.", 0)])
+async def test_the_link_to_its_replica_waits_for_it_and_then_ends_the_call(answer, written):
+    gateway, loops = live(audit_share=1), Replicas()
+    await loops.add("loop", loop_over(Engine(output=ending_in(answer))))
+    source = Counted(Dispatcher(None, await loops.fleet()), gateway)
+    received = await receive(source, request_to(gateway))
+    loops.close()
+    assert (received.text, len(written_in(gateway))) == (ending_in(answer), written)
 
 
 async def test_a_replica_that_is_lost_after_the_reply_does_not_start_it_again():
