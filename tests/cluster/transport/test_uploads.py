@@ -125,7 +125,8 @@ async def test_choices_probes_and_continuations_send_their_images_once(replicas,
     async with asyncio.timeout(60):
         await asyncio.gather(*(gateway.generate(each, lambda delta: None) for each in choices))
 
-    assert {request.lane for request in engine.requests} == set(Lane)
+    lanes = {request.lane for request in engine.requests}
+    assert lanes == {Lane.NORMAL, Lane.PROBE, Lane.CONTINUATION}
     assert {as_vllm_sends(r.core.mm_features) for r in engine.requests} == {as_vllm_sends(features)}
     assert traffic.megabytes_to(loops, "loop") == traffic.megabytes_to(replicas, "rank-1") == 4
     loops.close()

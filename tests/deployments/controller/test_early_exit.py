@@ -43,6 +43,8 @@ async def test_every_setting_changes_and_is_read_back_from_each_gateway(cluster)
         "probe_timeout_s": 7,
         "audit_share": 0,
         "max_changed": 0.1,
+        "votes": 4,
+        "vote_rule": "exact",
     }
     running = cluster.gateways["a"].options_for({"adaptive_compute": True}, Task())
     state = (await cluster.patch(**change)).json()
