@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 PROBLEMS = {
     "easy": [("7", 200), ("7", 300), ("7", 400), ("8", 9000)],
+    "slow-first": [("8", 9000), ("7", 200), ("7", 300), ("7", 400)],
     "split": [("5", 100), ("7", 200), ("7", 300), ("7", 400), ("7", 500), *[("9", 9000)] * 11],
 }
 
@@ -61,9 +62,10 @@ def test_samples_share_one_prefill_and_end_with_the_decision(server):
     wait_until(lambda: not any(running(server)))
 
 
-def test_the_model_is_asked_about_a_request_of_unknown_kind_and_samples_may_exit_early(server):
-    choice, _ = vote(server, "[run split]", {"effort": "light"})
-    assert choice["adaptive_compute"]["vote"]["answers"] == {"7": 4, "5": 1}
+@pytest.mark.parametrize("early_exit", [{}, {"effort": "light"}])
+def test_a_request_of_unknown_kind_need_not_wait_for_its_first_sample(server, early_exit):
+    choice, _ = vote(server, "[run slow-first]", early_exit)
+    assert choice["adaptive_compute"]["vote"]["answers"] == {"7": 3}
 
 
 def test_seeded_and_unseeded_votes_survive_the_loss_of_their_group(server):

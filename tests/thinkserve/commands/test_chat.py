@@ -27,6 +27,14 @@ def test_chat_sends_its_deadline_and_says_which_cutoff_ended_the_thinking(capsys
     assert "Stopped thinking to meet the deadline, after 2 probes" in capsys.readouterr().out
 
 
+def test_chat_shows_a_votes_tally(capsys):
+    vote = {"started": 6, "finished": 5, "agreeing": 4, "answers": {"4": 4, "5\x1b": 1}}
+    report = early_exit() | {"vote": vote}
+    with scripted_openai(lambda _: reply("4", report=report)) as (url, _):
+        assert main(["chat", "2 + 2?", "--url", url, "--adaptive-compute", '{"votes": 8}']) == 0
+    assert "\n5 of 6 samples finished: 4 for 4, 1 for 5.\n" in capsys.readouterr().out
+
+
 def test_a_conversation_keeps_answers_but_not_thinking_or_failed_turns(monkeypatch, capsys):
     keyboard = io.StringIO("one\nfail\n\ntwo\n/clear\nthree\n")
     keyboard.isatty = lambda: True
