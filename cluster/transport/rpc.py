@@ -234,8 +234,11 @@ class Peer(Generic[Service]):
             case EngineStep(engine, timestamp, outputs):
                 for call_id, output, report in outputs:
                     if receiver := calls.get(call_id):
-                        receiver.put(delta := Delta(output, engine, timestamp, report))
-                        if output.finish_reason is not None and delta.is_last:
+                        delta = Delta(output, engine, timestamp, report)
+                        # Ask first: the receiver may put a report of its own on the delta.
+                        is_last = output.finish_reason is not None and delta.is_last
+                        receiver.put(delta)
+                        if is_last:
                             calls.pop(call_id).end()
             case Item(call_id, value) if call_id in calls:
                 calls[call_id].put(value)

@@ -173,11 +173,15 @@ async def test_only_so_many_wait_at_once_and_only_a_first_choice_writes_one(monk
 
 @pytest.mark.parametrize(("answer", "written"), [("\\boxed{42}", 1), ("It is hard to say.", 0)])
 async def test_the_link_to_its_replica_waits_for_it_and_then_ends_the_call(answer, written):
-    gateway, loops = live(audit_share=1), Replicas()
-    await loops.add("loop", loop_over(Engine(output=ending_in(answer))))
+    gateway, engine = live(audit_share=1), Engine(output=ending_in(answer))
+    engines, loops = Replicas(), Replicas()
+    await engines.add("engine", engine)  # The client's request reaches it over a link too.
+    await loops.add("loop", loop_over(Dispatcher(engine, await engines.fleet())))
     source = Counted(Dispatcher(None, await loops.fleet()), gateway)
-    received = await receive(source, request_to(gateway))
+    async with asyncio.timeout(20):
+        received = await receive(source, request_to(gateway))
     loops.close()
+    engines.close()
     assert (received.text, len(written_in(gateway))) == (ending_in(answer), written)
 
 
