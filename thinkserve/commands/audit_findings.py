@@ -49,12 +49,13 @@ def _point_to_show(sweep: list[Any], threshold: float | None) -> Mapping[str, An
 def about_written(written: Mapping[str, Any]) -> Iterator[str]:
     """Sentences on the short answers that audits wrote after a cut."""
     if answers := written["answers"]:
-        extra = written["extra_tokens"]
+        extra = round(written["extra_tokens"])
+        length = f"{abs(extra):,} token{'' if abs(extra) == 1 else 's'}"
         yield (
             f"{answers:,} audits also wrote the answer that a client would get after the cut. "
             f"{written['changed']:,} of them changed an answer that the probe had right, and "
             f"{written['mended']:,} mended one that it had wrong. On average they were "
-            f"{abs(extra):,.0f} tokens {'shorter' if extra < 0 else 'longer'} than after full "
+            f"{length} {'shorter' if extra < 0 else 'longer'} than after full "
             "thinking. The figures above count the changes and the length."
         )
     if unfinished := written["unfinished"]:
