@@ -251,7 +251,9 @@ class Draft:
     lead: int = 0
     """The tokens of the empty thinking block, which come before it in the reply."""
     restart: int = 0
-    """How many tokens the engine computed again, so that the model could think after all."""
+    """How many prompt tokens the engine computed again, so that the model could think after all."""
+    overrun: int = 0
+    """If it was thrown away, the further tokens that were generated before the thinking resumed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,10 @@ class Reader(BackgroundStream):
 
     _forward_to: Deliver | None = None
 
+    @property
+    def unread_tokens(self) -> int:
+        return sum(len(delta.output.new_token_ids) for delta in self._held)
+
     def __aiter__(self) -> Self:
         return self
 

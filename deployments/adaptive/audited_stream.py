@@ -111,10 +111,17 @@ class Audited:
         probes = [probe for probe in _probes_in(self._reports) if probe.position < last]
         answer = answer_of(options.kind, reply, options.tool_defaults)
         drafted = next((each for each in self._reports if each.draft), LoopReport())
-        draft_prefill = _prefill_of_draft(drafted)
+        draft_prefill = drafted.draft.prefill + drafted.draft.restart if drafted.draft else 0
+        extra_at_exit, extra_tokens = self._extra_tokens(draft_prefill)
         run = FullRun(
-            *(probes, end, len(delivered), answer, is_lost, reply),
-            *self._extra_tokens(draft_prefill),
+            probes,
+            thinking_tokens=end,
+            tokens=len(delivered),
+            answer=answer,
+            is_lost=is_lost,
+            prose=reply,
+            extra_at_exit=extra_at_exit,
+            extra_tokens=extra_tokens,
             draft=drafted.draft,
             question_tokens=drafted.prefill_tokens - draft_prefill,
             is_self_contained=is_self_contained(self._request.core.sampling_params),
@@ -138,12 +145,6 @@ class Audited:
                 at_exit[probe.position] = total - in_probes + late
             extra = total - in_probes
         return at_exit, extra
-
-
-def _prefill_of_draft(first: LoopReport) -> int:
-    """The part of a report's prefill that is its draft's. Some of a restart may be generated."""
-    draft = first.draft
-    return min(first.prefill_tokens, draft.prefill + draft.restart) if draft else 0
 
 
 def _end_of_thinking(delivered: list[int], chain: Chain, vocabulary: Vocabulary) -> int:

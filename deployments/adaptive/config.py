@@ -172,7 +172,7 @@ def resolve(
     if isinstance(field, dict):
         asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
 
-    is_asked_for = (field is not None and not _is_only_about_votes(field)) or dynasor is not None
+    is_asked_for = _asks_for_early_exit(field) or dynasor is not None
     if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
     if kind := asked.pop("kind", None):
@@ -214,10 +214,11 @@ def resolve_votes(
     )
 
 
-def _is_only_about_votes(field: Any) -> bool:
-    """Such a field leaves early exit as the settings have it. Its `kind` is for the vote."""
-    is_about_votes = isinstance(field, dict) and not _ABOUT_VOTES.isdisjoint(field)
-    return is_about_votes and _about_exits(field).keys() <= {"kind"}
+def _asks_for_early_exit(field: Any) -> bool:
+    """A vote or a declined draft does not ask for it, nor does a `kind` beside either."""
+    if isinstance(field, dict) and (about_exits := _about_exits(field)) != field:
+        return bool(about_exits.keys() - {"kind"})
+    return field is not None
 
 
 def _overrides_the_server(body: Mapping[str, Any]) -> bool:

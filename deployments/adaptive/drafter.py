@@ -23,6 +23,7 @@ from deployments.adaptive.prober import Backend, Prober
 from deployments.adaptive.questions import prefill_of, raise_if_aborted
 from deployments.adaptive.splice import (
     as_asked,
+    can_restart_after_thinking,
     continuation,
     first_tokens,
     is_self_contained,
@@ -98,7 +99,7 @@ class _Drafter:
         is_promising = not chain.is_over and judge.confidence > self._threshold
         if is_promising and self._room() > 0 and self._patience_s() > 0:
             return await self._draft(main, judge, report, guess.prefill if guess else 0)
-        if guess:
+        if guess and report.kind != "open":
             report = replace(report, draft=replace(judge.verdict(None), prefill=guess.prefill))
         return Drafted(self._request, report, self._opening, main)
 
@@ -109,9 +110,10 @@ class _Drafter:
             return None
         asking = asyncio.create_task(self._prober.ask(chain.start, self._opening[-1].engine))
         try:
-            while not (asking.done() or chain.is_over):
+            ends_at = time.monotonic() + self._patience_s()
+            while not (asking.done() or chain.is_over) and time.monotonic() < ends_at:
                 await self._read_on(main)
-            return None if chain.is_over else asking.result()
+            return asking.result() if asking.done() and not chain.is_over else None
         finally:
             await cancel(asking)
 
@@ -126,7 +128,7 @@ class _Drafter:
         draft = replace(
             draft,
             prefill=guess_prefill + sum(prefill_of(each.output) for each in self._written),
-            dropped=len(self._chain.token_ids) - len(opened),
+            dropped=len(self._chain.token_ids) - len(opened) + main.unread_tokens,
             lead=len(opened) + len(closing),
         )
         report = replace(
@@ -163,8 +165,9 @@ class _Drafter:
             logger.debug("The draft of %s failed: %r", self._request.id, failure)
             return None
         has_ended = bool(token_ids) and str(self._written[-1].output.finish_reason) == "stop"
-        text = vocabulary.decode(token_ids[:-1])
-        return text if has_ended and not vocabulary.has_marker(text) else None
+        text, closing = vocabulary.decode(token_ids[:-1]), vocabulary.decode(self._closing())
+        is_cut = any(stop in closing + text for stop in self._request.core.sampling_params.stop)
+        return text if has_ended and not (is_cut or vocabulary.has_marker(text)) else None
 
     def _keep(self, draft: Draft, report: LoopReport, closing: list[int]) -> Drafted:
         opened = first_tokens(self._opening, start := self._chain.start or 0)
@@ -190,10 +193,14 @@ class _Drafter:
     ) -> Drafted:
         """Go on from the opening marker, so that the choice to think is not drawn a second time.
 
-        A seed makes that choice again by itself, and gives the same reply only from the start.
+        Two kinds of request start again instead. A seed gives the same reply only from the start.
+        And a grammar that covers the thinking, as Mistral's does, must see it open.
         """
         request, start = self._request, self._chain.start or 0
-        kept = start if request.core.sampling_params.seed is None else 0
+        params = request.core.sampling_params
+        grammar = params.structured_outputs
+        starts_again = params.seed is not None or (grammar and can_restart_after_thinking(grammar))
+        kept = 0 if starts_again else start
         thinking = request.continued(f"{request.id}-thinking", self._chain.token_ids[:kept])
         engine = (self._written or self._opening)[-1].engine
         rest = await self._open(
@@ -204,11 +211,12 @@ class _Drafter:
         await writing.close()
         opened, prefill = first_tokens(self._opening, kept), prefill_of(first.output)
         written = sum(len(each.output.new_token_ids) for each in self._written)
+        overrun = writing.unread_tokens + start - kept
         report = replace(
             report,
             prefill_tokens=report.prefill_tokens + prefill,
-            discarded_tokens=report.discarded_tokens + written + start - kept,
-            draft=replace(draft, restart=prefill + start - kept),
+            discarded_tokens=report.discarded_tokens + written + overrun,
+            draft=replace(draft, restart=prefill, overrun=overrun),
         )
         held = [*opened, *join([], first, None if opened else self._opening[0])]
         return Drafted(request.continued(thinking.id, []), report, held, rest)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from cluster.messages import Draft, LoopOptions, Probe
 from deployments.adaptive.methods import Answer
 from deployments.adaptive.reading.final import answer_of, is_unchanged
-from deployments.adaptive.reading.structured import is_call_marker, may_open_a_call, read_calls
+from deployments.adaptive.reading.structured import is_call_marker, is_only_calls, may_open_a_call
 
 LONGEST_DRAFT = 512
 """In tokens. The client gets nothing while a draft is written, and a long one saves little."""
@@ -86,6 +86,6 @@ def tokens_until_verdict(confidences: Sequence[float], threshold: float) -> int:
 
 def _answer_in(options: LoopOptions, reply: str) -> str:
     """Prose is no answer to a request with tools: nothing shows that it needed no thought."""
-    if options.kind == "tool_call":
-        return read_calls(reply, options.tool_defaults)
-    return answer_of(options.kind, reply)
+    if options.kind == "tool_call" and not is_only_calls(reply):
+        return ""
+    return answer_of(options.kind, reply, options.tool_defaults)

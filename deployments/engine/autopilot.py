@@ -49,7 +49,7 @@ class PilotedRank:
         elif request.lane is Lane.NORMAL and not request.failover:
             # The Gateway's clock may be ahead of this node's.
             self._waiting[request.id] = min(request.core.arrival_time, time.time()), request
-        elif request.has_begun and request.lane is not Lane.PROBE:
+        elif request.lane is not Lane.PROBE and (request.has_begun or request.lane.replaces_parent):
             self._resuming[request.id] = time.time()
         try:
             yield

@@ -73,7 +73,9 @@ def cost_at(
         spent = draft.lead + draft.dropped + tokens
         return DraftCost(True, True, spent, spent + draft.prefill + question_tokens)
     if was_written(draft, kind, threshold):
-        spent = draft.dropped + tokens
+        # Stopped sooner, it would run on for about as long as the thinking did before it.
+        ran_on = min(len(draft.confidences) - tokens, draft.dropped)
+        spent = draft.dropped + tokens + ran_on + draft.overrun
         return DraftCost(True, False, spent, spent + draft.prefill + draft.restart)
     # The thinking goes on beside a guess, so nothing is dropped or begun again.
     return DraftCost(False, False, tokens, tokens + draft.prefill)
@@ -88,7 +90,7 @@ def was_written(draft: Draft, kind: AnswerKind, threshold: float) -> bool:
 
 def tokens_wasted(draft: Draft | None) -> int:
     """The tokens that were generated for a draft that was not kept."""
-    return len(draft.confidences) + draft.dropped if draft else 0
+    return len(draft.confidences) + draft.dropped + draft.overrun if draft else 0
 
 
 def compute_wasted(draft: Draft | None) -> int:

@@ -149,8 +149,14 @@ class Tally:
     def _savings(self, saved: float, squared: float, products: float, exits: float) -> Savings:
         correction = self.recent.correction
         return Savings(
-            *(self.requests, self._tokens, saved, self._tokens_squared, squared, products),
-            *(exits * correction.tokens, exits**2 * correction.tokens_variance),
+            requests=self.requests,
+            tokens=self._tokens,
+            counted=saved,
+            tokens_squared=self._tokens_squared,
+            counted_squared=squared,
+            products=products,
+            correction=exits * correction.tokens,
+            correction_variance=exits**2 * correction.tokens_variance,
         )
 
     def cutoffs(self, reason: ExitReason, level: int | None, draft: int | None = None) -> Exits:

@@ -73,6 +73,24 @@ def read_calls(reply: str, defaults: ToolDefaults | None = None) -> str:
     return _as_calls(calls, defaults) or "\n".join(_respelled(call, defaults) for call in calls)
 
 
+def is_only_calls(reply: str) -> bool:
+    """Whether `reply` is well-formed calls, with no prose round them."""
+    before, *parts = map(str.strip, _CALL_MARKER.split(reply))
+    if not parts:
+        return bool(_as_calls([before], None))
+    markers = _CALL_MARKER.findall(reply)
+    after = parts.pop() if markers[-1] != markers[0] else ""
+    calls = list(filter(None, parts))
+    return bool(calls) and not (before or after) and all(map(_is_well_formed, calls))
+
+
+def _is_well_formed(call: str) -> bool:
+    """A call is a JSON object, a name and then its arguments in JSON, or a run of XML tags."""
+    if call.startswith(("{", "[")):
+        return bool(_as_calls([call], None))
+    return call.endswith(">") or bool(read_json(call[call.find("{") : call.rfind("}") + 1]))
+
+
 def spell_calls(calls: Iterable[tuple[str, Any]], defaults: ToolDefaults | None = None) -> str:
     """A JSON list of these names and arguments, less those at their defaults. Empty if none."""
     try:

@@ -41,7 +41,7 @@ class TenantPolicy:
         self, body: Mapping[str, Any], task: Task, draw: float | None, now: float
     ) -> LoopOptions | None:
         """`draw` is uniform in [0, 1), or None if the request must not be audited."""
-        options = self._with_drafts(body, task, draw, now)
+        options = self._under_the_policy(body, task, draw, now)
         if options and options.draft_threshold is not None and not allows_draft(body):
             return replace(options, draft_threshold=None)
         return options
@@ -51,7 +51,7 @@ class TenantPolicy:
         in_force = self.draft_thresholds.get(options.kind)
         return self.settings.draft_first is None and options.draft_threshold == in_force
 
-    def _with_drafts(
+    def _under_the_policy(
         self, body: Mapping[str, Any], task: Task, draw: float | None, now: float
     ) -> LoopOptions | None:
         settings, model, policy = self.settings, self._model, self._policy

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -108,6 +109,7 @@ class ScriptedSource(Scripted):
     decode: object = decode
     context: int = 2**20
     requests: list = field(default_factory=list)
+    generated: Counter = field(default_factory=Counter)
     open: set = field(default_factory=set)
     open_at_admission: dict = field(default_factory=dict)
 
@@ -136,6 +138,7 @@ class ScriptedSource(Scripted):
                     )
                 if start + len(new) == len(token_ids):
                     output.finish_reason = ending
+                self.generated[request.id] += len(new)
                 yield Delta(output, engine="rank-1", timestamp=0)
         finally:
             self.open.discard(request.id)

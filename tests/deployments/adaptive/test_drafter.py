@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from vllm.sampling_params import StructuredOutputsParams
 
 from cluster.messages import AuditPlan, LoopProgress
 from cluster.stream import GenerationFailed
@@ -14,6 +15,7 @@ from scheduler_plugin.hints import Lane
 from tests.deployments.adaptive.scripted import (
     EOS,
     MODEL,
+    TURNS_PER_STEP,
     ScriptedSource,
     chat_prompt,
     decode,
@@ -51,7 +53,7 @@ async def test_a_sure_draft_is_the_reply_and_is_written_once(tokens_per_delta):
     received = await run(source, for_a_call())
     assert received.text == EMPTY_BLOCK + call("Quito")
     assert (received.report.exit, received.report.reason) == ("early", "draft")
-    assert received.report.discarded_tokens == tokens_per_delta - 1
+    assert received.report.discarded_tokens == source.generated["r"] - 1
     assert [request.lane for request in source.requests] == [Lane.NORMAL, Lane.TAKEOVER]
     assert str(received.finish_reason) == "stop"
 
@@ -90,10 +92,14 @@ async def test_the_client_hears_of_its_own_prompt_only(probability, seed, prompt
 
 async def test_a_draft_is_dropped_at_its_first_unsure_token():
     text = call("Quito and the many other places that the user may have meant")
-    received = await run(drafting(text, unsure_of("other", text)), for_a_call())
+    source = drafting(text, unsure_of("other", text))
+    received = await run(source, for_a_call())
     assert received.text == FULL_RUN
     assert received.report.reason is None
-    assert received.report.discarded_tokens == len(encode(text.partition(" places")[0]))
+    assert len(received.report.draft.confidences) == len(encode(text.partition(" places")[0]))
+    assert source.generated["r-draft"] < len(encode(text))
+    in_vain = source.generated["r"] - 1 + source.generated["r-draft"]
+    assert received.report.discarded_tokens == in_vain
 
 
 @pytest.mark.parametrize(("seed", "resumes_after"), [(None, "<think>"), (7, "")])
@@ -123,8 +129,12 @@ async def test_later_probes_branch_off_the_thinking_that_was_resumed():
         call().replace(EOS, "\n</think>" + EOS),
         call("Lima " * 600),
         EOS,
+        call().replace("}}", ""),
+        "<tool_call>I cannot do that" + EOS,
+        '{"error": "no tool fits"}' + EOS,
+        call().replace(EOS, " It is 25 degrees." + EOS),
     ],
-    ids=["prose", "thinks again", "a second marker", "too long", "empty"],
+    ids=["prose", "thinks", "marker", "long", "empty", "broken", "refuses", "object", "made up"],
 )
 async def test_only_a_whole_call_is_kept_however_sure_the_model_is(text):
     assert (await run(drafting(text), for_a_call())).text == FULL_RUN
@@ -133,6 +143,36 @@ async def test_only_a_whole_call_is_kept_however_sure_the_model_is(text):
 async def test_a_draft_that_does_not_fit_in_max_tokens_is_not_kept():
     received = await run(drafting(), for_a_call(DRAFT | {"answer_reserve": 0}, max_tokens=12))
     assert received.token_ids == encode(FULL_RUN)[:12]
+
+
+@pytest.mark.parametrize("stop", ["Quito", "\n\n<"])
+async def test_a_draft_that_a_stop_string_would_cut_is_not_kept(stop):
+    assert (await run(drafting(), for_a_call(stop=[stop]))).text == FULL_RUN
+
+
+async def test_thinking_that_goes_on_until_the_draft_starts_counts_as_discarded():
+    class SlowToStart(ScriptedSource):
+        async def _script(self, request):
+            await turns(30 * TURNS_PER_STEP * is_draft(request))
+            return await super()._script(request)
+
+    received = await run(SlowToStart(FULL_RUN, draft=(call(), SURE)), for_a_call())
+    assert received.report.reason == "draft"
+    assert received.report.discarded_tokens >= 30
+
+
+async def test_a_grammar_that_covers_the_thinking_sees_it_open_after_a_draft():
+    grammar = "start: body\nbody: think? content\ncontent: (/(.|\\n)+/)+\n"
+    source = drafting(probability=0.2)
+    await run(source, for_a_call(structured_outputs=StructuredOutputsParams(grammar=grammar)))
+    _, thinking = source.in_lane(Lane.TAKEOVER)
+    assert decode(thinking.core.prompt_token_ids) == chat_prompt()
+
+
+async def test_a_guess_that_is_late_holds_the_thinking_back_no_longer_than_a_draft_would():
+    source = drafting(reply=lambda _: asyncio.sleep(60))
+    request = replace(asking_for(Task("short"), DRAFT), deadline=time.time() - 1)
+    assert (await run(source, request)).report.reason == "deadline"
 
 
 async def test_a_model_that_does_not_think_is_left_alone():
@@ -255,4 +295,5 @@ def test_a_draft_never_overrides_a_client_that_asks_for_thought(body, drafts):
 def test_declining_a_draft_leaves_the_operators_limit_in_force():
     body = {"adaptive_compute": {"draft_first": False}}
     assert not sets_own_rule(body)
+    assert resolve(AdaptiveSettings(enabled=False), body, MODEL, True) is None
     assert not resolve(AdaptiveSettings(enabled=True), body, MODEL, True, Task("json")).may_settle

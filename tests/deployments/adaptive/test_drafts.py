@@ -49,3 +49,17 @@ def test_prose_before_a_call_drops_it_at_once():
 @pytest.mark.parametrize("opened", ["<think>", "<think>\n"])
 def test_the_thinking_block_is_the_empty_one_of_chat_templates(opened):
     assert opened + closing_text("</think>", opened) == "<think>\n\n</think>"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<tool_call>{"name": "a"}</tool_call>\n<tool_call>{"name": "b"}</tool_call>',
+        '[TOOL_CALLS]weather[ARGS]{"city": "Lima"}',
+        "<tool_call><function=weather><parameter=city>Lima</parameter></function></tool_call>",
+        '{"name": "weather", "parameters": {"city": "Lima"}}',
+    ],
+    ids=["hermes", "mistral", "xml", "bare"],
+)
+def test_each_familys_calls_can_be_kept(reply):
+    assert is_kept(judged("tool_call", [reply], {}), 0.9)

@@ -8,7 +8,7 @@ from thinkserve.bench.traces.format import RecordedProbe, Trace
 from thinkserve.bench.traces.probes import CLOSING_TOKENS, as_probe, suffix_tokens
 
 _HANDOVER_TOKENS = 2
-"""An estimate of how far the thinking runs on while a draft's request reaches the engine."""
+"""An estimate of how far a request runs on while the one that replaces it reaches the engine."""
 
 
 def draft_of(trace: Trace, options: LoopOptions, max_tokens: int | None = None) -> Draft | None:
@@ -34,7 +34,8 @@ def draft_of(trace: Trace, options: LoopOptions, max_tokens: int | None = None) 
         confidences=followed,
         dropped=guessed + _HANDOVER_TOKENS,
         lead=start + closing,
-        restart=max(1, start),
+        restart=1,
+        overrun=min(_HANDOVER_TOKENS, len(draft.confidences) - len(followed)),
     )
 
 

@@ -80,9 +80,13 @@ BLOCK, HANDOVER = 3, 2
     ("run", "tokens", "kept"),
     [
         (tool_run("sure", called(1, x=1)), BLOCK + HANDOVER + 6, 1),
-        (tool_run("unsure", called(1, 3, x=1)), 400 + HANDOVER + 4, 0),
+        (tool_run("unsure", called(1, 3, x=1)), 400 + HANDOVER + 4 + HANDOVER, 0),
         (tool_run("unended", called(1, x=1) | {"closed_thinking": False}), 400 + HANDOVER + 6, 0),
-        (tool_run("prose", reply(1, ["\n", "No", " need", "<eos>"], "")), 400 + HANDOVER + 2, 0),
+        (
+            tool_run("prose", reply(1, ["\n", "No", " need", "<eos>"], "")),
+            400 + 2 * HANDOVER + 2,
+            0,
+        ),
         (short_run(), BLOCK + 3 + 3 + HANDOVER + 10, 1),
         (short_run(unsure_at=1), 400 + 3, 0),
         (short_run(drafted="8"), 400 + 3 + 3 + HANDOVER + 10, 0),
@@ -116,7 +120,7 @@ def test_a_whole_answer_that_settles_is_charged_once(bench):
     tokens = 140 + first_probe + ran_on + closing + answer
     assert bench([run], "--json")["tokens_saved"] == pytest.approx(1 - tokens / 400)
     after_draft = bench([run], "--draft-first", "--json")
-    assert after_draft["tokens_saved"] == pytest.approx(1 - (tokens + HANDOVER + 4) / 400)
+    assert after_draft["tokens_saved"] == pytest.approx(1 - (tokens + 2 * HANDOVER + 4) / 400)
     assert bench([run], "--draft-first", "--no-probes", "--json")["exit_rate"] == 0
 
 
