@@ -177,7 +177,7 @@ def resolve(
         return None
     if kind := asked.pop("kind", None):
         task = Task(kind, tool_defaults=task.tool_defaults)
-    if is_explicit := _overrides_the_server(body):
+    if (is_explicit := _overrides_the_server(body)) and not asks_only_for_a_draft(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     if not allows_draft(body):
         asked["draft_first"] = False
@@ -243,6 +243,13 @@ def sets_own_rule(body: Mapping[str, Any]) -> bool:
     given = _about_exits(field).items() if isinstance(field, dict) else ()
     has_rule = any(name not in _NOT_A_RULE and value is not None for name, value in given)
     return has_rule or body.get("dynasor") is not None
+
+
+def asks_only_for_a_draft(body: Mapping[str, Any]) -> bool:
+    """Such a request has agreed to a draft, and leaves its other exits to the server."""
+    field = body.get("adaptive_compute")
+    given = _about_exits(field) if isinstance(field, dict) and not body.get("dynasor") else {}
+    return given.keys() - set(_NOT_A_RULE) == {"draft_first"} and bool(given["draft_first"])
 
 
 def allows_draft(body: Mapping[str, Any]) -> bool:

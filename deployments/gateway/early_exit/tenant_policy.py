@@ -12,6 +12,7 @@ from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import (
     AdaptiveSettings,
     allows_draft,
+    asks_only_for_a_draft,
     options_for,
     resolve,
     says_how_long_to_think,
@@ -58,6 +59,10 @@ class TenantPolicy:
         if (options := resolve(settings, body, model.name, model.has_markers, task)) is None:
             return None
         options = replace(options, probe_timeout_s=settings.probe_timeout_s)
+        if asks_only_for_a_draft(body):
+            settling = policy.apply_to_steered(options, self._audited, thinks_more=False)
+            settling = settling or replace(options, may_settle=False)
+            return replace(settling, draft_threshold=options.draft_threshold)
         if sets_own_rule(body):
             return options
         if steering := steering_of(body):

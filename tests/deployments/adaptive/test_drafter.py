@@ -9,8 +9,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from cluster.messages import AuditPlan, LoopProgress
 from cluster.stream import GenerationFailed
+from deployments.adaptive.audit.ledger import Ledger
+from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule
+from deployments.adaptive.presets import DRAFT_THRESHOLD
 from deployments.adaptive.reading.task import Task
+from deployments.gateway.early_exit.tenant_policy import TenantPolicy
 from scheduler_plugin.hints import Lane
 from tests.deployments.adaptive.scripted import (
     EOS,
@@ -31,6 +35,7 @@ from tests.deployments.adaptive.test_whole_answers import THINKING, asking_for, 
 DRAFT = {"draft_first": True, "threshold": 1}
 FULL_RUN = THINKING + "</think>" + call()
 EMPTY_BLOCK = "<think>\n\n</think>"
+SERVED = ServedModel(MODEL, has_markers=True, config_hash="", conflict="")
 SURE = 0.9999
 SOLUTION = "\nForty and two make \\boxed{42}." + EOS
 
@@ -115,7 +120,7 @@ async def test_the_thinking_takes_the_slot_back_and_does_not_choose_again(seed, 
 
 async def test_later_probes_branch_off_the_thinking_that_was_resumed():
     source = drafting(probability=0.2, reply=lambda _: (call(), 0.99999))
-    received = await run(source, for_a_call({"draft_first": True}))
+    received = await run(source, for_a_call({"draft_first": True, "settle_tool_calls": True}))
     _, thinking = source.in_lane(Lane.TAKEOVER)
     assert received.report.reason == "settled"
     assert {probe.parent for probe in source.in_lane(Lane.PROBE)} == {thinking.id}
@@ -297,3 +302,20 @@ def test_declining_a_draft_leaves_the_operators_limit_in_force():
     assert not sets_own_rule(body)
     assert resolve(AdaptiveSettings(enabled=False), body, MODEL, True) is None
     assert not resolve(AdaptiveSettings(enabled=True), body, MODEL, True, Task("json")).may_settle
+
+
+@pytest.mark.parametrize(
+    ("server", "kind", "may_settle"),
+    [
+        ({}, "short", True),
+        ({}, "json", False),
+        ({"settle_json": True}, "json", True),
+        ({"max_changed": 0.05}, "short", False),
+        ({"audit_share": 1}, "short", False),
+    ],
+)
+def test_asking_for_a_draft_leaves_the_other_exits_to_the_server(server, kind, may_settle):
+    policy = TenantPolicy(AdaptiveSettings(enabled=True, **server), SERVED, Ledger(""))
+    options = policy.options_for({"adaptive_compute": {"draft_first": True}}, Task(kind), 0, 0)
+    assert (options.draft_threshold, options.audit) == (DRAFT_THRESHOLD, None)
+    assert options.may_settle is may_settle
