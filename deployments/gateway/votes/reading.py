@@ -34,6 +34,7 @@ class SampleText:
         vocabulary: Vocabulary,
     ) -> None:
         self._task, self._vocabulary, self._params = options.task, vocabulary, core.sampling_params
+        self._has_tools = options.has_tools
         self.chain = Chain(vocabulary, core.prompt_token_ids or (), has_tools=options.has_tools)
         self.stop_string: str | None = None
         """The one that ended the text. An engine does not look for them."""
@@ -64,13 +65,26 @@ class SampleText:
 
     def answer(self, has_run_out: bool, ends_in_stop_token: bool) -> str:
         """Empty if it has none. A reply that ran out of tokens counts only for a complete box."""
-        token_ids = self.chain.token_ids[self.end_of_thinking :]
+        text = self.reply(ends_in_stop_token)
+        if has_run_out and not (self._task.kind == "short" and first_box(text)):
+            return ""
+        return answer_of(self._task.kind, text, self._task.tool_defaults)
+
+    def reply(self, ends_in_stop_token: bool) -> str:
+        """The text after the thinking, up to its stop string."""
+        token_ids = self.chain.token_ids[self._start_of_marker() :]
         text = self._vocabulary.decode(token_ids[:-1] if ends_in_stop_token else token_ids)
         if (stop := self.stop_string) is not None:
             before, found, _ = text.rpartition(stop)
             text = before + found if self._params.include_stop_str_in_output else before
-        if markers := self._vocabulary.markers:
-            text = text.rpartition(markers.end)[2]
-        if has_run_out and not (self._task.kind == "short" and first_box(text)):
-            return ""
-        return answer_of(self._task.kind, text, self._task.tool_defaults)
+        markers = self._vocabulary.markers
+        return text.rpartition(markers.end)[2] if markers else text
+
+    def _start_of_marker(self) -> int:
+        """The marker that ends the thinking may take several tokens. `chain.end` is the last."""
+        end, decode = self.end_of_thinking, self._vocabulary.decode
+        for marker in self._vocabulary.endings(self._has_tools).texts:
+            for start in reversed(range(max(0, end - len(marker)), end + 1)):
+                if marker in decode(self.chain.token_ids[start : end + 1]):
+                    return start
+        return end
