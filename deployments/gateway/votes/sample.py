@@ -68,15 +68,25 @@ class Sample:
         return self.ending is FinishReason.LENGTH and self.text.stop_string is None
 
     @property
+    def was_rescued(self) -> bool:
+        """Whether early exit closed its thinking at the token limit. Its reply would say so."""
+        return self.report is not None and self.report.reason == "max_tokens"
+
+    @property
+    def has_reply(self) -> bool:
+        return bool(self.text.reply(self._has_stop_token).strip())
+
+    @property
+    def _has_stop_token(self) -> bool:
+        return self.ending is FinishReason.STOP and self.text.stop_string is None
+
+    @property
     def is_broken(self) -> bool:
         """Whether the engine gave it up, as when its grammar came to a dead end."""
         return self.ending in (FinishReason.ERROR, FinishReason.ABORT)
 
     def answer(self) -> str:
-        if self.is_broken:
-            return ""
-        has_stop_token = self.ending is FinishReason.STOP and self.text.stop_string is None
-        return self.text.answer(self.has_run_out, has_stop_token)
+        return "" if self.is_broken else self.text.answer(self.has_run_out, self._has_stop_token)
 
     async def _run(self) -> None:
         """A pool cannot continue a request with a seed or a grammar, but a sample can start again.

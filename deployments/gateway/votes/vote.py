@@ -179,7 +179,7 @@ class Vote:
             self._quickest_s = min(self._quickest_s, time.time() - self._started_at[index])
             answer = sample.answer()
             self._has_answers |= bool(answer)
-            self._ballot.add(answer, index, ran_out=sample.has_run_out)
+            self._ballot.add(answer, index, ran_out=sample.has_run_out or sample.was_rescued)
         self._hold_places()
 
     def _start_wanted_samples(self) -> None:
@@ -252,7 +252,7 @@ class Vote:
         return not (self._has_answers or self._options.is_asked_for)
 
     def _best_so_far(self, reason: VoteReason) -> Sample:
-        """The leader. With none, a sample that ended by itself, if there is one."""
+        """The leader. With none, a sample that wrote a reply and ended it, if there is one."""
         if (leader := self._ballot.winner) is not None:
             self._reason = reason
             return self._samples[leader]
@@ -261,7 +261,7 @@ class Vote:
             self._reason = "failed"
             raise self._failure
         self._reason = "no_answer"
-        return min(usable or self._finished, key=lambda each: each.has_run_out)
+        return min(usable or self._finished, key=lambda s: (not s.has_reply, s.has_run_out))
 
     def _end(self) -> None:
         """Keep only the counts. The request's context holds this vote for some time yet."""

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from cluster.messages import LoopReport
 from tests.cluster.stand_ins import eventually
 from tests.deployments.gateway.reciting import (
     MESSAGES,
@@ -186,6 +187,20 @@ async def test_each_sample_has_all_of_max_tokens_and_one_that_runs_out_does_not_
         limit = engine.length_of(says(42))
         (answer,) = await chat(rig.http, limit=limit, **votes())
     assert (answer.ending, answer.report["vote"]["answers"]) == ("stop", {"42": 3})
+
+
+async def test_a_sample_whose_answer_was_rescued_does_not_win_over_a_whole_one(serve):
+    rescued = ["<think>", "Hm.", LoopReport("early", reason="max_tokens"), *says(42)[2:]]
+    async with serve(rescued, says(42)) as (rig, _):
+        (answer,) = await chat(rig.http, **votes(3, effort="light"))
+    assert (answer.ending, answer.report["vote"]["answers"]) == ("stop", {"42": 2})
+
+
+async def test_with_no_answer_a_sample_with_a_reply_is_preferred_to_one_that_only_thought(serve):
+    prose = "Roses are red, and so on."
+    async with serve(["<think>", "Hm."], [*says(0)[:3], prose]) as (rig, _):
+        (answer,) = await chat(rig.http, **votes())
+    assert (answer.text, answer.report["vote"]["reason"]) == (prose, "no_answer")
 
 
 async def test_a_long_winner_arrives_whole(serve):
