@@ -91,7 +91,7 @@ class Extensions:
         if getattr(request, "use_beam_search", False):  # It asks for one token at a time.
             voting.refuse_if_asked_for(votes, "cannot be used with beam search")
             return
-        context.votes = votes
+        context.votes = voting.within_max_n(votes, context)
         asked = fields.get(FIELD)
         context.options, context.deadline, context.on_report = options, deadline, self._count
         context.keeps_chunks = _needs_single_tokens(request)
@@ -121,7 +121,8 @@ def _read_votes_only(context: RequestContext) -> None:
     fields = context.extra_fields
     try:
         if votes := resolve_votes(_NO_DEFAULTS, fields, context.task):
-            context.votes, context.deadline = votes, _deadline(fields.get("deadline_ms"))
+            context.votes = voting.within_max_n(votes, context)
+            context.deadline = _deadline(fields.get("deadline_ms"))
     except InvalidOption as error:
         raise VLLMValidationError(str(error), parameter=error.field) from None
 

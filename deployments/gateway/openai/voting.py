@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -73,6 +74,15 @@ def refuse_if_asked_for(options: VoteOptions | None, why: str) -> None:
     """A default must not turn away a request that works without it."""
     if options and options.is_asked_for:
         raise VLLMValidationError(f"{_FIELD}: votes {why}", parameter=_FIELD)
+
+
+def within_max_n(options: VoteOptions | None, context: RequestContext) -> VoteOptions | None:
+    """An operator's limit on the choices for one prompt holds for samples too."""
+    most = context.admission.limits.max_n
+    if options is None or options.votes <= most:
+        return options
+    refuse_if_asked_for(options, f"must be at most {most} on this server (gateway.max_n)")
+    return replace(options, votes=most) if most > 1 else None
 
 
 def _obstacle_in(params: SamplingParams) -> _Obstacle | None:

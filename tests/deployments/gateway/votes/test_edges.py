@@ -69,6 +69,16 @@ async def test_a_default_applies_unless_the_request_turns_it_off(serve):
             assert engine.requests[0].adaptive is None
 
 
+async def test_max_n_refuses_a_larger_vote_and_shrinks_a_larger_default(serve):
+    settings = BY_DEFAULT | {"gateway": {"max_n": 5}}
+    async with serve(*map(says, range(8)), settings=settings) as (rig, engine):
+        response = await rig.http.post(CHAT, json={"messages": BOXED} | votes(6))
+        assert (response.status_code, engine.requests) == (400, [])
+        assert "gateway.max_n" in response.json()["error"]["message"]
+        (answer,) = await chat(rig.http, messages=BOXED)
+    assert answer.report["vote"]["started"] == 5
+
+
 async def test_an_open_request_gets_one_sample(serve):
     async with serve(says(42)) as (rig, engine):
         (answer,) = await chat(rig.http, **votes(kind="open"))
