@@ -73,10 +73,6 @@ class Sample:
         return self.report is not None and self.report.reason == "max_tokens"
 
     @property
-    def has_reply(self) -> bool:
-        return bool(self.text.reply(self._has_stop_token).strip())
-
-    @property
     def _has_stop_token(self) -> bool:
         return self.ending is FinishReason.STOP and self.text.stop_string is None
 
@@ -84,6 +80,9 @@ class Sample:
     def is_broken(self) -> bool:
         """Whether the engine gave it up, as when its grammar came to a dead end."""
         return self.ending in (FinishReason.ERROR, FinishReason.ABORT)
+
+    def reply(self) -> str:
+        return self.text.reply(self._has_stop_token).strip()
 
     def answer(self) -> str:
         return "" if self.is_broken else self.text.answer(self.has_run_out, self._has_stop_token)

@@ -20,12 +20,13 @@ from cluster.messages import VoteReason, VoteReport
 from cluster.stream import Deliver, Delta, GenerationFailed, GenerationRequest, TokenSource
 from cluster.wakeup import Wakeup
 from deployments.adaptive.kind_asker import KindAsker
-from deployments.adaptive.reading.final import is_unchanged
+from deployments.adaptive.reading.final import NO_CALL, is_unchanged
 from deployments.adaptive.vocabulary import Vocabulary
 from deployments.adaptive.votes.options import VoteOptions, early_exit_for_samples
 from deployments.adaptive.votes.rule import Ballot
 from deployments.gateway.votes.handover import Handover
 from deployments.gateway.votes.kind import can_be_asked_about, wants_short_answer
+from deployments.gateway.votes.prose import with_commonest_box
 from deployments.gateway.votes.reading import SampleText, Spent
 from deployments.gateway.votes.sample import Sample, request_for_sample
 from deployments.gateway.votes.series import VoteSeries
@@ -149,7 +150,7 @@ class Vote:
             self._count_finished()
             left_s = math.inf if deadline is None else deadline - _DELIVERY_S - time.time()
             if ballot.is_decided and ballot.winner is not None:
-                return self._samples[ballot.winner]
+                return self._leader(ballot.winner)
             if self._is_open():
                 self._reason = "open"
                 return self._samples[0]
@@ -251,17 +252,23 @@ class Vote:
             self._request = replace(self._request, adaptive=replace(options, asks_for_kind=False))
         return not (self._has_answers or self._options.is_asked_for)
 
+    def _leader(self, index: int) -> Sample:
+        leader = self._samples[index]
+        if self._options.task.kind == "tool_call" and self._ballot.leader == NO_CALL:
+            return with_commonest_box([s for s in self._samples if s in self._finished]) or leader
+        return leader
+
     def _best_so_far(self, reason: VoteReason) -> Sample:
         """The leader. With none, a sample that wrote a reply and ended it, if there is one."""
         if (leader := self._ballot.winner) is not None:
             self._reason = reason
-            return self._samples[leader]
+            return self._leader(leader)
         usable = [each for each in self._finished if not each.is_broken]
         if self._failure and not usable:
             self._reason = "failed"
             raise self._failure
         self._reason = "no_answer"
-        return min(usable or self._finished, key=lambda s: (not s.has_reply, s.has_run_out))
+        return min(usable or self._finished, key=lambda s: (not s.reply(), s.has_run_out))
 
     def _end(self) -> None:
         """Keep only the counts. The request's context holds this vote for some time yet."""

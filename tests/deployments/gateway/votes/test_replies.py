@@ -162,6 +162,12 @@ async def test_a_streamed_call_wins_by_its_content_and_reaches_the_parser_token_
     assert list(choices[-1]["adaptive_compute"]["vote"]["answers"].items())[1:] == [("[]", 1)]
 
 
+async def test_of_samples_that_make_no_call_the_one_with_the_commonest_box_wins(serve):
+    async with serve(says(41), says(42)) as (rig, _):
+        (answer,) = await chat(rig.http, tools=TOOLS, adaptive_compute={"votes": 16})
+    assert (answer.text, answer.report["vote"]["answers"]) == (says(42)[-1], {"[]": 3})
+
+
 async def test_json_is_compared_by_its_content(serve):
     texts = '{"a": 1, "b": 2}', '{"b":2,"a":1}', '{ "a": 1.0, "b": 2 }'
     scripts = [["<think>", "Hm.", "</think>", text] for text in texts]
