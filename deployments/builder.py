@@ -66,9 +66,17 @@ def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
     return graph.bind(plan, key)
 
 
-def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
+def review(
+    args: Mapping[str, Any],
+    problems: Problems,
+    is_elsewhere: bool = False,
+    on_gpus: bool = False,
+    may_listen: bool = False,
+) -> "Plan":
     """Plan a start, and add all that stands in its way to `problems`. It starts nothing.
 
+    `is_elsewhere` plans for other machines than this one. Of those, `on_gpus` says that they have
+    GPUs, and `may_listen` that thinkserve would start Ray there, and so choose the address.
     Raises `SettingsError` if the problems leave nothing to plan with.
     """
     settings = load_what_is_valid(args, problems)
@@ -78,6 +86,9 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
     if wrong_versions or not (settings.model or settings.engine):
         problems.refuse()
     logger.info("Checking the settings.")
+    if is_elsewhere:
+        settings = _for_gpus(settings, problems) if on_gpus else settings
+        return _cluster_plan(settings, problems, may_listen)
     found_so_far = copy.deepcopy(problems)
     plan = _checked_plan(settings, problems, may_use_deep_ep=True)
     we_chose_deep_ep = "all2all_backend" in plan.spec.options.keys() - settings.engine.keys()
@@ -89,30 +100,53 @@ def review(args: Mapping[str, Any], problems: Problems) -> "Plan":
     return plan
 
 
+def _for_gpus(settings: Settings, problems: Problems) -> Settings:
+    if settings.device == "cpu":
+        raise SettingsError(*problems.found, "--nodes plans for GPUs, and device is cpu.")
+    if not (settings.model or settings.engine.get("model")):
+        raise SettingsError(*problems.found, "Name the model to plan for --nodes.")
+    return settings.model_copy(update={"device": "gpu"})
+
+
 def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool) -> "Plan":
-    from deployments.engine import boot
     from deployments.local import machine, preflight
     from deployments.settings.plan import draft_plan
 
-    is_local = machine.is_local_start()
-    starts_ray = is_local and not ray.is_initialized()
+    if not machine.is_local_start():
+        return _cluster_plan(settings, problems, may_use_deep_ep=may_use_deep_ep)
+    starts_ray = not ray.is_initialized()
     if starts_ray:
         loopback.stay_on_this_machine()
         ray_start.reread_loopback_variable()
-    plan = draft_plan(settings, is_local, problems, may_use_deep_ep)
+    plan = draft_plan(settings, True, problems, may_use_deep_ep)
     if starts_ray:
         with problems.collecting():
             preflight.check_port(*address_of(plan))
-    elif address_of(plan) != (DEFAULT_HOST, DEFAULT_PORT):
+    else:
+        _refuse_an_address(plan, problems)
+    preflight.review_local_start(plan, problems)
+    return plan
+
+
+def _cluster_plan(
+    settings: Settings, problems: Problems, may_listen: bool = False, may_use_deep_ep: bool = True
+) -> "Plan":
+    from deployments.engine import boot
+    from deployments.settings.plan import draft_plan
+
+    plan = draft_plan(settings, False, problems, may_use_deep_ep)
+    if not may_listen:
+        _refuse_an_address(plan, problems)
+    problems.add(*boot.foreseen_problems(settings.scheduler, plan.args))
+    return plan
+
+
+def _refuse_an_address(plan: "Plan", problems: Problems) -> None:
+    if address_of(plan) != (DEFAULT_HOST, DEFAULT_PORT):
         problems.add(
             "engine.host and engine.port apply only when thinkserve starts Ray. "
             "Set `http_options` in the Serve config."
         )
-    if is_local:
-        preflight.review_local_start(plan, problems)
-    else:
-        problems.add(*boot.foreseen_problems(settings.scheduler, plan.args))
-    return plan
 
 
 def address_of(plan: "Plan") -> tuple[str, int]:

@@ -27,14 +27,30 @@ class Scalar(str):
 
 def read(path: str, may_be_empty: bool = True) -> dict[Scalar, Any]:
     """The file's mapping, as dicts and lists of `Scalar`. A `ValueError` names the fault."""
+    documents = read_all(path)
+    if not (may_be_empty or any(each or each == {} for each in documents)):
+        raise ValueError(f"{path} is empty. If that is meant, write {{}} in it.")
+    documents = [each for each in documents if each] or [{}]
+    if len(documents) > 1 or not isinstance(documents[0], dict):
+        raise ValueError(f"{path}: expected one document of `name: value` lines.")
+    return documents[0]
+
+
+def read_all(path: str) -> list[Any]:
+    """Each of the file's documents."""
     try:
         with open(expanduser(path), "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"{path} is over {MAX_BYTES // 2**20} MiB.")
-        documents = list(yaml.load_all(data, _Loader))
+            return parse_all(file.read(MAX_BYTES + 1), path)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_all(data: bytes, path: str) -> list[Any]:
+    """Each document in `data`. An error says that it came from `path`."""
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is over {MAX_BYTES // 2**20} MiB.")
+    try:
+        return list(yaml.load_all(data, _Loader))
     except RecursionError:
         raise ValueError(f"{path} is nested more than {MAX_DEPTH} deep.") from None
     except yaml.reader.ReaderError as error:
@@ -42,12 +58,6 @@ def read(path: str, may_be_empty: bool = True) -> dict[Scalar, Any]:
         raise ValueError(f"{path}, line {line}: this is not text. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         raise ValueError(f"{path}, {_without_the_files_text(error)}") from None
-    if not (may_be_empty or any(each or each == {} for each in documents)):
-        raise ValueError(f"{path} is empty. If that is meant, write {{}} in it.")
-    documents = [each for each in documents if each] or [{}]
-    if len(documents) > 1 or not isinstance(documents[0], dict):
-        raise ValueError(f"{path}: expected one document of `name: value` lines.")
-    return documents[0]
 
 
 def typed(data: Any) -> Any:

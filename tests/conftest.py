@@ -26,6 +26,7 @@ _LIGHT = (
     "tests/cpu_platform/test_tensor_parallel.py::TestInStockVllm",
     "tests/deployments/adaptive/",
     "tests/gpu_path/test_configs.py",
+    "tests/gpu_path/test_plans.py",
     "tests/gpu_path/test_worker.py",
     "tests/group/",
     "tests/scheduler_plugin/",

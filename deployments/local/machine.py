@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from deployments.local.applications import names_a_cluster
 from deployments.patches import ray_start
+from deployments.settings.sizing.nodes import GPUS, Gpu, Nodes
 from ubatch.gpu.checks import host_problems
 from ubatch.gpu.deepep_limits import LOW_LATENCY
 
@@ -36,6 +37,15 @@ def gpu_count() -> int:
 
 def gpu_memory_bytes() -> int:
     return current_platform.get_device_total_memory()
+
+
+def as_nodes() -> Nodes | None:
+    """This machine as a cluster of one node, whose GPUs are like its first. None if it has none."""
+    if not (gpus := gpu_count()) or not (capability := current_platform.get_device_capability()):
+        return None
+    gpu = Gpu(current_platform.get_device_name(), capability.to_int(), gpu_memory_bytes() // 2**20)
+    kind = next((kind for kind, known in GPUS.items() if known.name == gpu.name), gpu.name)
+    return Nodes(1, gpus, kind, gpu)
 
 
 def can_run_deep_ep(gpus: int) -> bool:

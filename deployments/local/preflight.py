@@ -30,7 +30,8 @@ def review_local_start(plan: Plan, problems: Problems) -> None:
     needed, present = spec.ranks * spec.gpus_per_rank, machine.gpu_count()
     if needed > present:
         problems.add(
-            f"device=gpu with {_size(plan)} needs {needed} GPUs, and this machine has {present}."
+            f"device=gpu with {_size(plan)} needs {needed} GPUs, and this machine has {present}. "
+            "To check it for a cluster, use `thinkserve serve --dry-run --nodes 2x8xH100`."
         )
     with problems.collecting():
         init_parser_plugin(plan.args)

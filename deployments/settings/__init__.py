@@ -61,7 +61,7 @@ def load(args: Mapping[str, Any]) -> Settings:
 
 def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     """As `load`, but a bad setting is added to `problems` and keeps its default."""
-    given = _flattened(args, problems)
+    given = flattened(args, problems)
     path = given.pop("engine.config", None)
     from_file = {} if path is None else _read_file(str(path), given, problems)
     places = {name: f"{path}, line {line}: " for name, (_, line) in from_file.items()}
@@ -88,7 +88,7 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
                 (tree.get(first, {}) if inner else tree).pop(inner[0] if inner else first, None)
 
 
-def _flattened(args: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+def flattened(args: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """The settings that are not None, by their dotted names."""
     flat: dict[str, Any] = {}
     for key, outer in args.items():

@@ -21,6 +21,8 @@ def read(path: str, given: Iterable[str], problems: Problems) -> Found:
     document = yaml_file.read(path)
     if "applications" in document:
         raise ValueError(f"{path} is a Serve config. Start it with `serve run {path}`.")
+    if document.get(Scalar("kind")) == "RayService":
+        raise ValueError(f"{path} is a RayService manifest, which only --dry-run takes.")
     overrides = [_name_of(key) or key for key in given]
     found: Found = {}
     for key, written, line in _entries(document):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
-from tests.gpu_path import ranks
+from tests.gpu_path import plans, ranks
 from tests.k8s.tools import ROOT
 from tests.rehearsal.models import R1_1_5B
 
@@ -40,6 +40,10 @@ def starts_in(page, markdown):
 
 def _start(page, program, words):
     text = " ".join([program, *words])
+    if "--nodes" in words:
+        words = [str(ROOT / word) if word.endswith(".yaml") else word for word in words]
+        yield Start(page, text, plans.recipe, (words,))
+        return
     if any(word.endswith((".yaml", "FILE")) for word in words):
         return  # The config itself is found.
     if program == "thinkserve serve":

@@ -4,12 +4,12 @@ import argparse
 import os
 
 from deployments.local.loopback import stay_on_this_machine
-from tests.rehearsal.gpus import KINDS
+from deployments.settings.sizing.nodes import GPUS
 from tests.rehearsal.settings import Rehearsal
 
 parser = argparse.ArgumentParser(prog="python -m tests.rehearsal", description=__doc__)
 parser.add_argument("--gpus", type=int, default=1)
-parser.add_argument("--kind", choices=KINDS, default="H100")
+parser.add_argument("--kind", choices=GPUS, default="H100")
 parser.add_argument("--deep-ep", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--traces", type=os.path.abspath, help="Traces or samples to act out.")
 parser.add_argument(

@@ -8,7 +8,8 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from deployments.settings.sizing.nodes import GPUS
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -16,24 +17,9 @@ ROOT = HERE.parents[1]
 _CUDA_ERROR_NO_DEVICE = 100
 
 
-class Gpu(NamedTuple):
-    name: str
-    capability: int
-    mib: int
-
-
-KINDS = {
-    "A10": Gpu("NVIDIA A10", 86, 23028),
-    "A100-40GB": Gpu("NVIDIA A100-SXM4-40GB", 80, 40960),
-    "A100": Gpu("NVIDIA A100-SXM4-80GB", 80, 81920),
-    "H100": Gpu("NVIDIA H100 80GB HBM3", 90, 81559),
-    "H200": Gpu("NVIDIA H200", 90, 143771),
-}
-
-
 def environment(count, kind="H100", deep_ep=True, base=os.environ):
     """`base`, changed so that a new process sees `count` GPUs and can import the tests."""
-    gpu = KINDS[kind]
+    gpu = GPUS[kind]
     imports = [ROOT, HERE / "with_deep_ep"] if deep_ep else [ROOT]
     return {name: value for name, value in base.items() if name != "CUDA_VISIBLE_DEVICES"} | {
         "LD_LIBRARY_PATH": _before(base.get("LD_LIBRARY_PATH"), _driver()),

@@ -1,14 +1,13 @@
 """How a model fills a pretended GPU, so that vLLM sizes its KV cache as on a real one."""
 
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.model_executor.models import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec
 
 from deployments.settings.model_shape import ModelShape
+from deployments.settings.sizing import kv_cache
 
 # A guess at activations, CUDA graphs and the weights that `ModelShape` leaves out.
 _OVERHEAD_BYTES = 3 * 2**30
@@ -21,10 +20,7 @@ class _StateLayer(MambaBase):
     requires_grid_checkpoint_alignment = True
 
     def __init__(self, config):
-        model = config.model_config
-        model_class, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
-        self._shapes = model_class.get_mamba_state_shape_from_config(config)
-        self._dtypes = model_class.get_mamba_state_dtype_from_config(config)
+        self._shapes, self._dtypes = kv_cache.state_layout(config)
 
     def get_state_shape(self):
         return self._shapes
@@ -33,7 +29,7 @@ class _StateLayer(MambaBase):
         return self._dtypes
 
     def get_cache_checkpoint_alignment(self):
-        return 64  # That of FlashInfer's prefill kernel.
+        return kv_cache.STATE_CHECKPOINT_TOKENS
 
 
 def add_state_layers(config):
@@ -41,27 +37,20 @@ def add_state_layers(config):
     if config.model_config.is_hybrid:
         layer = _StateLayer(config)
         for name, kind in _layer_types(config).items():
-            if kind == "linear_attention":
+            if kind == kv_cache.STATE:
                 config.compilation_config.static_forward_context[name] = layer
         current_platform._align_hybrid_block_size(config, FlashAttentionBackend)
 
 
 def kv_cache_layers(config):
-    model, parallel = config.model_config, config.parallel_config
-    spec = AttentionSpec(
-        block_size=config.cache_config.block_size,
-        num_kv_heads=model.get_num_kv_heads(parallel),
-        # Latent attention keeps one vector for a token, where others keep a key and a value.
-        head_size=model.get_head_size() // (2 if model.use_mla else 1),
-        dtype=model.dtype,
-    )
+    model, spec = config.model_config, kv_cache.attention_spec(config)
 
     def layer(name, kind):
-        if kind == "linear_attention":
+        if kind == kv_cache.STATE:
             return config.compilation_config.static_forward_context[name].get_kv_cache_config(
                 config
             )
-        if kind == "sliding_attention":
+        if kind == kv_cache.SLIDING:
             return SlidingWindowManager.layer_config(
                 spec, sliding_window=model.get_sliding_window()
             )
@@ -78,7 +67,7 @@ def window_of(layer):
 def _layer_types(config):
     model = config.model_config
     count = model.get_num_layers(config.parallel_config)
-    kinds = getattr(model.hf_text_config, "layer_types", None) or ["full_attention"] * count
+    kinds = kv_cache.layer_kinds(model)
     return {f"model.layers.{i}.attn": kinds[i] for i in range(count)}
 
 

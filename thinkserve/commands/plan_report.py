@@ -15,10 +15,10 @@ _SECRETS = ("api_key", "hf_token")
 _LABEL_WIDTH = 18
 
 
-def describe(plan: Plan) -> str:
+def rows(plan: Plan) -> dict[str, list[str]]:
     spec = plan.spec
     most = spec.settings.max_groups
-    rows = {
+    return {
         "Model": [plan.args.model],
         "Groups": [f"{spec.groups}" + (f", growing to {most}" if most > spec.groups else "")],
         "Ranks": [f"{spec.group_size} in each group, {spec.ranks} in all"],
@@ -30,9 +30,12 @@ def describe(plan: Plan) -> str:
         "Scheduler": [f"live, with {spec.settings.probe_slots} more slots for probes"],
         "Set for each rank": list(_placement(plan)),
     }
+
+
+def table(labelled: dict[str, list[str]]) -> str:
     return "\n".join(
         f"{'' if index else label:{_LABEL_WIDTH}} {line}"
-        for label, lines in rows.items()
+        for label, lines in labelled.items()
         for index, line in enumerate(lines)
     )
 

@@ -5,16 +5,32 @@ import os
 from typing import Any
 
 from deployments import collector
-from deployments.problems import Problems, SettingsError
+from deployments.problems import SettingsError
 from deployments.settings import declared_fields
 from deployments.settings.flag_names import flag_for
+from deployments.settings.sizing.nodes import GPUS, Nodes
 from thinkserve.errors import UserError
+from thinkserve.flag_types import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options] [vllm serve options]"
     parser.add_argument(
         "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
+    )
+    parser.add_argument(
+        "--nodes",
+        type=_nodes,
+        metavar="2x8xH100",
+        help="With --dry-run, plan for this cluster: its nodes, the GPUs on each, and their kind "
+        f"({', '.join(GPUS)}). MODEL may then be a Serve config or a RayService manifest.",
+    )
+    parser.add_argument(
+        "--chain-tokens",
+        type=count,
+        metavar="N",
+        help="With --dry-run, count the chains of this length that fit, prompt included. "
+        "Default: 16384, or the context if that is shorter.",
     )
     parser.add_argument("--verbose", action="store_true", help="Show all that the start logs.")
     for name, field in declared_fields():
@@ -30,7 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def _nodes(text: str) -> Nodes:
+    try:
+        return Nodes.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def run(args: argparse.Namespace) -> int:
+    if (args.nodes or args.chain_tokens) and not args.dry_run:
+        raise UserError("--nodes and --chain-tokens only describe a plan. Add --dry-run.", 2)
     try:
         return _dry_run(args) if args.dry_run else _serve(args)
     except SettingsError as error:
@@ -41,14 +66,9 @@ def _dry_run(args: argparse.Namespace) -> int:
     # Only the plan goes to stdout.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    from deployments.builder import review
+    from thinkserve.commands import dry_run
 
-    problems = Problems()
-    plan = review(settings_from(args), problems)
-    from thinkserve.commands.plan_report import describe
-
-    print(describe(plan), flush=True)
-    problems.refuse()
+    dry_run.run(settings_from(args), args.nodes, args.chain_tokens)
     return 0
 
 

@@ -47,11 +47,7 @@ def host_problems(backend: str) -> Iterator[str]:
         return
     capability = current_platform.get_device_capability()
     if capability is not None and tuple(capability) < HOPPER:
-        yield (
-            f"DeepEP needs a Hopper GPU or later (compute capability 9.0), and "
-            f"{current_platform.get_device_name()} has {capability.as_version_str()}. On this GPU, "
-            "drop --all2all-backend, --ubatch-size and --enable-dbo."
-        )
+        yield from deepep_limits.gpu_problems(current_platform.get_device_name(), tuple(capability))
         return  # Installing DeepEP would not help.
     try:
         importlib.import_module("deep_ep")

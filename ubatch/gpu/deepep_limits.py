@@ -18,6 +18,15 @@ _HIGH_THROUGHPUT_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _TOKEN_ALIGNMENT = 4
 
 
+def gpu_problems(name: str, capability: tuple[int, ...]) -> Iterator[str]:
+    if capability < HOPPER:
+        yield (
+            f"DeepEP needs a Hopper GPU or later (compute capability 9.0), and {name} has "
+            f"{capability[0]}.{capability[1]}. On this GPU, drop --all2all-backend, --ubatch-size "
+            "and --enable-dbo."
+        )
+
+
 def size_problems(backend: str, gpus: int, experts: int = 0) -> Iterator[str]:
     """`gpus` is the data-parallel size times the tensor-parallel. `experts` is 0 if unknown."""
     fix = "Change --data-parallel-size, or drop --all2all-backend, --ubatch-size and --enable-dbo."

@@ -37,6 +37,7 @@ def test_it_prints_the_plan_and_starts_nothing(tmp_path):
     assert (plan["Groups"], plan["Ranks"]) == ("2", "2 in each group, 4 in all")
     assert plan["GPUs"] == "2 for each rank, 8 in all"
     assert plan["Reasoning parser"] == "qwen3, thinking from '<think>' to '</think>'"
+    assert "group 1, ranks 0-1 on GPUs 4-7, 2 each" in plan["Placement"]
     assert "s3cret" not in run.stdout + run.stderr
 
     args = vllm_options.parser().parse_args(shlex.split(plan["vLLM options"]))

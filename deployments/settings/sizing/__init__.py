@@ -1,0 +1,1 @@
+"""Whether a plan fits a cluster, worked out on any machine and with no weights."""
