@@ -1,4 +1,7 @@
-"""A model's kind and rough size, from its config alone."""
+"""A model's kind and rough size, from its config alone.
+
+This lower bound is quick enough for every start. A dry run counts each tensor: see `sizing`.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self

@@ -37,6 +37,7 @@ def test_parameters_are_those_published(no_gpu, model, published):
 
 def test_weights_take_what_checkpoints_do(no_gpu):
     assert no_gpu(plans.weights, QWEN3_8B)[1] == 16_381_470_720
+    assert no_gpu(plans.weights, "HuggingFaceTB/SmolLM3-3B")[1] == 6_150_197_248  # Tied embeddings.
     # R1's files also hold a layer for speculative decoding, which is not loaded.
     loaded = 688_586_727_753 * 671_026_419_200 / 684_531_386_000
     assert no_gpu(plans.weights, R1)[1] == pytest.approx(loaded, rel=0.005)

@@ -27,6 +27,7 @@ class RankConfig:
     parallel_config: ParallelConfig
     cache_config: CacheConfig
     speculative_config: None = None
+    num_speculative_tokens: int = 0
 
 
 def layer_kinds(model: ModelConfig) -> list[str]:

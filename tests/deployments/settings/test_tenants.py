@@ -8,7 +8,7 @@ from deployments.problems import SettingsError
 from deployments.settings import load
 from tests.deployments.settings.reading import checked_plan, served
 from tests.support.models import tiny_dense
-from thinkserve.commands.plan_report import describe
+from thinkserve.commands.plan_report import rows, table
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +40,11 @@ def test_a_local_start_gives_the_gateways_a_whole_path_with_its_links(tmp_path, 
     (tmp_path / "link.yaml").symlink_to("t.yaml")
     plan = plan_with(tenants_file=path)
     assert plan.settings.gateway.tenants_file == str(tmp_path / "link.yaml")
-    assert f"on: 2 in {tmp_path}/link.yaml, and a request needs a key" in describe(plan)
+    assert f"on: 2 in {tmp_path}/link.yaml, and a request needs a key" in table(rows(plan))
 
 
 def test_the_plan_of_a_server_with_no_tenants_does_not_mention_them():
-    assert "Tenants" not in describe(plan_with())
+    assert "Tenants" not in table(rows(plan_with()))
 
 
 @pytest.mark.parametrize("is_local", [True, False])
