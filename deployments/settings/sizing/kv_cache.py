@@ -28,6 +28,7 @@ class RankConfig:
     cache_config: CacheConfig
     speculative_config: None = None
     num_speculative_tokens: int = 0
+    quant_config: None = None
 
 
 def layer_kinds(model: ModelConfig) -> list[str]:
@@ -93,7 +94,12 @@ class ChainCost:
         counts = Counter(kind if kind in known else FULL for kind in kinds)
         block, token_bytes = spec.block_size, spec.page_size_bytes // spec.block_size
         if counts[STATE]:  # A block of attention grows until it is as large as one state.
-            shapes, dtypes = state_layout(config)
+            try:
+                shapes, dtypes = state_layout(config)
+            except AttributeError:  # This model reads more than a `RankConfig` has.
+                raise ValueError(
+                    f"vLLM sizes {model.architecture}'s state only on a GPU."
+                ) from None
             state = MambaSpec(block_size=1, shapes=shapes, dtypes=dtypes).page_size_bytes
             step = STATE_CHECKPOINT_TOKENS if cache.enable_prefix_caching else block
             block = max(block, round_up(cdiv(state, max(1, token_bytes)), step))
