@@ -26,7 +26,7 @@ def what_would_fit(refused: Fit) -> str:
     sizes = [size for size in _TENSOR_SIZES if nodes.gpus_each < size <= _USUAL_NODE_GPUS]
     larger_nodes = (nodes._replace(gpus_each=size) for size in sizes)
     usual = (Nodes(size, _USUAL_NODE_GPUS, "H100", GPUS["H100"]) for size in _NODE_COUNTS)
-    found: list[str] = []
+    found = []
     for clusters in (larger_nodes, more_nodes, larger_gpus, usual):
         if found and clusters is usual:  # It is a last resort, as it may change everything.
             break
