@@ -11,13 +11,40 @@ from scheduler_plugin.shares import Account
 Config = TypeVar("Config", bound=BaseModel)
 
 
-class RankLoad(NamedTuple):
-    """An Engine's tokens still to compute."""
+class Demand(NamedTuple):
+    """What some open requests ask of a rank."""
 
-    by_pool: Mapping[str, int]
-    """By the id of the pool that sent them."""
+    tokens: int = 0
+    """Still to compute: `prompt_tokens`, and a fixed amount for each request."""
+    chains: int = 0
+    """The requests that need a slot, which probes do not."""
+    starting: int = 0
+    """The new requests that have no token yet."""
+    prompt_tokens: int = 0
+    """What those have to prefill."""
+
+
+class RankRoom(NamedTuple):
+    """A rank's slots, and its KV cache in tokens. A block that requests share counts once."""
+
+    slots: int
+    capacity: int
+    held: int = 0
+    background_held: int = 0
+    """The part of `held` that background work would give up."""
+    preempted: int = 0
+    """What the ordinary requests that were preempted need to go on."""
+
+
+class RankLoad(NamedTuple):
+    """What an Engine has to compute, by the id of the pool that sent it, and what it holds."""
+
+    ordinary: Mapping[str, Demand]
+    background: Mapping[str, Demand]
     queued: Mapping[Account, int]
-    """Those of the requests that have no token yet."""
+    """The tokens of the requests that have no token yet."""
+    room: RankRoom | None = None
+    """None if the model has no KV cache."""
 
 
 @dataclass(frozen=True)

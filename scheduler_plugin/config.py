@@ -209,6 +209,12 @@ class SchedulerStatus(_Frozen):
     background_running: int = Field(default=0, ge=0)
     """How many of `running` are background work."""
 
+    background_kv_usage: float = Field(default=0, ge=0, le=1)
+    """The share of the KV cache that only background work holds."""
+
+    preempted_tokens: int = Field(default=0, ge=0)
+    """The length of the ordinary requests that were preempted, and wait to go on."""
+
     background_waiting: int = Field(default=0, ge=0)
     """How many of `waiting` are background work."""
 

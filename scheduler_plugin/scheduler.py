@@ -12,6 +12,7 @@ from scheduler_plugin.boot import ProbeRoom, read_boot_config, read_limits
 from scheduler_plugin.config import LiveConfig, SchedulerReconfigure, SchedulerStatus
 from scheduler_plugin.held_media import HeldMedia
 from scheduler_plugin.hints import Lane, read_hints
+from scheduler_plugin.kv_use import background_usage, preempted_tokens
 from scheduler_plugin.patches.sharing import Sharing
 from scheduler_plugin.policies import Policy, extra_args, fcfs, installed_policies
 from scheduler_plugin.queues import LanedQueue, account_of
@@ -79,6 +80,8 @@ class LiveMixin(Sharing):
             applied_at_step=self._applied_at_step,
             probe_prefill_tokens=self.side_prefill_tokens,
             background_running=self.count_background(self.running),
+            background_kv_usage=background_usage(self.kv_cache_manager, self.running),
+            preempted_tokens=preempted_tokens(self._laned_queues),
             background_waiting=sum(
                 len(backlog)
                 for queue in self._laned_queues

@@ -38,7 +38,7 @@ _BENCHMARKS_OF_THINKSERVE: Commands = {
     "startup": ("speed.startup", "Compare start-up time and idle CPU use with `vllm serve`."),
     "bodies": ("speed.bodies", "Time how long the worst request bodies pause other streams."),
     "cpu": ("speed.cpu", "Compare tokens a second on a CPU with transformers."),
-    "routing": ("speed.routing", "Simulate how much of a trace each routing finds cached."),
+    "routing": ("speed.routing", "Simulate each routing's cache hits and balance on a trace."),
     "tenants": ("speed.tenants", "Simulate how long tenants wait beside a flood."),
     "replicas": ("speed.replicas", "Time reconfiguration and routing on simulated replicas."),
     "autopilot": ("autopilot.command", "Simulate the autopilot against fixed settings."),

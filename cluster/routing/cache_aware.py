@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.routing.choice import TOKENS_PER_REQUEST, least_loaded
+from cluster.routing.choice import least_loaded
+from cluster.routing.load import TOKENS_PER_REQUEST
 from cluster.routing.prefixes import Match
 
 _SLACK_TOKENS = 4 * TOKENS_PER_REQUEST
-_PREFILL_WEIGHT = 8
+_PREFILL_WEIGHT = 12
 """A needless prefill delays its own request and the rest of the batch, and evicts prefixes."""
 _MOST_REQUESTS_AHEAD = 64
 """A rank that is further ahead may have no slot left, and a request would wait out a chain."""

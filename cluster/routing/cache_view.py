@@ -8,7 +8,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from cluster.routing.prefixes import Match, PrefixIndex, PromptKeys, keys_of
+from cluster.routing.prefixes import NO_MATCH, Match, PrefixIndex, PromptKeys, keys_of
 from cluster.services import EngineService
 from cluster.stream import GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet
@@ -44,7 +44,7 @@ class CacheView:
 
     def match(self, engine: str, request: GenerationRequest) -> Match:
         index = self._indexes.get(engine)
-        return index.match(request.keys) if index and request.keys else Match()
+        return index.match(request.keys) if index and request.keys else NO_MATCH
 
     def send(self, engine: str, request: GenerationRequest) -> GenerationRequest:
         """Note the prompt now, as the next of a burst is routed before the rank can report it."""

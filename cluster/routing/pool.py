@@ -1,7 +1,6 @@
 """EnginePool: `generate` over every engine, with routing, pinning, abort and failover."""
 
 import asyncio
-import itertools
 import pickle
 import uuid
 from collections.abc import Awaitable, Callable, Container
@@ -10,17 +9,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from cluster.routing.cache_aware import Candidate, choose
+from cluster.routing.balance import Balancer, KnownRank
 from cluster.routing.cache_view import CacheView
-from cluster.routing.choice import Load, in_whole_groups, least_loaded, load_for
+from cluster.routing.choice import in_whole_groups
 from cluster.routing.failover import with_failover
+from cluster.routing.prefixes import NO_MATCH
 from cluster.routing.quarantine import Death, Quarantine, Retries
 from cluster.services import EngineService
 from cluster.stream import Deliver, Delta, GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Args, Peer, PeerLost, Reply
 from scheduler_plugin.hints import Lane
-from scheduler_plugin.shares import Account
 
 NO_ENGINE = "No engine group is running. Retry the request shortly."
 
@@ -56,9 +55,8 @@ class EnginePool:
         self.config_hash = config_hash
         self._wait_s = wait_s
         self._id = uuid.uuid4().hex
-        self._sent = Load()
+        self._balancer = Balancer(self._id)
         self._caches = CacheView() if by_cache else None
-        self._turns = itertools.count()
         self._routable: list[Member] = []
         self._links_by_group: dict[str, dict[str, Peer[EngineService]]] = {}
         """The groups that have all their ranks, draining ones included."""
@@ -89,15 +87,15 @@ class EnginePool:
         if not ranks:
             raise GenerationFailed(NO_ENGINE)
         asked_for = [m for m in ranks if m.data_parallel_rank == request.core.data_parallel_rank]
-        account, requests = request.account, self._sent.requests_of
-        load_of = partial(self._load_of, account)
-        if (caches := self._caches) is None:
-            return least_loaded(asked_for or ranks, load_of, next(self._turns)).id
-        candidates = [
-            Candidate(m.id, load_of(m), caches.match(m.id, request), requests[m.id, account])
+        caches, linked = self._caches, self.fleet.linked
+        known = [
+            KnownRank(
+                m.id, linked[m.id][1].notice, caches.match(m.id, request) if caches else NO_MATCH
+            )
             for m in asked_for or ranks
         ]
-        return choose(candidates, next(self._turns)).id
+        prompt_tokens = len(request.core.prompt_token_ids or ())
+        return self._balancer.choose(known, request.account, prompt_tokens).id
 
     def _place(
         self, request: GenerationRequest, groups: Container[str] | None = None
@@ -167,8 +165,11 @@ class EnginePool:
                 journey.has_run = True
             deliver(delta)
 
+        sent = self._balancer.sent
         try:
-            with self._sent.add(engine, request.new_prompt_tokens, request.account) as share:
+            with sent.add(
+                engine, request.new_prompt_tokens, request.account, request.lane
+            ) as share:
                 await peer.stream(EngineService.generate, request, self._id, deliver=receive)
         finally:
             self._running.pop(journey.request.id, None)
@@ -218,10 +219,6 @@ class EnginePool:
 
     def _groups(self) -> set[str]:
         return {member.group for member in self._routable}
-
-    def _load_of(self, account: Account, member: Member) -> int:
-        reported = self.fleet.linked[member.id][1].notice
-        return load_for(account, self._id, self._sent.tokens[member.id], reported)
 
     def _is_relinking(self, engine: str) -> bool:
         """Whether a link to the engine's group has just closed. A reset leaves its cache whole."""

@@ -53,7 +53,7 @@ class Match:
     """How many different prompts have had this prefix. A system prompt has many."""
 
 
-_NO_MATCH = Match()
+NO_MATCH = Match()
 
 
 class PrefixIndex:
@@ -68,7 +68,7 @@ class PrefixIndex:
     def match(self, keys: PromptKeys) -> Match:
         entries, prefixes = self._entries, keys.prefixes
         if not prefixes or prefixes[0] not in entries:
-            return _NO_MATCH
+            return NO_MATCH
         found = bisect_left(prefixes, True, key=lambda key: key not in entries)
         return Match(prefix_length(found), entries[prefixes[found - 1]][1])
 

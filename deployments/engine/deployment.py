@@ -19,7 +19,6 @@ from vllm.v1.executor import Executor
 
 from cluster import autoscaling
 from cluster.config import ENGINE
-from cluster.messages import RankLoad
 from cluster.services import EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -187,10 +186,10 @@ class Engine:
             os._exit(1)
 
     async def _publish_load(self) -> None:
-        published = RankLoad({}, {})
+        published = None
         while True:
             await asyncio.sleep(_LOAD_PERIOD_S)
-            if (load := self._rank.load.report()) != published:
+            if (load := self._rank.report_load()) != published:
                 self._endpoint.publish(published := load)
 
 

@@ -15,8 +15,8 @@ from vllm.config import KVEventsConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
 
-from cluster.messages import AdaptiveOutcome, Failover, ProfilerCall, Rejection
-from cluster.routing.choice import Load
+from cluster.messages import AdaptiveOutcome, Failover, ProfilerCall, RankLoad, Rejection
+from cluster.routing.load import Load, room_of
 from cluster.routing.prefixes import PrefixIndex, PromptKeys
 from cluster.services import UsageEntry
 from cluster.stream import Deliver, Delta, GenerationRequest
@@ -38,7 +38,7 @@ class Rank:
     """The scheduler status that the engine core last reported."""
 
     def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
-        self.load = Load()
+        self._load = Load()
         self.kv_cache_usage = 0.0
         self.autopilot = PilotedRank(partial(take_steps, core.client))
         self._core = core
@@ -71,10 +71,15 @@ class Rank:
             deliver(delta)
 
         with (
-            self.load.add(pool, request.new_prompt_tokens, request.account) as share,
+            self._load.add(pool, request.new_prompt_tokens, request.account, request.lane) as share,
             self.autopilot.expecting(request),
         ):
             await self.trials.generate(request, receive)
+
+    def report_load(self) -> RankLoad:
+        return self._load.report(
+            room_of(self.status, self.kv_cache_usage, _kv_tokens(self._config))
+        )
 
     async def cached_prefixes(self, deliver: Callable[[PrefixIndex | PromptKeys], None]) -> None:
         await self._prefixes.follow(deliver)
@@ -168,7 +173,10 @@ class Rank:
         return status
 
 
-def _cache_capacity(config: VllmConfig) -> int:
+def _kv_tokens(config: VllmConfig) -> int:
     cache = config.cache_config
-    tokens = cache.kv_cache_size_tokens or (cache.num_gpu_blocks or 0) * cache.block_size
-    return tokens if cache.enable_prefix_caching else 0
+    return cache.kv_cache_size_tokens or (cache.num_gpu_blocks or 0) * cache.block_size
+
+
+def _cache_capacity(config: VllmConfig) -> int:
+    return _kv_tokens(config) if config.cache_config.enable_prefix_caching else 0

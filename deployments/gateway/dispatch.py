@@ -7,8 +7,9 @@ from functools import partial
 from cachetools import LRUCache
 
 from cluster.messages import LoopProgress, LoopReport
-from cluster.routing.choice import Load, least_loaded
+from cluster.routing.choice import least_loaded
 from cluster.routing.failover import with_failover
+from cluster.routing.load import Load
 from cluster.stream import Deliver, Delta, GenerationRequest, TokenSource
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.messages import RankLoad
+from cluster.messages import Demand, RankLoad, RankRoom
 from cluster.routing.pool import EnginePool
 from cluster.stream import GenerationFailed
 from deployments.gateway.dispatch import Dispatcher
@@ -64,7 +64,7 @@ async def test_a_long_prompt_repels_requests_until_it_is_prefilled(pool, engines
 
 async def test_load_from_other_pools_counts(replicas, pool):
     for name in ("a0", "a1", "b1"):
-        replicas.endpoints[name].publish(RankLoad({"another pool": 1000}, {}))
+        replicas.endpoints[name].publish(RankLoad({"another pool": Demand(1000)}, {}, {}))
     await eventually(lambda: sum(bool(peer.notice) for _, peer in pool.fleet.linked.values()) == 3)
     assert {pool.route(request()) for _ in range(8)} == {"b0"}
 
@@ -73,10 +73,24 @@ async def test_a_request_feels_its_own_tenants_queue_and_not_a_floods(replicas, 
     flood, own = Account("flood"), Account("search")
     queues = {name: {flood: 500_000, own: 1000} for name in ("a0", "a1", "b0")}
     for name, queued in (queues | {"b1": {flood: 900_000}}).items():
-        replicas.endpoints[name].publish(RankLoad({"another pool": sum(queued.values())}, queued))
+        demand = {"another pool": Demand(sum(queued.values()))}
+        replicas.endpoints[name].publish(RankLoad(demand, {}, queued))
     await eventually(lambda: all(peer.notice for _, peer in pool.fleet.linked.values()))
     assert {pool.route(replace(request(), tenant="search")) for _ in range(8)} == {"b1"}
     assert "b1" not in {pool.route(replace(request(), tenant="flood")) for _ in range(8)}
+
+
+@pytest.mark.parametrize("by_cache", [False, True])
+async def test_a_full_rank_gets_only_what_is_pinned_to_it(replicas, engines, by_cache):
+    pool = EnginePool(await replicas.fleet(), by_cache=by_cache)
+    for name in engines:
+        room = RankRoom(slots=8, capacity=10_000, held=1000 if name == "b1" else 9000)
+        others = {"another pool": Demand(50_000 if name == "b1" else 0)}
+        replicas.endpoints[name].publish(RankLoad(others, {}, {}, room))
+    await eventually(lambda: all(peer.notice for _, peer in pool.fleet.linked.values()))
+    prompt = [0] * 2000
+    assert {pool.route(request(prompt=prompt)) for _ in range(8)} == {"b1"}
+    assert {pool.route(request(prompt=prompt, engine="a0", lane=each)) for each in Lane} == {"a0"}
 
 
 async def test_a_request_may_name_its_rank(pool):

@@ -15,7 +15,7 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any, cast
 
-from cluster.messages import RankLoad
+from cluster.messages import Demand, RankLoad, RankRoom
 from cluster.routing.pool import EnginePool
 from cluster.services import EngineService
 from cluster.stream import GenerationRequest
@@ -81,7 +81,8 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
             endpoint = Endpoint(_SimulatedReplica())
             await endpoint.start("127.0.0.1")
             stack.callback(endpoint.close)
-            endpoint.publish(RankLoad({"another pool": index}, {}))
+            room = RankRoom(slots=256, capacity=1_000_000, held=index)
+            endpoint.publish(RankLoad({"another pool": Demand(index)}, {}, {}, room))
             members.append(Member(str(index), endpoint.address, group=str(index)))
         fleet = Fleet[EngineService]()
         stack.callback(fleet.close)
@@ -106,7 +107,7 @@ async def _change_ms(fanout: SchedulerFanout, turn: int) -> float:
 
 
 def _route_us(pool: EnginePool) -> float:
-    request = GenerationRequest(SimpleNamespace(data_parallel_rank=None))
+    request = GenerationRequest(SimpleNamespace(data_parallel_rank=None, prompt_token_ids=[0]))
     began = time.perf_counter()
     for _ in range(_CHOICES):
         pool.route(request)

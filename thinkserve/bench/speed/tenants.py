@@ -5,7 +5,6 @@ answer_tokens. The flood's requests are drawn from it.
 """
 
 import argparse
-import csv
 import math
 import random
 from collections import Counter
@@ -14,28 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt
 
 from thinkserve import reporting
-from thinkserve.bench.common.text_file import read_lines
-from thinkserve.bench.common.validation import validated
 from thinkserve.bench.speed.tenants_simulation import Arrival, SimulatedPool
-from thinkserve.errors import UserError
+from thinkserve.bench.speed.tenants_trace import read_tenants_trace
 from thinkserve.flag_types import count, flag_adder, non_negative, positive
 from thinkserve.reporting import Result, console
 
 _FLOOD = "the flood"
 _LIGHT_SHARE = 0.05
-_LONGEST_S, _MOST_TOKENS = 86_400, 10**6
 _GROUPS = "light", "heavy", "flood"
-
-
-class _Line(BaseModel):
-    at_s: float = Field(ge=0, le=_LONGEST_S)
-    tenant: str = Field(min_length=1)
-    prompt_tokens: NonNegativeInt
-    thinking_tokens: int = Field(ge=0, le=_MOST_TOKENS)
-    answer_tokens: int = Field(ge=0, le=_MOST_TOKENS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,18 +67,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(path: Path, step_s: float) -> list[Arrival]:
-    reader, arrivals = csv.DictReader(read_lines(path), skipinitialspace=True), []
-    try:
-        for cells in reader:
-            line = validated(_Line, cells, f"{path}, line {reader.line_num}: ")
-            output = max(1, line.thinking_tokens + line.answer_tokens)
-            step = math.ceil(line.at_s / step_s)
-            arrivals.append(Arrival(step, line.tenant, line.prompt_tokens, output))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}") from None
-    if not arrivals:
-        raise UserError(f"{path} holds no requests")
-    return arrivals
+    return [
+        Arrival(math.ceil(line.at_s / step_s), line.tenant, line.prompt_tokens, line.output_tokens)
+        for line in read_tenants_trace(path)
+    ]
 
 
 def _groups(arrivals: Sequence[Arrival]) -> dict[str, str]:
