@@ -77,9 +77,9 @@ class Rank:
             await self.trials.generate(request, receive)
 
     def report_load(self) -> RankLoad:
-        return self._load.report(
-            room_of(self.status, self.kv_cache_usage, _kv_tokens(self._config))
-        )
+        # An idle core sends no statistics, and a rank that looked full would get no more requests.
+        usage = self.kv_cache_usage if self._load.requests else 0
+        return self._load.report(room_of(self.status, usage, _kv_tokens(self._config)))
 
     async def cached_prefixes(self, deliver: Callable[[PrefixIndex | PromptKeys], None]) -> None:
         await self._prefixes.follow(deliver)
