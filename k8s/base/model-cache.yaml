@@ -1,10 +1,11 @@
-# The workers' Hugging Face cache, so that a new pod does not download the weights again.
+# The workers' weights and compiled code, so that a new pod neither downloads nor compiles again.
+# Workers on several nodes share it. With no storage that allows this, add components/one-worker.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: thinkserve-models
 spec:
-  accessModes: [ReadWriteOnce]
+  accessModes: [ReadWriteMany]
   resources:
     requests:
       storage: 50Gi

@@ -14,6 +14,16 @@ spec:
     rayVersion: 2.61.0
     authOptions:
       mode: token
+    # KubeRay ignores a change to a RayService's `replicas`. Pods follow the groups instead: the
+    # autoscaler adds them for ranks that have no GPUs, and removes those that have become empty.
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 120
+      env:
+        - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+      securityContext:
+        allowPrivilegeEscalation: false
 
     headGroupSpec:
       rayStartParams:
@@ -113,7 +123,8 @@ spec:
       - groupName: engines
         replicas: 1
         minReplicas: 1
-        maxReplicas: 1
+        # Only a ceiling, with room for eight groups. It is high because a change is ignored too.
+        maxReplicas: 8
         rayStartParams: {}
         template:
           metadata:
@@ -154,7 +165,8 @@ spec:
                   - *node-stats
                   - *own-stats
                   - {name: HF_HOME, value: /models}
-                  # vLLM's own 600 s does not cover a first download.
+                  - {name: VLLM_CACHE_ROOT, value: /models/compiled}
+                  # vLLM's own 600 s does not cover a first compilation, or another rank's download.
                   - {name: VLLM_ENGINE_READY_TIMEOUT_S, value: "7200"}
                 volumeMounts:
                   - {name: models, mountPath: /models}

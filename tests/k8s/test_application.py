@@ -1,5 +1,7 @@
 """The CRD sees `serveConfigV2` as a string. Here it goes through Ray's schema and our builder."""
 
+from copy import deepcopy
+
 import pytest
 
 from tests.k8s.manifests import Overlay
@@ -84,3 +86,17 @@ def test_deepep_spans_nodes_over_rdma():
     assert workers.limit("rdma/ib") == 1
     assert "IPC_LOCK" in workers.container["securityContext"]["capabilities"]["add"]
     assert workers.environment["NVSHMEM_IB_ENABLE_IBGDA"] == "1"
+
+
+def test_rays_autoscaler_may_add_the_pods_of_eight_groups(overlay):
+    from ray.autoscaler._private.kuberay import autoscaling_config
+
+    if not overlay.workers.limit(GPU):
+        return
+    assert overlay.cluster["enableInTreeAutoscaling"]
+    cluster = {"metadata": {"name": "thinkserve", "namespace": "any"}, "spec": overlay.cluster}
+    config = autoscaling_config._derive_autoscaling_config_from_ray_cr(deepcopy(cluster))
+    pods, spec = config["available_node_types"]["engines"], planned(overlay).spec
+    gpus = pods["max_workers"] * pods["resources"]["GPU"]
+    assert gpus >= 8 * spec.group_size * spec.gpus_per_rank
+    assert pods["min_workers"] == overlay.workers.count

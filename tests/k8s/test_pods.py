@@ -1,13 +1,14 @@
 """What the pods need in order to start, stay up, keep their keys and stop cleanly."""
 
 import json
+import os
 from pathlib import Path
 
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.gateway import admin_key
 from deployments.gateway.config import GatewaySettings
-from tests.k8s.manifests import render
+from tests.k8s.manifests import K8S, render
 from thinkserve.bench.speed.contenders import CONTENDERS
 from thinkserve.bench.speed.serve_config import config_for
 
@@ -63,9 +64,8 @@ def test_downloads_land_on_a_volume_that_every_worker_can_mount(overlay):
 
     claims = render(overlay.folder, "PersistentVolumeClaim")
     assert [c["metadata"]["name"] for c in claims] == ([claim["claimName"]] if claim else [])
-    if claim and (
-        workers.count > 1 or overlay.service["spec"]["upgradeStrategy"]["type"] != "None"
-    ):
+    most = overlay.cluster["workerGroupSpecs"][0]["maxReplicas"]
+    if claim and (most > 1 or overlay.service["spec"]["upgradeStrategy"]["type"] != "None"):
         assert claims[0]["spec"]["accessModes"] == ["ReadWriteMany"]
 
 
@@ -142,3 +142,17 @@ def test_the_deployment_is_scraped_once_and_ray_on_every_pod(overlay):
                 endpoints = monitor["spec"]["podMetricsEndpoints"]
                 scraped += [(role, pods.ports[endpoint["port"]]) for endpoint in endpoints]
     assert sorted(scraped) == [("head", 8000), ("head", 8080), ("worker", 8080)]
+
+
+def test_compiled_code_is_kept_on_the_volume(overlay):
+    (volume,) = (m for m in overlay.workers.container["volumeMounts"] if m["name"] == "models")
+    assert Path(overlay.workers.environment["VLLM_CACHE_ROOT"]).is_relative_to(volume["mountPath"])
+
+
+def test_with_one_worker_any_storage_will_do(tmp_path):
+    parts = {"resources": "overlays/one-gpu", "components": "components/one-worker"}
+    overlay = {key: [os.path.relpath(K8S / folder, tmp_path)] for key, folder in parts.items()}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+    (claim,), (service,) = render(tmp_path, "PersistentVolumeClaim"), render(tmp_path, "RayService")
+    assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
+    assert service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["maxReplicas"] == 1

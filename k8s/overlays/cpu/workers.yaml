@@ -13,3 +13,7 @@
   value:
     name: models
     emptyDir: {sizeLimit: 10Gi}
+# A CPU engine reserves next to nothing, so no group would ever ask for a second pod.
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 1}
+- {op: remove, path: /spec/rayClusterConfig/enableInTreeAutoscaling}
+- {op: remove, path: /spec/rayClusterConfig/autoscalerOptions}

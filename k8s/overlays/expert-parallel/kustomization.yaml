@@ -10,5 +10,4 @@ patches:
     target: {kind: RayService}
   - target: {kind: PersistentVolumeClaim}
     patch: |
-      - {op: replace, path: /spec/accessModes, value: [ReadWriteMany]}
       - {op: replace, path: /spec/resources/requests/storage, value: 1Ti}

@@ -1,6 +1,6 @@
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 2}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/minReplicas, value: 2}
-- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 2}
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 16}
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
   value:
