@@ -86,9 +86,16 @@ def review(
     if wrong_versions or not (settings.model or settings.engine):
         problems.refuse()
     logger.info("Checking the settings.")
-    if is_elsewhere:
-        settings = _for_gpus(settings, problems) if on_gpus else settings
-        return _cluster_plan(settings, problems, may_listen)
+    from deployments.patches import offline_hub
+
+    with offline_hub.undone_afterwards():  # This process may be the user's own program.
+        if is_elsewhere:
+            settings = _for_gpus(settings, problems) if on_gpus else settings
+            return _cluster_plan(settings, problems, may_listen)
+        return _best_plan(settings, problems)
+
+
+def _best_plan(settings: Settings, problems: Problems) -> "Plan":
     found_so_far = copy.deepcopy(problems)
     plan = _checked_plan(settings, problems, may_use_deep_ep=True)
     we_chose_deep_ep = "all2all_backend" in plan.spec.options.keys() - settings.engine.keys()

@@ -15,6 +15,7 @@ from deployments.adaptive.answer_writer import AnswerWriter
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.loop import AdaptiveLoop
 from deployments.adaptive.under_load import Shedding
+from deployments.hub.waiting import wait_for_tokenizer
 from deployments.patches.serve_autoscaling import report_load_once_autoscaled
 from deployments.replica import starting, stop_preempting
 
@@ -46,6 +47,7 @@ class AdaptiveCompute:
             )
             settings = AdaptiveSettings(enabled=spec.starts_with_early_exit)
             config, shedding = await pool.vllm_config(), Shedding()
+            await wait_for_tokenizer(config.model_config)
             self._loop = AdaptiveLoop.from_vllm_config(
                 pool, config, settings, shedding, self._writer
             )

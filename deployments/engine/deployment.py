@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import ray
+from huggingface_hub import is_offline_mode
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from vllm import envs
@@ -24,13 +25,16 @@ from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Endpoint
 from deployments.controller.joining import join
-from deployments.engine import boot, gang, lora
+from deployments.engine import boot, compile_cache, gang, lora
 from deployments.engine.core import Core
 from deployments.engine.drain import wait_until_drained
 from deployments.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
 from deployments.engine.rank import Rank
+from deployments.engine.raylet_watch import exit_with_raylet
 from deployments.engine.spec import RankLimits, RankSpec
 from deployments.engine.watchdog import Stalled, watch_steps
+from deployments.hub import repos
+from deployments.hub.waiting import wait_for_files
 from deployments.patches import child_main
 from deployments.patches.coordinator import run_coordinator_on_a_thread
 from deployments.patches.serve_autoscaling import report_load_once_autoscaled
@@ -63,6 +67,7 @@ class Engine:
     ) -> None:
         """`ranks` and `data_parallel_ranks` are as in `EngineSpec`, and matter only at the boot."""
         self._spec, self._limits = spec, limits
+        exit_with_raylet()
         report_load_once_autoscaled()
         placement = await gang.find_placement()
         # Serve gives a replica's rank to the one that replaces it.
@@ -138,15 +143,22 @@ class Engine:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         child_main.use_for_spawned_processes()
         options = dict(placement.options)
-        if self._spec.device == "gpu":
+        on_gpus = self._spec.device == "gpu"
+        if on_gpus:
             options["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
-            boot.prepare_gpu_process(options["device_ids"])
             boot.choose_loading_threads(self._spec.gpus_per_rank)
         else:
             boot.choose_cpu_threads(self._spec, ranks)
 
         def start() -> tuple[Any, Any]:
             preempt_as_usual()
+            _wait_for_model(vllm_options.parse(self._spec.options))
+            if not on_gpus:
+                return start_core()
+            with compile_cache.reserved(options["device_ids"], placement.rank):
+                return start_core()
+
+        def start_core() -> tuple[Any, Any]:
             config = boot.engine_config(self._spec, options)
             boot.check_nodes(config, placement.nodes)
             if self._spec.group_size == 1:
@@ -191,6 +203,13 @@ class Engine:
             await asyncio.sleep(_LOAD_PERIOD_S)
             if (load := self._rank.report_load()) != published:
                 self._endpoint.publish(published := load)
+
+
+def _wait_for_model(args: argparse.Namespace) -> None:
+    """A core that failed in its own download would take its group down, and use up a try."""
+    wait_for_files(repos.of_an_engine(args), args.hf_token)
+    if is_offline_mode():
+        os.environ["HF_HUB_OFFLINE"] = "1"  # For the core and its workers.
 
 
 async def _load_adapters(client: EngineCoreClient, args: argparse.Namespace) -> None:

@@ -22,11 +22,13 @@ from deployments.gateway import admin_key, ingress, pod_port, shared_port
 from deployments.gateway.assembly import api_keys, assemble
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.dispatch import Dispatcher
+from deployments.gateway.gcs_watch import watch_gcs
 from deployments.gateway.http.listener import KEEP_ALIVE_S, Listener, shedding_connections
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.ingress import Greeting
 from deployments.gateway.spec import GatewaySpec
 from deployments.gateway.tenants.tenancy import Tenancy
+from deployments.hub.waiting import wait_for_tokenizer
 from deployments.patches import ray_start
 from deployments.replica import starting, stop_preempting
 from deployments.settings import vllm_options
@@ -56,9 +58,11 @@ class Gateway:
             gateways = discovery.follow(GATEWAY)
             peers = Peers(discovery.replica_id(), gateways)
             args.data_parallel_size = spec.data_parallel_ranks
+            await wait_for_tokenizer((await pool.vllm_config()).model_config)
             parts = await assemble(args, spec, dispatcher, pool, controller, key, peers)
         stop_preempting()
         self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
+        self._gcs_watch = asyncio.create_task(watch_gcs(self._drain))
         self._member = replace(await peers.offer(discovery.node_ip()), config_hash=config_hash)
         await join(controller, GATEWAY, self._member)
         if parts.tenancy:

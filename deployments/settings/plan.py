@@ -11,6 +11,8 @@ from vllm.transformers_utils.config import get_config
 from deployments.adaptive.startup.thinking import Thinking, engine_conflict, plan_thinking
 from deployments.engine import boot
 from deployments.engine.spec import EngineSpec
+from deployments.hub.repos import without_weights
+from deployments.hub.waiting import ModelUnavailable, wait_for_files
 from deployments.local import machine
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, engine_options, vllm_options
@@ -52,8 +54,9 @@ def draft_plan(
 
     shape, thinking = None, Thinking()
     try:
+        wait_for_files(without_weights(args), args.hf_token)
         shape = _read_shape(args, is_local)
-    except SettingsError as error:
+    except (ModelUnavailable, SettingsError) as error:
         problems.add_for_engine(str(error))
     else:
         # A bad option has been reported, and would only make this fail in a second way.

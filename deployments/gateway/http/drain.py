@@ -21,6 +21,8 @@ class Drain:
     """Counts open requests, and refuses new ones after `begin`, except for metrics and admin."""
 
     def __init__(self, app: ASGIApp) -> None:
+        self.why_unhealthy = ""
+        """While this is set, health checks fail with it. Other requests are still served."""
         self._app = app
         self._has_begun = False
         self._open: set[asyncio.Timeout] = set()
@@ -39,10 +41,12 @@ class Drain:
                 timeout.reschedule(asyncio.get_running_loop().time())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not _is_refused_in_a_drain(scope):
+        if scope["type"] != "http" or _kind_of(scope) not in (Kind.WORK, Kind.HEALTH):
             await self._app(scope, receive, send)
         elif self._has_begun:
             await _refusal(scope)(scope, receive, send)
+        elif self.why_unhealthy and _kind_of(scope) is Kind.HEALTH:
+            await unavailable(scope, self.why_unhealthy)(scope, receive, send)
         else:
             await self._serve_until_cut(scope, receive, send)
 
@@ -82,9 +86,9 @@ class Drain:
             self._open.discard(timeout)
 
 
-def _is_refused_in_a_drain(scope: Scope) -> bool:
+def _kind_of(scope: Scope) -> Kind | None:
     route = route_for(get_route_path(scope))
-    return route is not None and route.kind in (Kind.WORK, Kind.HEALTH)
+    return route.kind if route else None
 
 
 def _refusal(scope: Scope) -> Response:

@@ -1,0 +1,23 @@
+"""`python head_and_worker.py CONFIG CACHE`: run a Serve config as on Kubernetes.
+
+The head offers no CPUs, and only the worker node has CACHE as its Hub cache.
+"""
+
+import os
+import subprocess
+import sys
+
+from deployments.local.loopback import stay_on_this_machine
+
+stay_on_this_machine()
+
+from ray.cluster_utils import Cluster  # noqa: E402
+
+cluster = Cluster()
+cluster.add_node(num_cpus=0, include_dashboard=False)
+heads_environment = dict(os.environ)
+os.environ["HF_HUB_CACHE"] = sys.argv[2]
+cluster.add_node(num_cpus=1)
+cluster.wait_for_nodes()
+serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+subprocess.run([*serve, "run", sys.argv[1], "--address", cluster.address], env=heads_environment)
