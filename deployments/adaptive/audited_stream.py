@@ -102,7 +102,8 @@ class Audited:
         reason = report.reason or (preview and preview.reason)
 
         end = _end_of_thinking(delivered, chain, vocabulary)
-        reply = _text_of(delivered[end:] if chain.has_markers else delivered, vocabulary)
+        start = chain.start_of_marker(end) if chain.has_markers else 0
+        reply = _text_of(delivered[start:], vocabulary)
         has_boxed = options.kind == "short" and bool(first_box(reply))
         is_lost = reason in RESCUES or (has_run_out and not (report.reason or has_boxed))
         reply = "" if is_lost or report.reason else reply

@@ -84,6 +84,14 @@ class Chain:
             return False
         return self._tail.rstrip().endswith(markers.call_start)
 
+    def start_of_marker(self, end: int) -> int:
+        """Where the marker begins whose last token is at `end`. It may take several tokens."""
+        for marker in self._endings.texts:
+            for start in reversed(range(max(0, end - len(marker)), end + 1)):
+                if marker in self._vocabulary.decode(self.token_ids[start : end + 1]):
+                    return start
+        return end
+
     def is_thinking_at(self, position: int) -> bool:
         return not self.is_over and self.start is not None and position > self.start
 

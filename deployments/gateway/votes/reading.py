@@ -34,7 +34,6 @@ class SampleText:
         vocabulary: Vocabulary,
     ) -> None:
         self._task, self._vocabulary, self._params = options.task, vocabulary, core.sampling_params
-        self._has_tools = options.has_tools
         self.chain = Chain(vocabulary, core.prompt_token_ids or (), has_tools=options.has_tools)
         self.stop_string: str | None = None
         """The one that ended the text. An engine does not look for them."""
@@ -72,19 +71,10 @@ class SampleText:
 
     def reply(self, ends_in_stop_token: bool) -> str:
         """The text after the thinking, up to its stop string."""
-        token_ids = self.chain.token_ids[self._start_of_marker() :]
+        token_ids = self.chain.token_ids[self.chain.start_of_marker(self.end_of_thinking) :]
         text = self._vocabulary.decode(token_ids[:-1] if ends_in_stop_token else token_ids)
         if (stop := self.stop_string) is not None:
             before, found, _ = text.rpartition(stop)
             text = before + found if self._params.include_stop_str_in_output else before
         markers = self._vocabulary.markers
         return text.rpartition(markers.end)[2] if markers else text
-
-    def _start_of_marker(self) -> int:
-        """The marker that ends the thinking may take several tokens. `chain.end` is the last."""
-        end, decode = self.end_of_thinking, self._vocabulary.decode
-        for marker in self._vocabulary.endings(self._has_tools).texts:
-            for start in reversed(range(max(0, end - len(marker)), end + 1)):
-                if marker in decode(self.chain.token_ids[start : end + 1]):
-                    return start
-        return end

@@ -26,6 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM3-3B"  # Only its tokenizer is fetched.
 MARKERS = Markers("<think>", "</think>", "</think>")
 EOS = "<|im_end|>"
 ANSWER = "\nThe sum is 42." + EOS
+LANES_OF_AN_EXIT = (Lane.NORMAL, Lane.PROBE, Lane.CONTINUATION)
 SURE, UNSURE = ("{42}\n", 0.9999), ("{41}\n", 0.5)
 
 # Time is counted in turns of the event loop, so that no test depends on the machine's speed.
@@ -98,8 +99,6 @@ class ScriptedSource(Scripted):
     output: str
     reply: object = lambda context: SURE
     answer: str = ANSWER
-    draft: tuple = ("Hello." + EOS, 0.1)
-    """What follows an empty thinking block, and one probability for all its tokens, or a list."""
     tokens_per_delta: int = 1
     probe_delay: int = 0
     """In engine steps."""
@@ -108,6 +107,8 @@ class ScriptedSource(Scripted):
     encode: object = encode
     decode: object = decode
     context: int = 2**20
+    draft: tuple = ("Hello." + EOS, 0.1)
+    """What follows an empty thinking block, and one probability for all its tokens, or a list."""
     requests: list = field(default_factory=list)
     generated: Counter = field(default_factory=Counter)
     open: set = field(default_factory=set)

@@ -24,6 +24,7 @@ from scheduler_plugin.hints import Lane
 from tests.cluster.stand_ins import Scripted, deltas_of
 from tests.deployments.adaptive.scripted import (
     ANSWER,
+    LANES_OF_AN_EXIT,
     MODEL,
     ScriptedSource,
     chat_prompt,
@@ -280,7 +281,7 @@ async def test_all_that_is_sent_for_a_request_is_its_tenants_but_the_shared_exam
     assert (await receive(loop_over(model), request)).text == CUT_RUN
     senders = Counter((r.tenant, r.weight, r.is_background, r.core.cache_salt) for r in sent)
     assert senders == {("", 1, False, None): EXAMPLES, ("a", 3, True, "of a"): len(sent) - EXAMPLES}
-    assert {each.lane for each in sent if each.tenant} == set(Lane)
+    assert {each.lane for each in sent if each.tenant} == set(LANES_OF_AN_EXIT)
 
 
 async def test_an_impatient_tenant_does_not_fail_the_examples_for_the_others():

@@ -16,6 +16,7 @@ from tests.cluster.stand_ins import deltas_of
 from tests.deployments.adaptive.scripted import (
     ANSWER,
     EOS,
+    LANES_OF_AN_EXIT,
     SURE,
     UNSURE,
     ScriptedSource,
@@ -418,7 +419,7 @@ class TestStream:
         assert [each.report.probes for each in results] == [2] * 6
         assert len({request.id for request in source.requests}) == len(source.requests)
 
-    @pytest.mark.parametrize("lane", list(Lane))
+    @pytest.mark.parametrize("lane", list(LANES_OF_AN_EXIT))
     async def test_a_disconnect_cancels_the_main_request_and_its_probes(self, lane):
         source = ScriptedSource(FULL_RUN, probe_delay=20)
         tasks = asyncio.all_tasks()
@@ -441,4 +442,4 @@ class TestStream:
         source = ScriptedSource(FULL_RUN, once_solved)
         await run(source, replace(make_request(), model="big", tenant="search"))
         carried = {(each.lane, each.model, each.tenant) for each in source.requests}
-        assert carried == {(lane, "big", "search") for lane in Lane}
+        assert carried == {(lane, "big", "search") for lane in LANES_OF_AN_EXIT}

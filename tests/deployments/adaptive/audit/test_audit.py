@@ -12,6 +12,7 @@ from deployments.adaptive.audit.thresholds import level_of
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.reading.kind_questions import QUESTIONS
 from deployments.adaptive.reading.task import Task
+from deployments.adaptive.vocabulary import Markers
 from deployments.controller.early_exit.service import SharedLedger
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from tests.deployments.adaptive.audit.audits import PLAN, SERVED, made_up_audit, scored
@@ -45,6 +46,14 @@ def live(**settings):
 def in_shadow(kind="short", **sampling):
     options = live(audit_share=1).options_for({}, Task(kind))
     return replace(make_request(**sampling), adaptive=options)
+
+
+async def test_json_is_compared_after_a_marker_of_several_tokens():
+    reply = THINKING.replace("<think>", "<mull>") + '</mull>{"a": 1}' + EOS
+    markers = Markers("<mull>", "</mull>", "</mull>")
+    received = await run(ScriptedSource(reply), in_shadow("json"), markers=markers)
+    assert received.text == reply
+    assert received.report.audit.changed is not None
 
 
 def ending_in(answer):
