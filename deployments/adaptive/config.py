@@ -19,6 +19,14 @@ from cluster.messages import AnswerKind, LoopOptions
 from deployments.adaptive.methods import METHODS, load_method
 from deployments.adaptive.presets import DRAFT_THRESHOLD, WINDOWS, Effort, preset_for
 from deployments.adaptive.reading.task import Task
+from deployments.adaptive.request_body import (
+    EFFORT_FOR,
+    NEVER_SETTLES,
+    allows_draft,
+    asks_for_early_exit,
+    asks_only_for_a_draft,
+    overrides_the_server,
+)
 from deployments.adaptive.votes.options import MOST_VOTES, VoteOptions
 from deployments.adaptive.votes.rule import VoteRule
 
@@ -29,12 +37,7 @@ Window = Annotated[int, Field(ge=1, le=64)]
 AnswerReserve = Annotated[int, Field(ge=0, le=1_000_000_000)]
 Votes = Annotated[int, Field(ge=1, le=MOST_VOTES)]
 
-_EFFORT_FOR: Mapping[str, Effort] = {"minimal": "heavy", "low": "heavy", "high": "light"}
-"""By `reasoning_effort`, which says how much to think, where ours says how hard to cut."""
-_NEVER_SETTLES = ("xhigh", "max")
 _SWITCHES = ("settle_tool_calls", "settle_json")
-_NOT_A_RULE = ("answer_reserve", "kind")
-_ABOUT_VOTES = frozenset(("votes", "vote_rule"))
 _ANY_TASK = Task()
 
 USUAL_AUDIT_SHARE = 0.05
@@ -172,19 +175,19 @@ def resolve(
     if isinstance(field, dict):
         asked |= _parse(_RequestField, "adaptive_compute", field).model_dump(exclude_none=True)
 
-    is_asked_for = _asks_for_early_exit(field) or dynasor is not None
+    is_asked_for = asks_for_early_exit(field) or dynasor is not None
     if field is False or not (is_asked_for or (settings.enabled and has_markers)):
         return None
     if kind := asked.pop("kind", None):
         task = Task(kind, tool_defaults=task.tool_defaults)
-    if (is_explicit := _overrides_the_server(body)) and not asks_only_for_a_draft(body):
+    if (is_explicit := overrides_the_server(body)) and not asks_only_for_a_draft(body):
         asked = {name: True for name in _SWITCHES if getattr(settings, name) is None} | asked
     if not allows_draft(body):
         asked["draft_first"] = False
     options = options_for(_overridden(settings, asked), model, has_markers, task)
     options = replace(options, has_tools=has_tools)
     reasoning_effort = "" if is_explicit else str(body.get("reasoning_effort"))
-    if effort := _EFFORT_FOR.get(reasoning_effort):
+    if effort := EFFORT_FOR.get(reasoning_effort):
         usual = options_for(_overridden(settings, {"effort": effort}), model, has_markers)
         # Asking for more thought must never get less than the server's own values give.
         pick = max if effort == "light" else min
@@ -193,7 +196,7 @@ def resolve(
             pick(usual.window, options.window),
         )
         return replace(options, threshold=threshold, window=window)
-    return replace(options, may_settle=False) if reasoning_effort in _NEVER_SETTLES else options
+    return replace(options, may_settle=False) if reasoning_effort in NEVER_SETTLES else options
 
 
 def resolve_votes(
@@ -212,82 +215,6 @@ def resolve_votes(
         has_tools=task.kind == "tool_call",
         is_asked_for=asked.votes is not None,
     )
-
-
-def _asks_for_early_exit(field: Any) -> bool:
-    """A vote or a declined draft does not ask for it, nor does a `kind` beside either."""
-    if isinstance(field, dict) and (about_exits := _about_exits(field)) != field:
-        return bool(about_exits.keys() - {"kind"})
-    return field is not None
-
-
-def _overrides_the_server(body: Mapping[str, Any]) -> bool:
-    """Whether a request has options of its own for early exit. Its `kind` is not one."""
-    field = body.get("adaptive_compute")
-    only_informs = isinstance(field, dict) and field and _about_exits(field).keys() <= {"kind"}
-    return (field is not None and not only_informs) or body.get("dynasor") is not None
-
-
-def _about_exits(field: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that ask something of early exit. Votes do not, nor does declining a draft."""
-    return {
-        name: value
-        for name, value in field.items()
-        if name not in _ABOUT_VOTES and (name, value) != ("draft_first", False)
-    }
-
-
-def sets_own_rule(body: Mapping[str, Any]) -> bool:
-    """Whether a valid request says anything about when its answer is settled."""
-    field = body.get("adaptive_compute")
-    given = _about_exits(field).items() if isinstance(field, dict) else ()
-    has_rule = any(name not in _NOT_A_RULE and value is not None for name, value in given)
-    return has_rule or body.get("dynasor") is not None
-
-
-def asks_only_for_a_draft(body: Mapping[str, Any]) -> bool:
-    """Such a request has agreed to a draft, and leaves its other exits to the server."""
-    field = body.get("adaptive_compute")
-    given = _about_exits(field) if isinstance(field, dict) and not body.get("dynasor") else {}
-    return given.keys() - set(_NOT_A_RULE) == {"draft_first"} and bool(given["draft_first"])
-
-
-def allows_draft(body: Mapping[str, Any]) -> bool:
-    """Whether a valid request may be answered with no thinking.
-
-    One that asks for thought may not. One with a rule of its own must ask for the draft too.
-    """
-    budgets, efforts = _budgets_and_efforts(body)
-    if budgets or any(_EFFORT_FOR.get(str(effort)) != "heavy" for effort in efforts):
-        return False
-    field = body.get("adaptive_compute")
-    asked = field.get("draft_first") if isinstance(field, dict) else None
-    return not sets_own_rule(body) if asked is None else bool(asked)
-
-
-def says_how_long_to_think(body: Mapping[str, Any]) -> bool:
-    return any(_budgets_and_efforts(body))
-
-
-def _budgets_and_efforts(body: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-    """Those that a request has, in a field or for its template. The usual effort does not count."""
-    template = body.get("chat_template_kwargs") or {}
-    cohere = template.get("thinking")
-    budgets = [body.get("thinking_token_budget"), template.get("thinking_budget")]
-    budgets.append(cohere.get("token_budget") if isinstance(cohere, dict) else None)
-    efforts = body.get("reasoning_effort"), template.get("reasoning_effort")
-    return (
-        [budget for budget in budgets if budget is not None],
-        [effort for effort in efforts if effort not in (None, "medium")],
-    )
-
-
-def steering_of(body: Mapping[str, Any]) -> Literal["less", "more"] | None:
-    """Whether its `reasoning_effort` asks for less or more thought than the server's settings."""
-    effort = str(body.get("reasoning_effort"))
-    if _overrides_the_server(body) or effort not in (*_EFFORT_FOR, *_NEVER_SETTLES):
-        return None
-    return "less" if _EFFORT_FOR.get(effort) == "heavy" else "more"
 
 
 def options_for(

@@ -11,16 +11,18 @@ from deployments.adaptive.audit.policy import Policy
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import (
     AdaptiveSettings,
-    allows_draft,
-    asks_only_for_a_draft,
     options_for,
     resolve,
-    says_how_long_to_think,
-    sets_own_rule,
-    steering_of,
     values_under_load,
 )
 from deployments.adaptive.reading.task import Task
+from deployments.adaptive.request_body import (
+    allows_draft,
+    asks_only_for_a_draft,
+    says_how_long_to_think,
+    sets_own_rule,
+    steering_of,
+)
 
 
 class TenantPolicy:

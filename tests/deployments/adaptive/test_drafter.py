@@ -11,9 +11,10 @@ from cluster.messages import AuditPlan, LoopProgress
 from cluster.stream import GenerationFailed
 from deployments.adaptive.audit.ledger import Ledger
 from deployments.adaptive.audit.served_model import ServedModel
-from deployments.adaptive.config import AdaptiveSettings, resolve, sets_own_rule
+from deployments.adaptive.config import AdaptiveSettings, resolve
 from deployments.adaptive.presets import DRAFT_THRESHOLD
 from deployments.adaptive.reading.task import Task
+from deployments.adaptive.request_body import sets_own_rule
 from deployments.gateway.early_exit.tenant_policy import TenantPolicy
 from scheduler_plugin.hints import Lane
 from tests.deployments.adaptive.scripted import (
