@@ -69,13 +69,16 @@ class Engine:
         self._spec, self._limits = spec, limits
         exit_with_raylet()
         report_load_once_autoscaled()
-        placement = await gang.find_placement()
         # Serve gives a replica's rank to the one that replaces it.
         dense_rank = serve.get_replica_context().rank.rank % data_parallel_ranks
         async with not_repeating_a_wrong_setting(version_of(spec, config_hash, ranks)):
             with starting():
+                args = vllm_options.parse(spec.options)
+                await asyncio.to_thread(_wait_for_model, args)
+                # The ranks meet only now: once booted, they wait just minutes for a slow download.
+                placement = await gang.find_placement()
                 config, client = await self._boot(placement, dense_rank, ranks)
-                await _load_adapters(client, vllm_options.parse(spec.options))
+                await _load_adapters(client, args)
         await gang.forget_arrival()
         stop_preempting()
         envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
@@ -152,7 +155,6 @@ class Engine:
 
         def start() -> tuple[Any, Any]:
             preempt_as_usual()
-            _wait_for_model(vllm_options.parse(self._spec.options))
             if not on_gpus:
                 return start_core()
             with compile_cache.reserved(options["device_ids"], placement.rank):

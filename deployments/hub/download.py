@@ -3,6 +3,8 @@
 vLLM cannot: it reports either as a wrong setting, or goes on as if the file did not exist.
 """
 
+import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,6 +26,10 @@ from deployments.hub.repos import Repo
 _REPLY_TIMEOUT_S = 10
 _INDEX = "model.safetensors.index.json"
 _MAY_PASS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_DISK_FAULT = re.compile(
+    rf"\(os error ({errno.EACCES}|{errno.ENOSPC}|{errno.EROFS}|{errno.EDQUOT})\)"
+)
+"""The storage's client is written in Rust, and gives such a fault only as text."""
 
 Token = str | bool | None
 
@@ -82,6 +88,8 @@ def _telling_faults_apart() -> Iterator[None]:
             raise HubIsDown(f"status {status}") from error
         raise HubRefused(f"The Hub answered {status}. {_advice_for(error)}") from error
     except Exception as error:  # From the Hub's client, its transport or its storage's own client.
+        if disk := _DISK_FAULT.search(str(error)):
+            raise OSError(int(disk[1]), str(error)) from error
         is_of_this_node = isinstance(error, OSError) and error.errno
         if is_of_this_node and not isinstance(error, ConnectionError | TimeoutError):
             raise

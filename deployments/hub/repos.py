@@ -26,8 +26,10 @@ class Repo:
 def without_weights(model: Any) -> list[Repo]:
     """For the builder, a Gateway or AdaptiveCompute. `model` is vLLM's options or `ModelConfig`."""
     revision = _pinned(model.revision)
+    # A config in another repository has a commit of its own.
+    config_revision = _pinned(getattr(model, "_hf_config_revision", None)) or revision
     return _on_the_hub(
-        Repo(model.hf_config_path or model.model, revision),
+        Repo(model.hf_config_path or model.model, config_revision),
         Repo(model.tokenizer or model.model, _pinned(model.tokenizer_revision) or revision),
     )
 

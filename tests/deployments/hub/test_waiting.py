@@ -160,3 +160,20 @@ def test_a_gateway_takes_the_commit_that_its_engine_loaded():
     names = {"model": MODEL, "tokenizer": MODEL, "hf_config_path": None}
     config = SimpleNamespace(**names, revision=loaded, tokenizer_revision=loaded)
     assert repos.without_weights(config) == [Repo(MODEL, COMMIT)]
+
+
+def test_a_config_in_another_repository_is_taken_at_its_own_commit():
+    loaded, other = ResolvedRevision(COMMIT), ResolvedRevision("f" * 40)
+    names = {"model": MODEL, "tokenizer": MODEL, "hf_config_path": "a/config"}
+    revisions = {"revision": loaded, "tokenizer_revision": loaded, "_hf_config_revision": other}
+    config = SimpleNamespace(**names, **revisions)
+    assert repos.without_weights(config) == [Repo("a/config", "f" * 40), Repo(MODEL, COMMIT)]
+
+
+def test_a_full_disk_is_not_waited_out_as_a_fault_of_the_hub(hub, monkeypatch):
+    def fill_the_disk(*args, **kwargs):
+        raise RuntimeError("Data processing error: No space left on device (os error 28)")
+
+    monkeypatch.setattr("deployments.hub.download.snapshot_download", fill_the_disk)
+    wait_for_files([WHOLE], None)
+    assert hub.pauses == []
