@@ -65,7 +65,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 lock: $(INSTALLED)
-	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra nixl --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
 install: $(INSTALLED)

@@ -6,9 +6,23 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 ENGINE = "Engine"
+PREFILL_ENGINE = "PrefillEngine"
 CONTROLLER = "Controller"
 GATEWAY = "Gateway"
 ADAPTIVE_COMPUTE = "AdaptiveCompute"
+
+Role = Literal["both", "decode", "prefill"]
+"""What an engine is for. It is `both` unless there are prefill groups."""
+
+
+@dataclass(frozen=True)
+class PrefillRouting:
+    """How a decode rank sends prompts to the prefill groups."""
+
+    config_hash: str
+    """Only prefill engines with this hash are used."""
+    min_tokens: int
+    by_cache: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,23 @@ class ClusterSettings(BaseModel):
 
     ack_timeout_s: float = Field(default=5, gt=0, le=300)
     """How long an admin call waits for the slowest engine core."""
+
+
+class PrefillSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    groups: int = Field(default=0, ge=0, le=1024)
+    """Groups that only prefill long prompts. `groups` then counts those that decode."""
+
+    max_groups: int = Field(default=0, ge=0, le=1024)
+    """Add prefill groups under load, up to this many. At or below `prefill.groups`, none are
+    added."""
+
+    min_tokens: int = Field(default=2048, ge=2)
+    """A prompt with fewer uncached tokens than this is prefilled where it decodes."""
+
+    engine: dict[str, Any] = {}
+    """The options of `vllm serve` in which prefill groups differ from the others."""
 
 
 def change_body_for(settings: type[BaseModel]) -> type[BaseModel]:

@@ -18,14 +18,16 @@ from cluster.config import (
     CONTROLLER,
     ENGINE,
     GATEWAY,
+    PREFILL_ENGINE,
     ClusterSettings,
+    PrefillRouting,
     RoutingSpec,
 )
 from deployments.adaptive.deployment import AdaptiveCompute, AdaptiveSpec
 from deployments.controller.deployment import Controller, ControllerSpec
 from deployments.controller.resources import StartingValues
 from deployments.engine.deployment import Engine
-from deployments.engine.spec import RankLimits
+from deployments.engine.spec import EngineSpec, RankLimits
 from deployments.gateway.deployment import Gateway
 from deployments.gateway.spec import GatewaySpec
 from deployments.patches.serve_versions import with_version
@@ -42,20 +44,30 @@ _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 
 def bind(plan: Plan, admin_key: str) -> Application:
     spec = plan.spec
-    # A Gateway uses only the engines with its hash. After a redeploy, others may run another model.
-    config_hash = version_of(spec.rank.options, spec.device, _runtime_env_with())
-    routing = RoutingSpec(config_hash, spec.settings.failover_wait_s, spec.routes_by_cache)
-    controller = _controller(plan, config_hash)
-    engines = _engines(plan, config_hash, controller)
-    adaptive = _adaptive_compute(plan, routing, engines)
-    return _gateways(plan, SecretStr(admin_key), routing, controller, adaptive, engines)
+    routing = RoutingSpec(_hash_of(spec), spec.settings.failover_wait_s, spec.routes_by_cache)
+    controller = _controller(plan)
+    engines = [_engines(each, controller) for each in (plan, plan.prefill) if each]
+    adaptive = _adaptive_compute(plan, routing, engines[0])
+    return _gateways(plan, SecretStr(admin_key), routing, controller, adaptive, *engines)
 
 
-def _controller(plan: Plan, config_hash: str) -> Application:
+def _hash_of(spec: EngineSpec) -> str:
+    """A pool uses only engines with its hash. After a redeploy, others may run another model."""
+    return version_of(spec.rank.options, spec.device, _runtime_env_with())
+
+
+def _prefill_routing(plan: Plan) -> PrefillRouting | None:
+    if plan.prefill is None:
+        return None
+    spec = plan.prefill.spec
+    return PrefillRouting(_hash_of(spec), plan.settings.prefill.min_tokens, spec.routes_by_cache)
+
+
+def _controller(plan: Plan) -> Application:
     engines, settings = plan.spec, plan.settings
     spec = ControllerSpec(
         StartingValues(settings.scheduler, settings.adaptive_compute, settings.autopilot),
-        config_hash,
+        _hash_of(engines),
         settings.cluster.ack_timeout_s,
         engines.ranks * engines.gpus_per_rank,
         engines.gpus_per_rank,
@@ -71,8 +83,8 @@ def _controller(plan: Plan, config_hash: str) -> Application:
     return with_version(deployment, version_of(spec)).bind(spec)
 
 
-def _engines(plan: Plan, config_hash: str, controller: Application) -> Application:
-    spec, cluster = plan.spec, plan.settings.cluster
+def _engines(plan: Plan, controller: Application) -> Application:
+    spec, cluster, config_hash = plan.spec, plan.spec.settings, _hash_of(plan.spec)
     actor: dict[str, Any] = {"num_cpus": _NOMINAL_CPUS}
     if spec.gpus_per_rank:
         actor = {
@@ -81,10 +93,14 @@ def _engines(plan: Plan, config_hash: str, controller: Application) -> Applicati
             "runtime_env": _runtime_env_with(RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1"),
         }
     gang = GangSchedulingConfig(gang_size=spec.group_size) if spec.group_size > 1 else None
-    limits = RankLimits(queue_depth=cluster.queue_depth, stall_timeout_s=cluster.stall_timeout_s)
+    limits = RankLimits(
+        queue_depth=cluster.queue_depth,
+        stall_timeout_s=cluster.stall_timeout_s,
+        prefill=_prefill_routing(plan),
+    )
     deployment = serve.deployment(
         Engine,
-        name=ENGINE,
+        name=PREFILL_ENGINE if spec.role == "prefill" else ENGINE,
         ray_actor_options=actor,
         gang_scheduling_config=gang,
         user_config=limits,

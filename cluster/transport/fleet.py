@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic
 
+from cluster.config import Role
 from cluster.transport.link import Address, connect
 from cluster.transport.rpc import Peer, Service
 
@@ -28,6 +29,7 @@ class Member:
     """A hash of the engine options, the code and the `runtime_env` that it was deployed with."""
     dense_rank: int = 0
     """The rank that `vllm serve` would give a dense replica, which here is a group of its own."""
+    role: Role = "both"
 
     @property
     def data_parallel_rank(self) -> int:

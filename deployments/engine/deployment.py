@@ -19,7 +19,6 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 
 from cluster import autoscaling
-from cluster.config import ENGINE
 from cluster.services import EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -97,13 +96,15 @@ class Engine:
             spec.group_size,
             config_hash,
             dense_rank,
+            spec.role,
         )
+        deployment = serve.get_replica_context().deployment
         if spec.group_size > 1:
-            self._gang = discovery.follow(ENGINE, placement.group)
+            self._gang = discovery.follow(deployment, placement.group)
         self._supervisor = asyncio.create_task(self._supervise(self._core))
 
         # Serve sends no traffic until this returns, so no request runs with old settings.
-        await join(controller, ENGINE, self._member)
+        await join(controller, deployment, self._member)
         logger.info("Rank %d of group %s is ready.", placement.rank, placement.group)
 
     async def reconfigure(self, limits: RankLimits) -> None:

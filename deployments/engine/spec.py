@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 
 from vllm.engine.arg_utils import EngineArgs
 
-from cluster.config import ClusterSettings
+from cluster.config import ClusterSettings, PrefillRouting, Role
 from scheduler_plugin.config import SchedulerReconfigure
 
 READ_ONLY_BY_A_GATEWAY = {
@@ -30,6 +30,7 @@ class RankSpec:
     gpus_per_rank: int
     probe_slots: int
     cpu_threads: int
+    role: Role = "both"
 
 
 class RankLimits(TypedDict):
@@ -37,11 +38,12 @@ class RankLimits(TypedDict):
 
     queue_depth: int
     stall_timeout_s: float
+    prefill: PrefillRouting | None
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """All the engines of one model."""
+    """All the engines of one model that have one role."""
 
     options: dict[str, Any]
     """`vllm serve` options by their underscore names, `model` among them."""
@@ -53,6 +55,7 @@ class EngineSpec:
     scheduler: SchedulerReconfigure
     """The live values to start with."""
     settings: ClusterSettings
+    role: Role = "both"
 
     @property
     def rank(self) -> RankSpec:
@@ -65,6 +68,7 @@ class EngineSpec:
             self.gpus_per_rank,
             self.settings.probe_slots,
             self.settings.cpu_threads,
+            self.role,
         )
 
     @property

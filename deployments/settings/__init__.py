@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from cluster.config import ClusterSettings
+from cluster.config import ClusterSettings, PrefillSettings
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.controller.autopilot.config import AutopilotSettings
 from deployments.gateway.config import GatewaySettings
@@ -35,10 +35,11 @@ class Settings(BaseModel):
     adaptive_compute: AdaptiveSettings = AdaptiveSettings()
     autopilot: AutopilotSettings = AutopilotSettings()
     cluster: ClusterSettings = ClusterSettings()
+    prefill: PrefillSettings = PrefillSettings()
     gateway: GatewaySettings = GatewaySettings()
 
 
-SECTIONS = ("engine", "scheduler", "adaptive_compute", "autopilot", "cluster", "gateway")
+SECTIONS = ("engine", "scheduler", "adaptive_compute", "autopilot", "cluster", "prefill", "gateway")
 
 
 def declared_fields() -> Iterator[tuple[str, Any]]:
@@ -48,7 +49,8 @@ def declared_fields() -> Iterator[tuple[str, Any]]:
             yield name, field
         elif name != "engine":
             for inner_name, inner in type(field.default).model_fields.items():
-                yield f"{name}.{inner_name}", inner
+                if inner_name != "engine":
+                    yield f"{name}.{inner_name}", inner
 
 
 def load(args: Mapping[str, Any]) -> Settings:

@@ -33,6 +33,8 @@ class Plan:
     thinking: Thinking
     tenants: int | None = None
     """How many the tenants file has. None if there is no file, or it was not read here."""
+    prefill: "Plan | None" = None
+    """The plan for the prefill groups, if there are any. This one is then for those that decode."""
 
 
 def draft_plan(
