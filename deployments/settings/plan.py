@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from vllm.transformers_utils.config import get_config
 
+from cluster.config import Role
 from deployments.adaptive.startup.thinking import Thinking, engine_conflict, plan_thinking
 from deployments.engine import boot
 from deployments.engine.spec import EngineSpec
@@ -15,7 +17,7 @@ from deployments.hub.repos import without_weights
 from deployments.hub.waiting import ModelUnavailable, wait_for_files
 from deployments.local import machine
 from deployments.problems import Problems, SettingsError
-from deployments.settings import Settings, engine_options, vllm_options
+from deployments.settings import Settings, engine_options, kv_transfer, prefill, vllm_options
 from deployments.settings.model_shape import ModelShape
 from deployments.settings.tenants import review_tenants
 from ubatch.config import Microbatching
@@ -80,7 +82,30 @@ def draft_plan(
     options = options | thinking.options
     for name, value in engine_options.better_defaults(args, on_cpu, may_probe).items():
         options.setdefault(name, value)
-    spec = EngineSpec(
+    if not settings.prefill.groups:
+        spec = _spec(settings, options, args, on_cpu, is_moe, "both")
+        return Plan(settings, spec, args, shape, thinking, tenants)
+
+    def plan_for(role: Role, own: Settings, options: dict[str, Any]) -> Plan:
+        options = kv_transfer.with_connector(options, role)
+        args = vllm_options.parse(options)
+        spec = _spec(own, options, args, on_cpu, is_moe, role)
+        return Plan(settings, spec, args, shape, thinking, tenants)
+
+    prefill_options = prefill.options_over(options, settings, problems)
+    prefill_plan = plan_for("prefill", prefill.as_their_own(settings), prefill_options)
+    return replace(plan_for("decode", settings, options), prefill=prefill_plan)
+
+
+def _spec(
+    settings: Settings,
+    options: dict[str, Any],
+    args: argparse.Namespace,
+    on_cpu: bool,
+    is_moe: bool,
+    role: Role,
+) -> EngineSpec:
+    return EngineSpec(
         options=options,
         device="cpu" if on_cpu else "gpu",
         groups=settings.groups * (1 if is_moe else args.data_parallel_size),
@@ -88,8 +113,8 @@ def draft_plan(
         gpus_per_rank=0 if on_cpu else boot.workers_per_rank(args),
         scheduler=settings.scheduler,
         settings=settings.cluster,
+        role=role,
     )
-    return Plan(settings, spec, args, shape, thinking, tenants)
 
 
 def _read_shape(args: argparse.Namespace, is_local: bool) -> ModelShape | None:

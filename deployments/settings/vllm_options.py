@@ -101,6 +101,37 @@ def by_option(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {key: value for key, value in options.items() if _flag(key) == option}
 
 
+def without(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` without the option `name`, whether that is given whole or as dotted keys."""
+    return {key: value for key, value in options.items() if _flag(key) != _flag(name)}
+
+
+def json_of(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that valid `options` set in the JSON option `name`, with none of its defaults."""
+    keys = {key: value for key, value in options.items() if _flag(key) == _flag(name)}
+    reader = _Parser(add_help=False, exit_on_error=False)
+    reader.add_argument(_flag(name), dest="value", type=json.loads)
+    value = _parse(reader, command_line(keys)).value
+    return value if isinstance(value, dict) else {}
+
+
+def overridden(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` with `changes`. A dotted key changes only that key of a JSON option."""
+    result = dict(options)
+    for keys in by_option(changes):
+        name = next(iter(keys)).partition(".")[0]
+        if name not in keys:
+            keys = {name: _merged(json_of(name, options), json_of(name, keys))}
+        result = without(name, result) | keys
+    return result
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
 def command_line(options: Mapping[str, Any]) -> list[str]:
     """`options` as the arguments of `vllm serve`."""
     return [word for option in options.items() for word in _words(*normalized(*option))]
