@@ -55,6 +55,17 @@ class Versioned(Generic[Config]):
     config: Config
 
 
+class ResourceAddress(NamedTuple):
+    """Which live resource an admin call is for, as in `/admin/NAME?role=ROLE`."""
+
+    name: str
+    role: Literal["decode", "prefill"] = "decode"
+    """`decode` also stands for the engines of a server with no prefill groups."""
+
+    def __str__(self) -> str:
+        return f"/admin/{self.name}" + ("?role=prefill" if self.role == "prefill" else "")
+
+
 @dataclass(frozen=True)
 class AdminReply:
     """An admin call's outcome. A refusal is data, since Ray adds a traceback to an exception."""

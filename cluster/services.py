@@ -17,6 +17,7 @@ from cluster.messages import (
     Failover,
     ProfilerCall,
     Rejection,
+    ResourceAddress,
 )
 from cluster.stream import Deliver, GenerationRequest
 from cluster.transport.fleet import Member
@@ -87,14 +88,14 @@ class GatewayService(Protocol):
 
 
 class ControllerService(Protocol):
-    """The Controller, through a Serve handle. `resource` is the NAME of `/admin/NAME`."""
+    """The Controller, through a Serve handle."""
 
     async def admit(self, deployment: str, member: Member) -> str | None:
         """Bring a new replica to the live settings, over a link. Returns why not, if it failed."""
 
-    async def read(self, resource: str) -> AdminReply: ...
+    async def read(self, resource: ResourceAddress) -> AdminReply: ...
 
     async def change(
-        self, resource: str, change: BaseModel | None, if_version: Container[int] | None
+        self, resource: ResourceAddress, change: BaseModel | None, if_version: Container[int] | None
     ) -> AdminReply:
         """Apply the fields that `change` sets, or the starting values if it is None."""

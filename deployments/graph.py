@@ -24,7 +24,7 @@ from cluster.config import (
     RoutingSpec,
 )
 from deployments.adaptive.deployment import AdaptiveCompute, AdaptiveSpec
-from deployments.controller.deployment import Controller, ControllerSpec
+from deployments.controller.deployment import Controller, ControllerSpec, EngineLayout
 from deployments.controller.resources import StartingValues
 from deployments.engine.deployment import Engine
 from deployments.engine.spec import EngineSpec, RankLimits
@@ -64,15 +64,14 @@ def _prefill_routing(plan: Plan) -> PrefillRouting | None:
 
 
 def _controller(plan: Plan) -> Application:
-    engines, settings = plan.spec, plan.settings
-    spec = ControllerSpec(
-        StartingValues(settings.scheduler, settings.adaptive_compute, settings.autopilot),
-        _hash_of(engines),
-        settings.cluster.ack_timeout_s,
-        engines.ranks * engines.gpus_per_rank,
-        engines.gpus_per_rank,
-        engines.group_size,
+    settings, engines, prefill_start = plan.settings, {ENGINE: _layout_of(plan.spec)}, None
+    if plan.prefill:
+        engines[PREFILL_ENGINE] = _layout_of(plan.prefill.spec)
+        prefill_start = plan.prefill.spec.scheduler
+    start = StartingValues(
+        settings.scheduler, settings.adaptive_compute, settings.autopilot, prefill_start
     )
+    spec = ControllerSpec(start, settings.cluster.ack_timeout_s, engines)
     deployment = serve.deployment(
         Controller,
         name=CONTROLLER,
@@ -81,6 +80,10 @@ def _controller(plan: Plan) -> Application:
         **_shared_options(plan),
     )
     return with_version(deployment, version_of(spec)).bind(spec)
+
+
+def _layout_of(spec: EngineSpec) -> EngineLayout:
+    return EngineLayout(_hash_of(spec), spec.ranks, spec.gpus_per_rank, spec.group_size)
 
 
 def _engines(plan: Plan, controller: Application) -> Application:

@@ -11,7 +11,6 @@ from typing import Any
 
 import ray
 
-from cluster.config import ENGINE
 from cluster.transport.fleet import Fleet
 from deployments.patches.gang_placement import gang_id_in, groups_with_actors
 
@@ -21,25 +20,26 @@ _PERIOD_S = 10
 _HOLDS_RESOURCES = ("CREATED", "RESCHEDULING")
 
 
-async def free_abandoned_gangs(application: str, engines: Fleet[Any]) -> None:
+async def free_abandoned_gangs(application: str, deployment: str, engines: Fleet[Any]) -> None:
     """A placement group must be found empty twice, since Serve makes it before its actors."""
     empty: set[str] = set()
     while True:
         await asyncio.sleep(_PERIOD_S)
         serving = {member.group for member, _ in engines.linked.values()}
         try:
-            earlier, empty = empty, await asyncio.to_thread(_without_actors, application, serving)
+            found = await asyncio.to_thread(_without_actors, application, deployment, serving)
+            earlier, empty = empty, found
             for name in earlier & empty:
                 await asyncio.to_thread(_remove, name)
         except Exception as error:  # The GCS may be down, or Serve may have removed it first.
             logger.warning("Cannot check for abandoned placement groups. %s", error)
 
 
-def _without_actors(application: str, serving: Container[str]) -> set[str]:
+def _without_actors(application: str, deployment: str, serving: Container[str]) -> set[str]:
     not_serving = {
         group_id: group["name"]
         for group_id, group in ray.util.placement_group_table().items()
-        if (gang := gang_id_in(group["name"], application, ENGINE))
+        if (gang := gang_id_in(group["name"], application, deployment))
         and gang not in serving
         and group["state"] in _HOLDS_RESOURCES
     }

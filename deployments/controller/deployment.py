@@ -27,33 +27,47 @@ _CAPACITY_PERIOD_S = 30
 
 
 @dataclass(frozen=True)
+class EngineLayout:
+    """The engines of one deployment, at their fewest."""
+
+    config_hash: str
+    ranks: int
+    gpus_per_rank: int
+    group_size: int
+
+
+@dataclass(frozen=True)
 class ControllerSpec:
     """What the builder tells the Controller."""
 
     start: StartingValues
-    config_hash: str
     ack_timeout_s: float
-    gpus_needed: int
-    gpus_per_rank: int
-    group_size: int
+    engines: dict[str, EngineLayout]
+    """By the name of their deployment."""
 
 
 class Controller(LiveResources):
     async def __init__(self, spec: ControllerSpec) -> None:  # type: ignore[misc]
         stop_preempting()
         with starting():
-            fleets = {name: discovery.follow(name) for name in (ENGINE, ADAPTIVE_COMPUTE, GATEWAY)}
+            names = *spec.engines, ADAPTIVE_COMPUTE, GATEWAY
+            fleets = {name: discovery.follow(name) for name in names}
         application = serve.get_replica_context().app_name
         store = KvStore(f"live/{quote(application, safe='')}/", STORE_TIMEOUT_S)
         records = await Records.take_over(store, await first_deployed_at())
-        context = FanoutContext(records, spec.config_hash, spec.ack_timeout_s)
+        hashes = {name: each.config_hash for name, each in spec.engines.items()}
+        hashes[GATEWAY] = hashes[ENGINE]
+        context = FanoutContext(records, hashes, spec.ack_timeout_s)
         super().__init__(spec.start, fleets, context)
         await self.start()
 
         self._running = asyncio.create_task(self.run())
         self._waiting = asyncio.create_task(_warn_while_short_of_gpus(spec))
-        if spec.group_size > 1:
-            self._freeing = asyncio.create_task(free_abandoned_gangs(application, fleets[ENGINE]))
+        self._freeing = [
+            asyncio.create_task(free_abandoned_gangs(application, name, fleets[name]))
+            for name, engines in spec.engines.items()
+            if engines.group_size > 1
+        ]
 
     async def check_health(self) -> None:
         if self._running.done():
@@ -66,12 +80,13 @@ if TYPE_CHECKING:  # Has mypy check that the Controller offers all of its servic
 
 
 async def _warn_while_short_of_gpus(spec: ControllerSpec) -> None:
-    while (present := ray.cluster_resources().get("GPU", 0)) < spec.gpus_needed:
+    needed = sum(each.ranks * each.gpus_per_rank for each in spec.engines.values())
+    while (present := ray.cluster_resources().get("GPU", 0)) < needed:
         logger.warning(
             "Waiting for capacity: the engines need %d GPUs, %d to a node at least, "
             "and the cluster has %d.",
-            spec.gpus_needed,
-            spec.gpus_per_rank,
+            needed,
+            max(each.gpus_per_rank for each in spec.engines.values()),
             present,
         )
         await asyncio.sleep(_CAPACITY_PERIOD_S)

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
 from contextlib import asynccontextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from cluster.messages import AdminReply, Config, Versioned
+from cluster.messages import AdminReply, Config, ResourceAddress, Versioned
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Service
@@ -36,8 +36,8 @@ class FanoutContext:
     """What the live resources of one model have in common."""
 
     records: Records
-    config_hash: str
-    """That of the latest deploy's replicas. Those with another are on their way out."""
+    config_hashes: Mapping[str, str]
+    """By deployment, that of the latest deploy's replicas. Any others are on their way out."""
     ack_timeout_s: float
 
 
@@ -65,6 +65,15 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         self._in_store: LiveState | None = None
         """None if that is in doubt, as after a write that timed out."""
         self._loaded = LiveState()
+
+    @property
+    def address(self) -> ResourceAddress:
+        return ResourceAddress(self.name)
+
+    @property
+    def label(self) -> str:
+        """Names the resource in the store and in the log."""
+        return self.name
 
     @abstractmethod
     async def ask_status(self, peer: Peer[Service]) -> Status: ...
@@ -99,6 +108,9 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         if state := await self._load("settings", LiveState.model_validate_json):
             self.desired.state = self._loaded = state
         await self.load_other_records()
+        await self.meet_replicas()
+
+    async def meet_replicas(self) -> None:
         with suppress(TimeoutError):
             await self._in_time(self._fleet.wait_until(self._fleet.is_complete))
         await self._ask_all(self.ask_last_status)
@@ -170,7 +182,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
                     await self._save_all()
         except OSError as error:
             if not self._store_is_behind:
-                logger.warning("Cannot store /admin/%s, so it stays as it is. %s", self.name, error)
+                logger.warning("Cannot store %s, so it stays as it is. %s", self.address, error)
             self._store_is_behind = True
         else:
             self._store_is_behind = False
@@ -188,7 +200,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
 
     async def _load(self, what: str, decode: Callable[[bytes], Record]) -> Record | None:
         """A record that cannot be read is dropped, or no Controller could ever start again."""
-        if (record := await self._context.records.load(f"{self.name}/{what}")) is None:
+        if (record := await self._context.records.load(f"{self.label}/{what}")) is None:
             return None
         try:
             return decode(record)
@@ -198,7 +210,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             return None
 
     async def _save(self, what: str, record: bytes) -> None:
-        await self._context.records.save(f"{self.name}/{what}", record)
+        await self._context.records.save(f"{self.label}/{what}", record)
 
     async def _load_object(self, what: str) -> Any:
         """None unless this same code stored it, as other code's objects may lack our fields."""
@@ -229,7 +241,8 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             self._fitted_to = member
 
     def _is_latest(self, member: Member | None) -> bool:
-        return member is not None and member.config_hash == self._context.config_hash
+        latest = self._context.config_hashes[self.deployment]
+        return member is not None and member.config_hash == latest
 
     async def _save_all(self) -> Versioned[Config]:
         for status in self._statuses.values():
@@ -250,7 +263,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         old, new = self.stored.state if self.stored else self._loaded, draft.state
         for each in draft.dropped:
             if each not in (self.stored or old).dropped:
-                logger.warning("/admin/%s: %s", self.name, each.message)
+                logger.warning("%s: %s", self.address, each.message)
         if new.version != old.version:
             moves = ", ".join(
                 f"{name} {old.config[name]!r} -> {value!r}"
@@ -259,7 +272,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             )
             logger.info(
                 "%s version %d: %s (by %s)",
-                *(self.name.capitalize(), new.version, moves or "no value changed", new.author),
+                *(self.label.capitalize(), new.version, moves or "no value changed", new.author),
             )
 
     async def _ask_all(self, ask: Callable[[Peer[Service]], Awaitable[Status]]) -> None:

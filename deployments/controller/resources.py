@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY
-from cluster.messages import AdminReply
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE
+from cluster.messages import AdminReply, ResourceAddress
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from deployments.adaptive.config import AdaptiveSettings
@@ -18,7 +18,11 @@ from deployments.controller.autopilot.fanout import AutopilotFanout, DesiredAuto
 from deployments.controller.early_exit.fanout import DesiredEarlyExit, EarlyExitFanout
 from deployments.controller.fanout import FanoutContext, ResourceFanout
 from deployments.controller.records import Replaced
-from deployments.controller.scheduler import DesiredScheduler, SchedulerFanout
+from deployments.controller.scheduler import (
+    DesiredScheduler,
+    PrefillSchedulerFanout,
+    SchedulerFanout,
+)
 from deployments.controller.tenants.keeper import TenantKeeper
 from deployments.controller.tenants.service import GoodFile, Overview
 from scheduler_plugin.config import SchedulerReconfigure
@@ -32,6 +36,8 @@ class StartingValues:
     scheduler: SchedulerReconfigure
     adaptive_compute: AdaptiveSettings
     autopilot: AutopilotSettings
+    prefill_scheduler: SchedulerReconfigure | None = None
+    """None if there are no prefill groups."""
 
 
 class LiveResources:
@@ -52,40 +58,46 @@ class LiveResources:
             fleets[ADAPTIVE_COMPUTE],
             early_exit.allowance,
         )
-        self.by_name: dict[str, ResourceFanout[Any, Any, Any]] = {
-            each.name: each for each in (scheduler, early_exit, autopilot)
-        }
+        resources: list[ResourceFanout[Any, Any, Any]] = [scheduler, early_exit, autopilot]
+        if start.prefill_scheduler is not None:
+            desired = DesiredScheduler(start.prefill_scheduler)
+            resources.append(PrefillSchedulerFanout(desired, fleets[PREFILL_ENGINE], context))
+        self.by_address = {each.address: each for each in resources}
         self._records = context.records
         self._tenants = TenantKeeper(fleets[GATEWAY], context.records)
 
     async def start(self) -> None:
-        await asyncio.gather(*(each.start() for each in self.by_name.values()))
+        await asyncio.gather(*(each.start() for each in self.by_address.values()))
         await self._tenants.start()
 
     async def run(self) -> None:
         """Keep the replicas up to date. Fails when a newer Controller has taken over."""
         async with asyncio.TaskGroup() as tasks:
-            for each in self.by_name.values():
+            for each in self.by_address.values():
                 tasks.create_task(each.converge())
             tasks.create_task(self._tenants.run())
             tasks.create_task(self._fail_once_replaced())
 
     async def admit(self, deployment: str, member: Member) -> str | None:
+        resources = [each for each in self.by_address.values() if each.deployment == deployment]
+        if not resources:  # A redeploy has added it, and has yet to replace this Controller.
+            return f"This Controller has no settings for {deployment}."
         try:
-            for each in self.by_name.values():
-                if each.deployment == deployment:
-                    await each.admit(member)
+            for each in resources:
+                await each.admit(member)
         except (OSError, GenerationFailed) as error:
             return str(error) or "The Controller's call to this replica got no answer."
         return None
 
-    async def read(self, resource: str) -> AdminReply:
-        return await self.by_name[resource].read()
+    async def read(self, resource: ResourceAddress) -> AdminReply:
+        found = self.by_address.get(resource)
+        return await found.read() if found else _missing(resource)
 
     async def change(
-        self, resource: str, change: BaseModel | None, if_version: Container[int] | None
+        self, resource: ResourceAddress, change: BaseModel | None, if_version: Container[int] | None
     ) -> AdminReply:
-        return await self.by_name[resource].change(change, if_version)
+        found = self.by_address.get(resource)
+        return await found.change(change, if_version) if found else _missing(resource)
 
     async def tenants_overview(self) -> Overview:
         return await self._tenants.overview()
@@ -102,3 +114,10 @@ class LiveResources:
                 raise
             except ConnectionError:
                 continue  # While the store is down, no other Controller can start either.
+
+
+def _missing(resource: ResourceAddress) -> AdminReply:
+    message = "This server has no prefill groups. To have some, deploy it with prefill.groups."
+    if resource.name != SchedulerFanout.name:
+        message = f"/admin/{resource.name} is the same for all roles, so leave role out."
+    return AdminReply(404, {"message": message, "param": "role"})

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cluster.config import ENGINE
-from cluster.messages import Versioned
+from cluster.config import ENGINE, PREFILL_ENGINE
+from cluster.messages import ResourceAddress, Versioned
 from cluster.services import EngineService
 from cluster.transport.rpc import Peer
 from deployments.controller.desired import DesiredConfig, Values
@@ -76,3 +76,20 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
     def extra_row_fields(self, status: SchedulerStatus | None) -> dict[str, Any]:
         names = ("running", "waiting", "steps", "applied_at_step")
         return {name: getattr(status, name, None) for name in names}
+
+
+class PrefillSchedulerFanout(SchedulerFanout):
+    """The prefill ranks have values, versions and ceilings of their own."""
+
+    deployment = PREFILL_ENGINE
+
+    @property
+    def address(self) -> ResourceAddress:
+        return ResourceAddress(self.name, "prefill")
+
+    @property
+    def label(self) -> str:
+        return "prefill-scheduler"
+
+    async def meet_replicas(self) -> None:
+        """Leave that to `converge`: the service goes on without them, so nothing may wait."""

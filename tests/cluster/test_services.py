@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 CALLS = """
+from cluster.messages import ResourceAddress
 from cluster.services import ControllerService, EngineService
 from cluster.stream import Delta, GenerationRequest
 from cluster.transport.handle import Handle
@@ -19,12 +20,12 @@ async def calls(
     status = await engine.call(EngineService.read_status)
     await engine.call(EngineService.reconfigure, status.config, 1)
     await engine.stream(EngineService.generate, request, "pool", deliver=deliver)
-    await controller.call(ControllerService.read, "scheduler")
+    await controller.call(ControllerService.read, ResourceAddress("scheduler"))
 
     await engine.call("read_status")  # wrong
     await engine.call(EngineService.reconfigure, 1, status.config)  # wrong
     await engine.call(EngineService.generate, request, "pool")  # wrong
-    await engine.call(ControllerService.read, "scheduler")  # wrong
+    await engine.call(ControllerService.read, ResourceAddress("scheduler"))  # wrong
     await engine.stream(EngineService.generate, request, deliver=deliver)  # wrong
     await engine.stream(EngineService.cached_prefixes, deliver=deliver)  # wrong
     engine.tell(EngineService.record_usage, "usage")  # wrong

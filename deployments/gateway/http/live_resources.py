@@ -1,14 +1,14 @@
 """`GET`, `PATCH` and `DELETE` on `/admin/NAME`, for each of the Controller's live resources."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 from ray.exceptions import RayError
 
-from cluster.messages import AdminReply
+from cluster.messages import AdminReply, ResourceAddress
 from cluster.services import ControllerService
 from cluster.transport.handle import Handle
 from deployments.gateway.http.errors import error_response
@@ -25,8 +25,8 @@ def resource_router(
     router = APIRouter(prefix=f"/admin/{name}")
 
     @router.get("")
-    async def read() -> Response:
-        return await relay(controller.call(ControllerService.read, name))
+    async def read(request: Request) -> Response:
+        return await relay(request, lambda at: controller.call(ControllerService.read, at))
 
     @router.patch("")
     async def patch(request: Request) -> Response:
@@ -43,11 +43,20 @@ def resource_router(
 
     async def apply(change: BaseModel | None, request: Request) -> Response:
         if_version = _versions_in_if_match(request)
-        return await relay(controller.call(ControllerService.change, name, change, if_version))
+        return await relay(
+            request, lambda at: controller.call(ControllerService.change, at, change, if_version)
+        )
 
-    async def relay(call: Awaitable[AdminReply]) -> Response:
+    async def relay(
+        request: Request, call: Callable[[ResourceAddress], Awaitable[AdminReply]]
+    ) -> Response:
+        match request.query_params.get("role", "decode"):
+            case "decode" | "prefill" as role:
+                address = ResourceAddress(name, role)
+            case other:
+                return error_response(422, f"role={other!r:.80}: use decode or prefill.", "role")
         try:
-            reply = await asyncio.wait_for(call, ack_timeout_s + _CONTROLLER_MARGIN_S)
+            reply = await asyncio.wait_for(call(address), ack_timeout_s + _CONTROLLER_MARGIN_S)
         except (TimeoutError, RayError):
             return error_response(503, "The Controller is restarting. Read the version and retry.")
         if reply.status >= 400:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import httpx
 from fastapi import FastAPI
 
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE
 from cluster.messages import Allowance, Chains, LoopReport
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.reading.task import Task
@@ -18,12 +18,19 @@ from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.http.live_resources import resource_router
 from deployments.gateway.tenants.config import NOBODY
 from deployments.settings import Settings
-from scheduler_plugin.config import Ceiling, Limits, LiveConfig, SchedulerStatus
+from scheduler_plugin.config import (
+    Ceiling,
+    Limits,
+    LiveConfig,
+    SchedulerReconfigure,
+    SchedulerStatus,
+)
 from scheduler_plugin.step_log import Step
 from tests.cluster.stand_ins import Replicas
 from tests.deployments.adaptive.audit.audits import SERVED, made_up_audit
 
 SCHEDULER, EARLY_EXIT, AUTOPILOT = "/admin/scheduler", "/admin/adaptive-compute", "/admin/autopilot"
+PREFILL_SCHEDULER = "/admin/scheduler?role=prefill"
 
 
 def no_evidence(tenant):
@@ -116,7 +123,8 @@ class Cluster:
     """One application. Set `config_hash` to deploy other engine options."""
 
     def __init__(self):
-        self.replicas = {name: Replicas() for name in (ENGINE, GATEWAY, ADAPTIVE_COMPUTE)}
+        names = ENGINE, PREFILL_ENGINE, GATEWAY, ADAPTIVE_COMPUTE
+        self.replicas = {name: Replicas() for name in names}
         self.ranks, self.gateways = {}, {}
         self.store, self.deployed_at, self.config_hash = MemoryStore(), 1, ""
         self.ack_timeout_s = 60
@@ -128,21 +136,29 @@ class Cluster:
     async def call(self, method, *args):
         return await getattr(self.controller, method.__name__)(*args)
 
-    async def start_controller(self, **sections):
+    async def start_controller(self, prefill_scheduler=None, **sections):
         """`sections` hold starting values. That of `scheduler.max_num_seqs` is 32 unless given."""
         settings = Settings(**{"scheduler": {"max_num_seqs": 32}} | sections)
         start = StartingValues(settings.scheduler, settings.adaptive_compute, settings.autopilot)
+        if prefill_scheduler is not None:
+            start = replace(start, prefill_scheduler=SchedulerReconfigure(**prefill_scheduler))
         fleets = {name: await replicas.fleet() for name, replicas in self.replicas.items()}
         records = await Records.take_over(self.store, self.deployed_at)
-        context = FanoutContext(records, self.config_hash, self.ack_timeout_s)
+        hashes = {name: self._hash_of(name) for name in fleets}
+        context = FanoutContext(records, hashes, self.ack_timeout_s)
         self.controller = LiveResources(start, fleets, context)
-        self.scheduler, self.early_exit, self.autopilot = self.controller.by_name.values()
+        self.scheduler, self.early_exit, self.autopilot = map(
+            self.resource, (SCHEDULER, EARLY_EXIT, AUTOPILOT)
+        )
         await self.controller.start()
 
-    async def start_engine(self, name, is_listed=True, **limits):
-        rank = self.ranks[name] = await self.replicas[ENGINE].add(name, Rank(**limits))
-        self.replicas[ENGINE].endpoints[name].also_serve(rank.autopilot)
-        await self._join(ENGINE, name, is_listed)
+    def resource(self, path):
+        return next(each for at, each in self.controller.by_address.items() if str(at) == path)
+
+    async def start_engine(self, name, is_listed=True, deployment=ENGINE, **limits):
+        rank = self.ranks[name] = await self.replicas[deployment].add(name, Rank(**limits))
+        self.replicas[deployment].endpoints[name].also_serve(rank.autopilot)
+        await self._join(deployment, name, is_listed)
         return rank
 
     async def start_gateway(self, name, model=SERVED):
@@ -174,9 +190,14 @@ class Cluster:
         for replicas in self.replicas.values():
             replicas.close()
 
+    def _hash_of(self, deployment):
+        return self.config_hash + ("prefill" if deployment == PREFILL_ENGINE else "")
+
     async def _join(self, deployment, name, is_listed):
         replicas = self.replicas[deployment]
-        replicas.members[name] = replace(replicas.members[name], config_hash=self.config_hash)
+        replicas.members[name] = replace(
+            replicas.members[name], config_hash=self._hash_of(deployment)
+        )
         assert await self.controller.admit(deployment, replicas.members[name]) is None
         if is_listed:
             replicas.announce()

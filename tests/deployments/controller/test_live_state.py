@@ -61,7 +61,7 @@ async def change(cluster, case, **more):
 
 async def in_force(cluster, case):
     """The version and the value, once every replica has them."""
-    await cluster.controller.by_name[case.path.removeprefix("/admin/")].send_to_those_behind()
+    await cluster.resource(case.path).send_to_those_behind()
     state = await cluster.state(case.path)
     assert [row["config"] for row in state["replicas"]] == [state["config"]]
     return state["version"], state["config"][case.name]

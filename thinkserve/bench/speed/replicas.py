@@ -15,6 +15,7 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any, cast
 
+from cluster.config import ENGINE
 from cluster.messages import Demand, RankLoad, RankRoom
 from cluster.routing.pool import EnginePool
 from cluster.services import EngineService
@@ -87,7 +88,7 @@ async def _measure(replicas: int, repeats: int) -> dict[str, float]:
         fleet = Fleet[EngineService]()
         stack.callback(fleet.close)
         fleet.update(members)
-        context = FanoutContext(cast(Records, _SimulatedRecords()), "", _TIMEOUT_S)
+        context = FanoutContext(cast(Records, _SimulatedRecords()), {ENGINE: ""}, _TIMEOUT_S)
         fanout = SchedulerFanout(DesiredScheduler(SchedulerReconfigure()), fleet, context)
         await fanout.start()
         pool = EnginePool(fleet)
