@@ -6,6 +6,7 @@ from typing import Any
 POLICY = "cluster.autoscaling:replicas_for_demand"
 
 _ONE_MORE_GROUP = 1.001
+_BUSY_PREFILL_SHARE = 0.7
 
 
 def report(demand: float) -> dict[str, float]:
@@ -27,6 +28,12 @@ def rank_demand(
     capacity = running if waiting else max_num_seqs
     hidden = _ONE_MORE_GROUP if is_thinking_less else 0
     return max((running + waiting) / (capacity + queue_depth), kv_cache_usage, hidden)
+
+
+def prefill_demand(is_busy: bool) -> float:
+    """Serve averages this over time. A prefill rank has no long queue to go by, as the prompts
+    that would wait are computed where they decode."""
+    return is_busy / _BUSY_PREFILL_SHARE
 
 
 def replicas_for_demand(context: Any) -> tuple[int, dict[str, Any]]:

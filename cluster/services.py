@@ -43,6 +43,9 @@ class EngineService(Protocol):
     async def cached_prefixes(self, deliver: Callable[[PrefixIndex | PromptKeys], None]) -> None:
         """Deliver the rank's index, then each prompt that it adds. A reset gives a new index."""
 
+    async def release_prefill(self, request_id: str) -> None:
+        """Free the blocks that this prefill rank holds for a request. None may be reading them."""
+
     async def pickled_config(self) -> bytes:
         """The `VllmConfig` that this rank resolved."""
 

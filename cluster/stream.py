@@ -51,7 +51,7 @@ class GenerationRequest:
     A continuation also replaces it: the engine ends the parent, and hands over its slot.
     """
     max_prefill: int | None = None
-    """The engine refuses a probe if it would have to compute more of its prompt than this."""
+    """The engine refuses it if it would have to compute more of its prompt than this."""
     adaptive: LoopOptions | None = None
     """Options for AdaptiveCompute. An EnginePool ignores them."""
     progress: LoopProgress | None = None

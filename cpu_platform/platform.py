@@ -36,6 +36,11 @@ class TorchCpuPlatform(CpuPlatform):
         """There are none to import."""
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL would pin the worker to the last core of each of these."""
+        return []
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False
 

@@ -28,11 +28,13 @@ def refuse_unsupported_settings(config: VllmConfig) -> None:
 
 def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
     parallel, offload = config.parallel_config, config.offload_config
+    transfer = config.kv_transfer_config
     for name, value, supported in [
         ("pipeline_parallel_size", parallel.pipeline_parallel_size, [1]),
         ("all2all_backend", parallel.all2all_backend, _ALL_TO_ALL_DEFAULTS),
         ("enable_elastic_ep", parallel.enable_elastic_ep, [False]),
         ("enable_fault_tolerance", parallel.enable_fault_tolerance, [False]),
+        ("kv_connector", transfer and transfer.kv_connector, [None, "NixlConnector"]),
         ("kv_cache_dtype", config.cache_config.cache_dtype, ["auto"]),
         ("attention_backend", config.attention_config.backend, [None]),
         ("moe_backend", config.kernel_config.moe_backend, ["auto"]),
@@ -44,7 +46,6 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
             yield f"{name}={getattr(value, 'name', value)}"
     for name, value in [
         ("enable_lora", config.lora_config),
-        ("kv_transfer_config", config.kv_transfer_config),
         ("kv_offloading_size", config.cache_config.kv_offloading_size),
         ("weight_transfer_config", config.weight_transfer_config),
     ]:

@@ -19,6 +19,7 @@ from scheduler_plugin.step_log import Pause, Step
 UTILITY_METHOD = "live_scheduler_call"
 STEPS_METHOD = "live_scheduler_steps"
 RELEASE_METHOD = "live_scheduler_release_media"
+RELEASE_PREFILL_METHOD = "live_scheduler_release_prefill"
 NOT_INSTALLED = (
     "This engine does not run the live scheduler. "
     "Start it with scheduler_cls='scheduler_plugin.LiveScheduler'."
@@ -59,6 +60,11 @@ async def take_steps(
 async def release_media(client: Any, key: bytes) -> None:
     """Tell one core that no later request will ask for the media that it holds under `key`."""
     await client.call_utility_async(RELEASE_METHOD, key)
+
+
+async def release_prefill(client: Any, request_id: str) -> None:
+    """Tell one core that nobody is going to read the blocks that it holds for a request."""
+    await client.call_utility_async(RELEASE_PREFILL_METHOD, request_id)
 
 
 def _call(engine: Any, *args: Any) -> Any:

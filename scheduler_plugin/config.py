@@ -206,6 +206,9 @@ class SchedulerStatus(_Frozen):
     probe_prefill_tokens: int = Field(default=0, ge=0)
     """Prompt tokens computed for probes and continuations since boot."""
 
+    held_for_transfer: int = Field(default=0, ge=0)
+    """Finished requests that keep their KV blocks until a transfer to or from them has ended."""
+
     background_running: int = Field(default=0, ge=0)
     """How many of `running` are background work."""
 

@@ -18,7 +18,8 @@ DEADLINE_MS_KEY = "deadline_ms"
 
 NO_ROOM, NOT_CACHED = REFUSALS = "no_room", "not_cached"
 """The `stop_reason` of a probe that the scheduler aborts: clients' requests need the KV blocks,
-or more than `max_prefill` tokens of its prompt are not cached."""
+or more than `max_prefill` tokens of its prompt are not cached. The second also marks a long prompt
+that the scheduler hands back."""
 
 
 class Lane(StrEnum):
@@ -62,8 +63,8 @@ def with_hints(
 
     `deadline` is in seconds since the epoch. `parent` is the id under which the engine core knows
     the request that a probe or a continuation branches off. Adding a continuation ends its
-    parent. A probe is refused if it would compute more than `max_prefill` prompt tokens.
-    Accounts share the engine in proportion to their `weight`.
+    parent. A probe is refused if it would compute more than `max_prefill` prompt tokens, and an
+    ordinary request is handed back. Accounts share the engine in proportion to their `weight`.
     """
     if not 0 < weight < math.inf:
         raise ValueError(f"weight must be a finite number above 0, not {weight}")

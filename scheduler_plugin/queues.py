@@ -71,7 +71,8 @@ class FairQueue(RequestQueue):
 
     def add_request(self, request: Request) -> None:
         queue = self._queue_for(request)
-        if request.hints.lane.replaces_parent:  # Its client's stream has begun.
+        # Its client's stream has begun, or it has had its wait.
+        if request.hints.lane.replaces_parent or request.is_back:
             queue.prepend_request(request)
         else:
             queue.add_request(request)

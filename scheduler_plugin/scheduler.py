@@ -13,7 +13,7 @@ from scheduler_plugin.config import LiveConfig, SchedulerReconfigure, SchedulerS
 from scheduler_plugin.held_media import HeldMedia
 from scheduler_plugin.hints import Lane, read_hints
 from scheduler_plugin.kv_use import background_usage, preempted_tokens
-from scheduler_plugin.patches.sharing import Sharing
+from scheduler_plugin.patches.long_prompts import LongPrompts
 from scheduler_plugin.policies import Policy, extra_args, fcfs, installed_policies
 from scheduler_plugin.queues import LanedQueue, account_of
 from scheduler_plugin.slots import Slots
@@ -22,7 +22,7 @@ from scheduler_plugin.step_log import StepLog
 WAITING_QUEUES = ("waiting", "kv_holding_waiting", "async_kv_waiting")
 
 
-class LiveMixin(Sharing):
+class LiveMixin(LongPrompts):
     """`compose.make_live` mixes this into a newly built scheduler, and then calls `go_live`."""
 
     scheduler_config: SchedulerConfig
@@ -41,6 +41,7 @@ class LiveMixin(Sharing):
 
         self.start_side_requests(room.pacing)
         self.start_sharing()
+        self.start_long_prompts()
         self.held_media = HeldMedia()
         self.step_log = StepLog(self._limits.tokens_per_decode, self.requests)
         self._slots = Slots(self._limits.ceiling.max_num_seqs, room.slots)
@@ -89,12 +90,14 @@ class LiveMixin(Sharing):
                 if account.is_background
             ),
             displaced=self.displaced,
+            held_for_transfer=self.count_held_for_transfer(),
         )
 
     def add_request(self, request: Request) -> None:
         # A known id is not a new request: it brings more input for a streaming session.
         if request.request_id not in self.requests:
             self.join(request, hints := read_hints(extra_args(request)))
+            self.note_arrival(request)
             if self.must_take_its_turn(hints):
                 self.finish_requests(hints.parent or "", RequestStatus.FINISHED_ABORTED)
             elif hints.lane is not Lane.NORMAL:
@@ -107,7 +110,9 @@ class LiveMixin(Sharing):
         for continuation in self._slots.begin_step():
             for queue in self._laned_queues:
                 queue.promote(continuation)
-        self.share_out(self._slots.num_free(self.running, self.num_waiting_for_streaming_input))
+        free_slots = self._slots.num_free(self.running, self.num_waiting_for_streaming_input)
+        self.hand_back_long_prompts(free_slots)
+        self.share_out(free_slots)
         self._set_vllms_order()
         self._limit_tokens()
         self._limit_prefill_chunks()

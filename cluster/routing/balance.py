@@ -87,6 +87,11 @@ class Balancer:
         ]
         return choose(candidates, next(self._turns))
 
+    def tokens_ahead(self, rank: KnownRank, account: Account, prompt_tokens: int) -> int | None:
+        """What a rank would compute before a new prompt. None if it has no room for that."""
+        felt = self._feel(rank, account, prompt_tokens)
+        return None if felt.fit is _Fit.FULL else felt.tokens
+
     def _feel(self, rank: KnownRank, account: Account, prompt_tokens: int) -> _Felt:
         report, sent = rank.report or _NO_REPORT, self.sent
         demand = self._total(sent.ordinary.get(rank.id, NO_DEMAND), report.ordinary)

@@ -13,6 +13,7 @@ from cluster.routing.balance import Balancer, KnownRank
 from cluster.routing.cache_view import CacheView
 from cluster.routing.choice import in_whole_groups
 from cluster.routing.failover import with_failover
+from cluster.routing.prefill_choice import Work
 from cluster.routing.prefixes import NO_MATCH
 from cluster.routing.quarantine import Death, Quarantine, Retries
 from cluster.services import EngineService
@@ -70,6 +71,11 @@ class EnginePool:
         """Whether a group is up, or will be in a moment because its link was only reset."""
         return bool(self._routable or (self._wait_s and self.fleet.relinking))
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether its engines have prefill groups."""
+        return any(member.role == "decode" for member in self._routable)
+
     async def generate(self, request: GenerationRequest, deliver: Deliver) -> None:
         quarantine = self._retries.quarantine_for(request)
         journey = _Journey(request, quarantine, has_run=request.lane is not Lane.NORMAL)
@@ -83,19 +89,38 @@ class EnginePool:
             return request.engine
         if request.lane is Lane.PROBE:
             raise GenerationFailed("The engine that holds the chain is gone.")
-        ranks = [m for m in self._routable if groups is None or m.group in groups]
-        if not ranks:
+        if not (known := self._known_ranks(request, groups)):
             raise GenerationFailed(NO_ENGINE)
+        prompt_tokens = len(request.core.prompt_token_ids or ())
+        return self._balancer.choose(known, request.account, prompt_tokens).id
+
+    def offer(self, request: GenerationRequest) -> tuple[str, Work] | None:
+        """The engine that would serve a new request, and its work. None if it could not start."""
+        request = self._caches.with_keys(request) if self._caches else request
+        if not (known := self._known_ranks(request)):
+            return None
+        account, prompt_tokens = request.account, len(request.core.prompt_token_ids)
+        chosen = self._balancer.choose(known, account, prompt_tokens)
+        rank = next(each for each in known if each.id == chosen.id)
+        ahead = self._balancer.tokens_ahead(rank, account, prompt_tokens)
+        return None if ahead is None else (rank.id, Work(ahead, prompt_tokens - rank.match.tokens))
+
+    async def generate_once(self, request: GenerationRequest, deliver: Deliver) -> None:
+        """As `generate`, but the loss of its engine raises `PeerLost`."""
+        await self._attempt(_Journey(request, Quarantine()), request, deliver)
+
+    def _known_ranks(
+        self, request: GenerationRequest, groups: Container[str] | None = None
+    ) -> list[KnownRank]:
+        ranks = [m for m in self._routable if groups is None or m.group in groups]
         asked_for = [m for m in ranks if m.data_parallel_rank == request.core.data_parallel_rank]
         caches, linked = self._caches, self.fleet.linked
-        known = [
+        return [
             KnownRank(
                 m.id, linked[m.id][1].notice, caches.match(m.id, request) if caches else NO_MATCH
             )
             for m in asked_for or ranks
         ]
-        prompt_tokens = len(request.core.prompt_token_ids or ())
-        return self._balancer.choose(known, request.account, prompt_tokens).id
 
     def _place(
         self, request: GenerationRequest, groups: Container[str] | None = None

@@ -47,7 +47,10 @@ class Core:
             await receiver.ended
         finally:
             if self._running.pop(core.request_id, None):
-                await self.client.abort_requests_async([core.request_id])
+                await self.abort(core.request_id)
+
+    async def abort(self, request_id: str) -> None:
+        await self.client.abort_requests_async([request_id])
 
     def _has_no_room_for(self, request: GenerationRequest) -> bool:
         """With `max_model_len=-1` each rank fits its own context, and a Gateway knows only one."""

@@ -28,6 +28,7 @@ from deployments.engine import boot, compile_cache, gang, lora
 from deployments.engine.core import Core
 from deployments.engine.drain import wait_until_drained
 from deployments.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
+from deployments.engine.prefill_groups import PrefillGroups, prepare_nixl
 from deployments.engine.rank import Rank
 from deployments.engine.raylet_watch import exit_with_raylet
 from deployments.engine.spec import RankLimits, RankSpec
@@ -53,6 +54,7 @@ _FLUSH_S = 0.05
 class Engine:
     _core: Core | None = None
     _gang: Fleet[EngineService] | None = None
+    _prefill: PrefillGroups | None = None
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -83,7 +85,10 @@ class Engine:
         envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
 
         self._core = Core(client, discovery.replica_id())
-        self._rank = Rank(self._core, config, not spec.options.get("disable_log_stats"))
+        if routing := limits["prefill"]:
+            self._prefill = PrefillGroups(self._core, routing)
+        log_stats = not spec.options.get("disable_log_stats")
+        self._rank = Rank(self._core, config, log_stats, spec.role, self._prefill)
         await self._rank.read_status()
         self._endpoint = Endpoint[EngineService](self._rank)
         self._endpoint.also_serve(self._rank.autopilot)
@@ -109,12 +114,16 @@ class Engine:
 
     async def reconfigure(self, limits: RankLimits) -> None:
         self._limits.update(limits)
+        if self._prefill and limits["prefill"]:
+            self._prefill.follow(limits["prefill"])
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return discovery.metadata_of(self._member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Background work neither adds a group nor keeps one."""
+        if self._spec.role == "prefill":
+            return autoscaling.report(autoscaling.prefill_demand(self._rank.is_busy))
         status = self._rank.status
         running = status.running - status.background_running
         demand = autoscaling.rank_demand(
@@ -130,7 +139,7 @@ class Engine:
     async def __del__(self) -> None:
         """Wait for our requests: they came over links, so Serve does not wait for them."""
         if (core := self._core) is not None:
-            await wait_until_drained(lambda: core.is_idle, self._has_all_ranks)
+            await wait_until_drained(lambda: self._rank.is_idle, self._has_all_ranks)
             self._supervisor.cancel()
             self._endpoint.close()
             await asyncio.to_thread(core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
@@ -146,6 +155,8 @@ class Engine:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         child_main.use_for_spawned_processes()
+        if self._spec.role != "both":
+            prepare_nixl(placement.rank)
         options = dict(placement.options)
         on_gpus = self._spec.device == "gpu"
         if on_gpus:

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from cluster.messages import AdaptiveOutcome, ExitReason, FailoverCause
+from cluster.routing.remote_prefill import Where
 from scheduler_plugin.config import SchedulerStatus
 from scheduler_plugin.hints import REFUSALS
 from ubatch.steps import Graph, Unsplit
@@ -121,6 +122,16 @@ def failover_metric(by_cause: Mapping[str, int]) -> Metric:
 def cache_metric(tokens: Tally[str]) -> Metric:
     meaning = "The tokens of clients' prompts, by whether the rank's cache had them."
     return _tallied("prompt_cache_tokens", meaning, "result", tokens)
+
+
+def prefills_metric(by_place: Mapping[Where, int]) -> Metric:
+    tally = Tally({where: by_place.get(where, 0) for where in get_args(Where)})
+    return _tallied("prefills", "Prompts, by where they were computed.", "where", tally)
+
+
+def held_metric(prompts: int) -> Metric:
+    meaning = "Prompts whose KV blocks wait here for a decode rank to read them."
+    return GaugeMetricFamily("thinkserve_prefills_held", meaning, prompts)
 
 
 def _tallied(name: str, meaning: str, label: str, tally: Tally[str]) -> Metric:

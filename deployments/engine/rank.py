@@ -15,9 +15,11 @@ from vllm.config import KVEventsConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
 
+from cluster.config import Role
 from cluster.messages import AdaptiveOutcome, Failover, ProfilerCall, RankLoad, Rejection
 from cluster.routing.load import Load, room_of
 from cluster.routing.prefixes import PrefixIndex, PromptKeys
+from cluster.routing.remote_prefill import RemotePrefill
 from cluster.services import UsageEntry
 from cluster.stream import Deliver, Delta, GenerationRequest
 from deployments.engine import metrics
@@ -26,7 +28,7 @@ from deployments.engine.cached_prefixes import CachedPrefixes
 from deployments.engine.core import Core
 from deployments.engine.trials import Trials
 from deployments.engine.vllm_stats import VllmStats
-from scheduler_plugin.client import read_status, reconfigure, take_steps
+from scheduler_plugin.client import read_status, reconfigure, release_prefill, take_steps
 from scheduler_plugin.config import LiveConfig, SchedulerStatus
 from scheduler_plugin.hints import Lane
 
@@ -37,13 +39,21 @@ class Rank:
     status: SchedulerStatus
     """The scheduler status that the engine core last reported."""
 
-    def __init__(self, core: Core, config: VllmConfig, log_stats: bool) -> None:
+    def __init__(
+        self,
+        core: Core,
+        config: VllmConfig,
+        log_stats: bool,
+        role: Role = "both",
+        prefill: RemotePrefill | None = None,
+    ) -> None:
         self._load = Load()
         self.kv_cache_usage = 0.0
         self.autopilot = PilotedRank(partial(take_steps, core.client))
         self._core = core
         self._config = config
-        self.trials = Trials(core)
+        self._role, self._prefill = role, prefill
+        self.trials = Trials(prefill or core)
         self._prefixes = CachedPrefixes(_cache_capacity(config))
         (self._index,) = core.client.engine_ranks_managed
         self._vllm_stats = VllmStats(config, self._index, log_stats)
@@ -53,6 +63,20 @@ class Rank:
         self._graph_steps: dict[str, int] = {}
         self._counts_steps = True
         self._answered_at = time.monotonic()
+
+    @property
+    def is_idle(self) -> bool:
+        """A request that is away at a prefill group counts, as do blocks yet to be read."""
+        return self._core.is_idle and not self._has_work
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has a request that is not background work."""
+        return bool(self._load.ordinary)
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._load.requests or self.status.held_for_transfer)
 
     async def generate(self, request: GenerationRequest, pool: str, deliver: Deliver) -> None:
         if request.failover:
@@ -78,11 +102,14 @@ class Rank:
 
     def report_load(self) -> RankLoad:
         # An idle core sends no statistics, and a rank that looked full would get no more requests.
-        usage = self.kv_cache_usage if self._load.requests else 0
+        usage = self.kv_cache_usage if self._has_work else 0
         return self._load.report(room_of(self.status, usage, _kv_tokens(self._config)))
 
     async def cached_prefixes(self, deliver: Callable[[PrefixIndex | PromptKeys], None]) -> None:
         await self._prefixes.follow(deliver)
+
+    async def release_prefill(self, request_id: str) -> None:
+        await release_prefill(self._core.client, request_id)
 
     async def pickled_config(self) -> bytes:
         return cloudpickle.dumps(self._config)
@@ -145,6 +172,7 @@ class Rank:
             metrics.failover_metric(self._failovers),
             metrics.cache_metric(self._prefixes.prompt_tokens),
             *self.autopilot.series(),
+            *self._prefill_series(),
         ]
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
@@ -166,6 +194,11 @@ class Rank:
         while True:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             self._vllm_stats.loggers.log()
+
+    def _prefill_series(self) -> list[Metric]:
+        if self._role == "prefill":
+            return [metrics.held_metric(self.status.held_for_transfer)]
+        return [metrics.prefills_metric(self._prefill.counts)] if self._prefill else []
 
     def _remember(self, status: SchedulerStatus) -> SchedulerStatus:
         self.status = status

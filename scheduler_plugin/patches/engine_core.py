@@ -7,7 +7,13 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
-from scheduler_plugin.client import NOT_INSTALLED, RELEASE_METHOD, STEPS_METHOD, UTILITY_METHOD
+from scheduler_plugin.client import (
+    NOT_INSTALLED,
+    RELEASE_METHOD,
+    RELEASE_PREFILL_METHOD,
+    STEPS_METHOD,
+    UTILITY_METHOD,
+)
 from scheduler_plugin.config import ReconfigureError, SchedulerReconfigure
 from ubatch import pins
 
@@ -17,6 +23,7 @@ def add_utility_methods() -> None:
     setattr(EngineCore, UTILITY_METHOD, _answer_client)
     setattr(EngineCore, STEPS_METHOD, _take_steps)
     setattr(EngineCore, RELEASE_METHOD, _release_media)
+    setattr(EngineCore, RELEASE_PREFILL_METHOD, _release_prefill)
 
 
 def _answer_client(
@@ -39,6 +46,10 @@ def _answer_client(
 
 def _release_media(core: EngineCore, key: bytes) -> None:
     core.scheduler.held_media.release(key)
+
+
+def _release_prefill(core: EngineCore, request_id: str) -> None:
+    core.scheduler.release_prefill(request_id)
 
 
 def _take_steps(

@@ -13,14 +13,15 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.exceptions import GracefulHTTPError, QueueOverflowError
+from vllm.exceptions import GracefulHTTPError, QueueOverflowError, VLLMValidationError
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestState
 
 from cluster.routing.pool import NO_ENGINE, EnginePool
-from cluster.stream import GenerationFailed
+from cluster.routing.remote_prefill import NOT_THE_CLIENTS
+from cluster.stream import KV_TRANSFER, GenerationFailed
 from deployments.gateway.openai import engine_limits, logprob_limits, tenant_caches
 from deployments.gateway.openai.admission import Admission, Reservations
 from deployments.gateway.openai.failures import request_error
@@ -184,6 +185,8 @@ class FrontEnd(AsyncLLM):
         engine_limits.check(request, reasoning_parser_kwargs)
         logprob_limits.apply(request.sampling_params, self.model_config.get_vocab_size())
         tenant_caches.keep_apart(request, current_context().tenant.name)
+        if (request.sampling_params.extra_args or {}).get(KV_TRANSFER) and self._pool.only_decodes:
+            raise VLLMValidationError(f"{KV_TRANSFER} {NOT_THE_CLIENTS}.", parameter=KV_TRANSFER)
         if self.vllm_config.kv_transfer_config is None:
             _drop_claimed_cache_hits(request.sampling_params)
         return request
