@@ -3,6 +3,7 @@
 import os
 
 from vllm.config import CompilationMode, VllmConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
 from vllm.utils.math_utils import round_up
 from vllm.utils.mem_constants import GiB_bytes
@@ -34,7 +35,7 @@ def apply_defaults(config: VllmConfig) -> None:
         config.cache_config.block_size = DEFAULT_BLOCK_SIZE
 
     # Save the count now: with a dense model, vLLM later tells each core that it is the only rank.
-    _remember(config, RANKS_KEY, parallel.data_parallel_size * parallel.tensor_parallel_size)
+    _remember(config, RANKS_KEY, parallel.data_parallel_size * parallel.world_size)
     _carry_microbatch_count(config)
     if config.model_config is not None:
         uncompress_latent_attention(config.model_config)
@@ -76,7 +77,9 @@ def _size_kv_cache(config: VllmConfig) -> None:
         cache.kv_cache_memory_bytes = int(gibibytes) * GiB_bytes
     if cache.kv_cache_memory_bytes is not None:
         return
-    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    stages, layers = parallel.pipeline_parallel_size, model.get_total_num_hidden_layers()
+    most_layers = max(len(range(*get_pp_indices(layers, i, stages))) for i in range(stages))
+    heads = most_layers * model.get_num_kv_heads(parallel)
     token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
     block = cache.block_size
     # Spare blocks: vLLM keeps a null block, and a sliding window can straddle one more.

@@ -19,7 +19,7 @@ def refusal(*features: str) -> ValueError:
 
 def refuse_unsupported_settings(config: VllmConfig) -> None:
     """vLLM adds its own refusals, such as speculative decoding and prompt embeddings."""
-    features = [*_unsupported_engine_settings(config), *_unsupported_tensor_parallelism(config)]
+    features = [*_unsupported_engine_settings(config), *_unsupported_sharding(config)]
     if config.model_config is not None:
         features += _unsupported_model_features(config.model_config)
     if features:
@@ -30,7 +30,6 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
     parallel, offload = config.parallel_config, config.offload_config
     transfer = config.kv_transfer_config
     for name, value, supported in [
-        ("pipeline_parallel_size", parallel.pipeline_parallel_size, [1]),
         ("all2all_backend", parallel.all2all_backend, _ALL_TO_ALL_DEFAULTS),
         ("enable_elastic_ep", parallel.enable_elastic_ep, [False]),
         ("enable_fault_tolerance", parallel.enable_fault_tolerance, [False]),
@@ -53,10 +52,11 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
             yield name
 
 
-def _unsupported_tensor_parallelism(config: VllmConfig) -> Iterator[str]:
-    """Tensor parallelism needs a single rank on one host: our all-to-all cannot join shards."""
+def _unsupported_sharding(config: VllmConfig) -> Iterator[str]:
+    """A rank of several workers must be alone in its group: our all-to-all cannot join shards."""
     parallel = config.parallel_config
-    if parallel.tensor_parallel_size == 1:
+    sizes = ("tensor_parallel_size", "pipeline_parallel_size")
+    if not (size := next((name for name in sizes if getattr(parallel, name) > 1), None)):
         return
     executor = parallel.distributed_executor_backend
     for setting, present in [
@@ -64,11 +64,10 @@ def _unsupported_tensor_parallelism(config: VllmConfig) -> Iterator[str]:
         ("enable_expert_parallel", parallel.enable_expert_parallel),
         ("enable_dbo", parallel.enable_dbo),
         (f"ubatch_size={parallel.ubatch_size}", parallel.ubatch_size > 1),
-        (f"nnodes={parallel.nnodes}", parallel.nnodes > 1),
         (f"distributed_executor_backend={executor}", executor != "mp"),
     ]:
         if present:
-            yield f"tensor_parallel_size={parallel.tensor_parallel_size} with {setting}"
+            yield f"{size}={getattr(parallel, size)} with {setting}"
 
 
 def _unsupported_model_features(model: ModelConfig) -> Iterator[str]:

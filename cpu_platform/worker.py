@@ -6,6 +6,7 @@ import os
 
 import psutil
 import torch
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -34,6 +35,9 @@ class TorchCpuWorker(Worker):
         torch.set_num_threads(self._threads)
         self.device = torch.device("cpu")
         self.parallel_config.disable_custom_all_reduce = True
+        if self.parallel_config.nnodes > 1:
+            # vLLM counts these to tell which workers share a node, and so can share memory.
+            set_assigned_physical_gpu_ids(list(range(self.parallel_config.local_world_size)))
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )

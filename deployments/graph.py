@@ -10,7 +10,7 @@ import ray
 from pydantic import SecretStr
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import GangSchedulingConfig
+from ray.serve.config import GangPlacementStrategy, GangSchedulingConfig
 
 from cluster import autoscaling
 from cluster.config import (
@@ -83,7 +83,8 @@ def _controller(plan: Plan) -> Application:
 
 
 def _layout_of(spec: EngineSpec) -> EngineLayout:
-    return EngineLayout(_hash_of(spec), spec.ranks, spec.gpus_per_rank, spec.group_size)
+    gpus = spec.ranks * spec.gpus_per_rank
+    return EngineLayout(_hash_of(spec), gpus, spec.rank.gpus_per_replica, spec.rank.gang_size)
 
 
 def _engines(plan: Plan, controller: Application) -> Application:
@@ -92,10 +93,12 @@ def _engines(plan: Plan, controller: Application) -> Application:
     if spec.gpus_per_rank:
         actor = {
             "num_cpus": 1,
-            "num_gpus": spec.gpus_per_rank,
+            "num_gpus": spec.rank.gpus_per_replica,
             "runtime_env": _runtime_env_with(RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1"),
         }
-    gang = GangSchedulingConfig(gang_size=spec.group_size) if spec.group_size > 1 else None
+    nnodes, size = spec.rank.nnodes, spec.rank.gang_size
+    how = GangPlacementStrategy.SPREAD if nnodes > 1 else GangPlacementStrategy.PACK
+    gang = GangSchedulingConfig(gang_size=size, gang_placement_strategy=how) if size > 1 else None
     limits = RankLimits(
         queue_depth=cluster.queue_depth,
         stall_timeout_s=cluster.stall_timeout_s,
@@ -108,7 +111,7 @@ def _engines(plan: Plan, controller: Application) -> Application:
         gang_scheduling_config=gang,
         user_config=limits,
         health_check_timeout_s=20,
-        **_scaling(spec.ranks, spec.max_ranks, cluster),
+        **_scaling(spec.ranks * nnodes, spec.max_ranks * nnodes, cluster),
         **_shared_options(plan),
     )
     return with_version(deployment, version_of(spec.rank, config_hash)).bind(

@@ -22,6 +22,7 @@ _LIGHT = (
     "tests/test_docs.py",
     "tests/cluster/",
     "tests/cpu_platform/test_generation.py",
+    "tests/cpu_platform/test_pipeline.py",
     "tests/cpu_platform/test_stock_vllm.py",
     "tests/cpu_platform/test_tensor_parallel.py::TestInStockVllm",
     "tests/deployments/adaptive/",

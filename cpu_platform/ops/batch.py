@@ -115,13 +115,18 @@ def record_step(
     sampled_tokens: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
-    query_start_loc: Tensor,
+    query_start_loc: Tensor | None,
     all_token_ids: Tensor,
     total_len: Tensor,
 ) -> None:
-    """Append the samples to the requests' histories, from which the CPU's penalties count."""
-    num_computed_tokens[idx_mapping] += query_start_loc.diff()
-    sampled = num_sampled > 0
+    """Append the samples to the requests' histories, from which the CPU's penalties count.
+
+    A pipeline's earlier stages get the samples later. They have counted the computed tokens by
+    then, and give -1 for a request that has ended or needs no sample.
+    """
+    if query_start_loc is not None:
+        num_computed_tokens[idx_mapping] += query_start_loc.diff()
+    sampled = (num_sampled > 0) & (idx_mapping >= 0)
     requests, tokens = idx_mapping[sampled], sampled_tokens[sampled, 0]
     last_sampled_tokens[requests, 0] = tokens
     all_token_ids[requests, total_len[requests]] = tokens.to(all_token_ids.dtype)

@@ -31,9 +31,9 @@ class EngineLayout:
     """The engines of one deployment, at their fewest."""
 
     config_hash: str
-    ranks: int
-    gpus_per_rank: int
-    group_size: int
+    gpus: int
+    gpus_per_replica: int
+    gang_size: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Controller(LiveResources):
         self._freeing = [
             asyncio.create_task(free_abandoned_gangs(application, name, fleets[name]))
             for name, engines in spec.engines.items()
-            if engines.group_size > 1
+            if engines.gang_size > 1
         ]
 
     async def check_health(self) -> None:
@@ -80,13 +80,17 @@ if TYPE_CHECKING:  # Has mypy check that the Controller offers all of its servic
 
 
 async def _warn_while_short_of_gpus(spec: ControllerSpec) -> None:
-    needed = sum(each.ranks * each.gpus_per_rank for each in spec.engines.values())
-    while (present := ray.cluster_resources().get("GPU", 0)) < needed:
+    needed = sum(each.gpus for each in spec.engines.values())
+    to_a_node = max(each.gpus_per_replica for each in spec.engines.values())
+    while needed:
+        gpus = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
+        most = max(gpus, default=0)
+        if sum(gpus) >= needed and most >= to_a_node:
+            return
+        advice = f" Its largest node has {most:g}. Set engine.nnodes for a rank to span nodes."
         logger.warning(
             "Waiting for capacity: the engines need %d GPUs, %d to a node at least, "
-            "and the cluster has %d.",
-            needed,
-            max(each.gpus_per_rank for each in spec.engines.values()),
-            present,
+            "and the cluster has %d.%s",
+            *(needed, to_a_node, sum(gpus), advice if 0 < most < to_a_node else ""),
         )
         await asyncio.sleep(_CAPACITY_PERIOD_S)

@@ -1,12 +1,13 @@
-"""The Engine deployment: one actor per data-parallel rank, from boot to drain."""
+"""The Engine deployment: an actor for each rank on each of its nodes, from boot to drain."""
 
 import argparse
 import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import psutil
 import ray
@@ -14,6 +15,7 @@ from huggingface_hub import is_offline_mode
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
@@ -26,10 +28,13 @@ from cluster.transport.rpc import Endpoint
 from deployments.controller.joining import join
 from deployments.engine import boot, compile_cache, gang, lora
 from deployments.engine.core import Core
+from deployments.engine.dense_rank import dense_rank_of
 from deployments.engine.drain import wait_until_drained
 from deployments.engine.failed_start import naming_the_cause, not_repeating_a_wrong_setting
+from deployments.engine.follower import Follower
 from deployments.engine.prefill_groups import PrefillGroups, prepare_nixl
 from deployments.engine.rank import Rank
+from deployments.engine.rank_nodes import NodeLost, RankNodes
 from deployments.engine.raylet_watch import exit_with_raylet
 from deployments.engine.spec import RankLimits, RankSpec
 from deployments.engine.watchdog import Stalled, watch_steps
@@ -50,11 +55,15 @@ _LOAD_PERIOD_S = 0.1
 _SHUTDOWN_TIMEOUT_S = 5
 _FLUSH_S = 0.05
 
+Started = TypeVar("Started")
+
 
 class Engine:
     _core: Core | None = None
     _gang: Fleet[EngineService] | None = None
     _prefill: PrefillGroups | None = None
+    _follower: Follower | None = None
+    _is_stopping = False
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -70,15 +79,20 @@ class Engine:
         self._spec, self._limits = spec, limits
         exit_with_raylet()
         report_load_once_autoscaled()
-        # Serve gives a replica's rank to the one that replaces it.
-        dense_rank = serve.get_replica_context().rank.rank % data_parallel_ranks
+        self._nodes = nodes = RankNodes() if spec.nnodes > 1 else None
         async with not_repeating_a_wrong_setting(version_of(spec, config_hash, ranks)):
             with starting():
                 args = vllm_options.parse(spec.options)
                 await asyncio.to_thread(_wait_for_model, args)
                 # The ranks meet only now: once booted, they wait just minutes for a slow download.
-                placement = await gang.find_placement()
-                config, client = await self._boot(placement, dense_rank, ranks)
+                placement = await gang.find_placement(nodes)
+                if nodes and placement.node_rank:
+                    await self._follow(Follower(nodes), placement, ranks)
+                    return
+                dense_rank = await dense_rank_of(spec.nnodes) % data_parallel_ranks
+                config, client = await self._boot(
+                    placement, ranks, lambda config: self._start_core(config, dense_rank)
+                )
                 await _load_adapters(client, args)
         await gang.forget_arrival()
         stop_preempting()
@@ -110,6 +124,8 @@ class Engine:
 
         # Serve sends no traffic until this returns, so no request runs with old settings.
         await join(controller, deployment, self._member)
+        if nodes:
+            nodes.announce_ready()
         logger.info("Rank %d of group %s is ready.", placement.rank, placement.group)
 
     async def reconfigure(self, limits: RankLimits) -> None:
@@ -118,15 +134,19 @@ class Engine:
             self._prefill.follow(limits["prefill"])
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return discovery.metadata_of(self._member)
+        return {} if self._follower else discovery.metadata_of(self._member)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """Background work neither adds a group nor keeps one."""
+        # Serve counts replicas, so a leader reports for its followers too.
+        return autoscaling.report(0 if self._follower else self._demand() * self._spec.nnodes)
+
+    def _demand(self) -> float:
+        """How many ranks this one's work would fill. Background work counts for nothing."""
         if self._spec.role == "prefill":
-            return autoscaling.report(autoscaling.prefill_demand(self._rank.is_busy))
+            return autoscaling.prefill_demand(self._rank.is_busy)
         status = self._rank.status
         running = status.running - status.background_running
-        demand = autoscaling.rank_demand(
+        return autoscaling.rank_demand(
             running,
             status.waiting - status.background_waiting,
             max_num_seqs=status.config.max_num_seqs,
@@ -134,11 +154,13 @@ class Engine:
             queue_depth=self._limits["queue_depth"],
             is_thinking_less=self._rank.autopilot.hides_demand,
         )
-        return autoscaling.report(demand)
 
     async def __del__(self) -> None:
         """Wait for our requests: they came over links, so Serve does not wait for them."""
-        if (core := self._core) is not None:
+        self._is_stopping = True
+        if self._follower:
+            await self._supervisor  # The leader needs these workers until it has drained.
+        elif (core := self._core) is not None:
             await wait_until_drained(lambda: self._rank.is_idle, self._has_all_ranks)
             self._supervisor.cancel()
             self._endpoint.close()
@@ -149,9 +171,31 @@ class Engine:
         gang = self._gang
         return gang is None or len(gang.linked) + len(gang.relinking) == self._spec.group_size
 
+    async def _follow(self, follower: Follower, placement: gang.Placement, ranks: int) -> None:
+        await self._boot(placement, ranks, follower.start)
+        await gang.forget_arrival()
+
+        async def supervise() -> None:
+            cause = await follower.until_rank_ends()
+            if not (self._is_stopping and isinstance(cause, NodeLost)):
+                logger.error("Node %d failed; its group restarts. %s", placement.node_rank, cause)
+                _exit()
+
+        self._supervisor = asyncio.create_task(supervise())
+        self._follower = follower
+        logger.info("Node %d of group %s is ready.", placement.node_rank, placement.group)
+
+    def _start_core(self, config: VllmConfig, dense_rank: int) -> tuple[VllmConfig, Any]:
+        if self._spec.group_size == 1:
+            boot.offset_event_ports(config, dense_rank)
+        run_coordinator_on_a_thread()
+        executor = Executor.get_class(config)
+        with naming_the_cause(stderr_file()):
+            return config, EngineCoreClient.make_async_mp_client(config, executor, True)
+
     async def _boot(
-        self, placement: gang.Placement, dense_rank: int, ranks: int
-    ) -> tuple[Any, Any]:
+        self, placement: gang.Placement, ranks: int, launch: Callable[[VllmConfig], Started]
+    ) -> Started:
         os.environ.setdefault("VLLM_HOST_IP", discovery.node_ip())
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         child_main.use_for_spawned_processes()
@@ -161,26 +205,22 @@ class Engine:
         on_gpus = self._spec.device == "gpu"
         if on_gpus:
             options["device_ids"] = boot.device_ids([str(gpu) for gpu in ray.get_gpu_ids()])
-            boot.choose_loading_threads(self._spec.gpus_per_rank)
+            boot.choose_loading_threads(self._spec.gpus_per_replica)
         else:
             boot.choose_cpu_threads(self._spec, ranks)
 
-        def start() -> tuple[Any, Any]:
+        def start() -> Started:
             preempt_as_usual()
             if not on_gpus:
-                return start_core()
-            with compile_cache.reserved(options["device_ids"], placement.rank):
-                return start_core()
+                return launch(checked_config())
+            place_in_gang = placement.rank or placement.node_rank
+            with compile_cache.reserved(options["device_ids"], place_in_gang):
+                return launch(checked_config())
 
-        def start_core() -> tuple[Any, Any]:
+        def checked_config() -> VllmConfig:
             config = boot.engine_config(self._spec, options)
             boot.check_nodes(config, placement.nodes)
-            if self._spec.group_size == 1:
-                boot.offset_event_ports(config, dense_rank)
-            run_coordinator_on_a_thread()
-            executor = Executor.get_class(config)
-            with naming_the_cause(stderr_file()):
-                return config, EngineCoreClient.make_async_mp_client(config, executor, True)
+            return config
 
         model, began = self._spec.options["model"], time.monotonic()
         loading = asyncio.create_task(asyncio.to_thread(start))
@@ -199,17 +239,17 @@ class Engine:
                 tasks.create_task(watch_steps(self._rank.read_counters, self._limits))
                 tasks.create_task(self._rank.log_throughput())
                 tasks.create_task(self._publish_load())
+                if self._nodes:
+                    tasks.create_task(self._nodes.watch())
         except ExceptionGroup as failures:
             cause = failures.exceptions[0]
             logger.error("Rank %d failed; its group restarts. %s", self._member.rank, cause)
-            if failures.subgroup((EngineDeadError, Stalled)):
+            # A request that kills a follower's worker shows here as the loss of that node.
+            if failures.subgroup((EngineDeadError, Stalled, NodeLost)):
                 self._endpoint.publish(self._rank.trials.crash_report())
                 self._endpoint.close()
                 await asyncio.sleep(_FLUSH_S)
-            # Exit at once: the links close, so streams fail over, and Serve replaces the gang.
-            # A failing health check would take three rounds, each with a traceback.
-            _kill_children()
-            os._exit(1)
+            _exit()
 
     async def _publish_load(self) -> None:
         published = None
@@ -235,6 +275,15 @@ async def _load_adapters(client: EngineCoreClient, args: argparse.Namespace) -> 
             _kill_children()
             kind = RuntimeError if isinstance(error, EngineDeadError) else WrongSetting
             raise kind(f"engine.lora_modules: {adapter.lora_name}: {error}") from None
+
+
+def _exit() -> NoReturn:
+    """Exit at once: the links close, so streams fail over, and Serve replaces the gang.
+
+    A failing health check would take three rounds, each with a traceback.
+    """
+    _kill_children()
+    os._exit(1)
 
 
 def _kill_children() -> None:

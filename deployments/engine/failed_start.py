@@ -20,7 +20,7 @@ _REMEMBER_S = 90
 
 
 @contextmanager
-def naming_the_cause(stderr: Path) -> Iterator[None]:
+def naming_the_cause(stderr: Path, what: str = "The engine core") -> Iterator[None]:
     """vLLM says only to see the log: `stderr`, to which this process and its core write errors."""
     try:
         yield
@@ -32,7 +32,7 @@ def naming_the_cause(stderr: Path) -> Iterator[None]:
             raise
         is_lasting = cause[1] in _LASTING and not cause[2].startswith(_GPU_STILL_IN_USE)
         kind = WrongSetting if is_lasting else RuntimeError
-        raise kind(f"The engine core did not start. {cause[0]}") from error
+        raise kind(f"{what} did not start. {cause[0]}") from error
 
 
 @asynccontextmanager

@@ -2,16 +2,21 @@
 
 import asyncio
 import json
+import logging
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 import ray
 from ray import serve
 
 from cluster.transport.discovery import node_ip, replica_id
+from cluster.transport.link import Address
+from deployments.engine.rank_nodes import RankNodes
 from deployments.patches.kv_store import KvStore
+
+logger = logging.getLogger("ray.serve")
 
 _STORE_TIMEOUT_S = 60
 _POLL_S = 0.1
@@ -28,6 +33,8 @@ class Arrival(NamedTuple):
     replica: str
     host: str
     port: int
+    link: Address | None = None
+    """Where the other nodes of its rank reach it, if the rank spans nodes."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +47,27 @@ class Placement:
     """The vLLM options that put it there."""
     nodes: tuple[str, ...] = ()
     """Where each rank of the group runs."""
+    node_rank: int = 0
+    """Its place among the nodes of its rank. Only node 0 has an engine core."""
 
 
-async def find_placement() -> Placement:
+async def find_placement(rank_nodes: RankNodes | None) -> Placement:
+    """With `rank_nodes`, the gang is one rank that spans nodes, and this links them."""
     gang = serve.get_replica_context().gang_context
     if gang is None:
         return Placement(group=replica_id())
     node = ray.get_runtime_context().get_node_id()
     gpus = [int(gpu) for gpu in ray.get_gpu_ids() if str(gpu).isdecimal()]
-    arrival = Arrival(node, gpus, replica_id(), node_ip(), reserve_port(node_ip()))
-    await _store().put(str(gang.rank), json.dumps(arrival).encode())
-    arrivals = [await _await_arrival(member) for member in range(gang.world_size)]
-    return placement_of(replica_id(), gang.gang_id, arrivals)
+    link = await rank_nodes.listen(node_ip()) if rank_nodes else None
+    arrival = Arrival(node, gpus, replica_id(), node_ip(), reserve_port(node_ip()), link)
+    await _store().put(str(gang.rank), _encoded(arrival))
+    arrivals = sorted([await _await_arrival(member) for member in range(gang.world_size)])
+    if rank_nodes is None:
+        return placement_of(replica_id(), gang.gang_id, arrivals)
+    await rank_nodes.connect([each.link for each in arrivals if each.link])
+    if arrival == arrivals[0] and (count := len({each.node for each in arrivals})) < len(arrivals):
+        logger.warning("engine.nnodes is %d, but Ray put the rank on %d.", len(arrivals), count)
+    return placement_in_rank(replica_id(), gang.gang_id, arrivals)
 
 
 def placement_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Placement:
@@ -63,6 +79,19 @@ def placement_of(replica: str, group: str, arrivals: Sequence[Arrival]) -> Place
         "data_parallel_rpc_port": ranks[0].port,
     }
     return Placement(group, rank, options, tuple(arrival.node for arrival in ranks))
+
+
+def placement_in_rank(replica: str, group: str, arrivals: Sequence[Arrival]) -> Placement:
+    """For a gang that is one rank, with a replica on each of its nodes."""
+    nodes = sorted(arrivals)
+    node_rank = [arrival.replica for arrival in nodes].index(replica)
+    options = {
+        "data_parallel_size": 1,
+        "node_rank": node_rank,
+        "master_addr": nodes[0].host,
+        "master_port": nodes[0].port,
+    }
+    return Placement(group, options=options, node_rank=node_rank)
 
 
 async def forget_arrival() -> None:
@@ -93,5 +122,16 @@ async def _await_arrival(member: int) -> Arrival:
     # No timeout: if one replica fails, Serve stops the whole gang.
     while True:
         if stored := await _store().get(str(member)):
-            return Arrival(*json.loads(stored))
+            return _decoded(stored)
         await asyncio.sleep(_POLL_S)
+
+
+def _encoded(arrival: Arrival) -> bytes:
+    link = arrival.link and astuple(arrival.link)
+    return json.dumps([*arrival[:-1], link], default=bytes.hex).encode()
+
+
+def _decoded(stored: bytes) -> Arrival:
+    node, gpus, replica, host, port, link = json.loads(stored)
+    address = link and Address(link[0], link[1], *map(bytes.fromhex, link[2:]))
+    return Arrival(node, gpus, replica, host, port, address)

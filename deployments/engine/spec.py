@@ -32,6 +32,20 @@ class RankSpec:
     cpu_threads: int
     role: Role = "both"
 
+    @property
+    def nnodes(self) -> int:
+        """The nodes that the rank spans. It has one replica on each."""
+        return int(self.options.get("nnodes") or 1)
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.gpus_per_rank // self.nnodes
+
+    @property
+    def gang_size(self) -> int:
+        """The replicas of one group."""
+        return self.group_size * self.nnodes
+
 
 class RankLimits(TypedDict):
     """The cluster settings that a redeploy changes on running ranks, as Serve's `user_config`."""

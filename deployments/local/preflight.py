@@ -23,6 +23,7 @@ _PROCESS_BYTES_PER_RANK = 2 * _GIB
 """An Engine actor and its core, each with torch and vLLM loaded."""
 _MOST_FOR_WEIGHTS = 0.95
 """The share of a GPU's memory that weights may take. CUDA and the KV cache need the rest."""
+_ONLY_ON_A_CLUSTER = " One rank can span the nodes of a Ray cluster, if you set engine.nnodes."
 
 
 def review_local_start(plan: Plan, problems: Problems) -> None:
@@ -32,6 +33,7 @@ def review_local_start(plan: Plan, problems: Problems) -> None:
         problems.add(
             f"device=gpu with {_size(plan)} needs {needed} GPUs, and this machine has {present}. "
             "To check it for a cluster, use `thinkserve serve --dry-run --nodes 2x8xH100`."
+            + (_ONLY_ON_A_CLUSTER if spec.gpus_per_rank > present > 0 else "")
         )
     with problems.collecting():
         init_parser_plugin(plan.args)

@@ -33,7 +33,8 @@ def default_options(
     """
     kinds = ("tensor", "pipeline", "prefill_context")
     per_rank = math.prod(given.get(f"{kind}_parallel_size", 1) for kind in kinds)
-    ranks = given.get("data_parallel_size", 2 if on_cpu else max(1, gpus // per_rank))
+    that_fit = 2 if on_cpu else max(1, gpus // per_rank)
+    ranks = given.get("data_parallel_size", 1 if given.get("nnodes", 1) > 1 else that_fit)
     if not on_cpu and not _serves_the_moe(given, min(gpus, ranks * per_rank), gpu_gib):
         return _dense(ranks, gpu_gib * per_rank)
 

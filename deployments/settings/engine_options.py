@@ -19,7 +19,7 @@ PARALLEL_SIZES = (
     "pipeline_parallel_size",
     "prefill_context_parallel_size",
 )
-_SIZES = (*PARALLEL_SIZES, "max_num_seqs", "max_num_batched_tokens")
+_SIZES = (*PARALLEL_SIZES, "nnodes", "max_num_seqs", "max_num_batched_tokens")
 
 
 def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:

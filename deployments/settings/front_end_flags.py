@@ -7,11 +7,11 @@ import argparse
 from collections.abc import Iterator
 
 _REFUSED_BY_ADVICE = {
-    "thinkserve places the ranks itself; set `groups` and engine.data_parallel_size": (
+    "thinkserve places the ranks itself; set `groups`, engine.data_parallel_size or nnodes": (
         "data_parallel_rank data_parallel_start_rank data_parallel_size_local "
         "data_parallel_address data_parallel_rpc_port data_parallel_backend "
         "data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb "
-        "device_ids headless headless_client_handshake_address nnodes node_rank"
+        "device_ids headless headless_client_handshake_address node_rank"
     ),
     "Serve watches the ranks; ask /health, and set cluster.stall_timeout_s": (
         "data_parallel_supervisor_port dp_supervisor_probe_interval_s "

@@ -20,6 +20,7 @@ from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, engine_options, kv_transfer, prefill, vllm_options
 from deployments.settings.model_shape import ModelShape
 from deployments.settings.tenants import review_tenants
+from deployments.settings.wide_ranks import wide_rank_problems
 from ubatch.config import Microbatching
 from ubatch.gpu.config import option_problems
 
@@ -142,7 +143,9 @@ def _read_shape(args: argparse.Namespace, is_local: bool) -> ModelShape | None:
 def _parallelism_problems(
     args: argparse.Namespace, shape: ModelShape | None, on_cpu: bool
 ) -> Iterator[str]:
-    if on_cpu:
-        return Microbatching.problems(vars(args))
+    yield from wide_rank_problems(args)
     # Load balancing adds redundant experts, whose number vLLM chooses later.
-    return option_problems(vars(args), shape.experts if shape and not args.enable_eplb else 0)
+    experts = shape.experts if shape and not args.enable_eplb else 0
+    yield from (
+        Microbatching.problems(vars(args)) if on_cpu else option_problems(vars(args), experts)
+    )

@@ -99,7 +99,6 @@ def test_the_microbatch_count_survives_pickling_and_a_second_validation(options,
     ("options", "named"),
     [
         ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "context parallelism"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8"),
         ({"attention_backend": "FLASH_ATTN"}, "attention_backend=FLASH_ATTN"),
         ({"enable_lora": True}, "enable_lora"),
@@ -121,6 +120,7 @@ def test_an_unsupported_setting_is_refused_by_name(options, named):
     ("options", "named"),
     [
         ({"all2all_backend": "deepep_low_latency"}, "all2all_backend=deepep_low_latency"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2 with data_parallel_size=2"),
         ({"enable_dbo": True, "ubatch_size": 3}, "enable_dbo.*ubatch_size=3"),
         ({"ubatch_size": 4, "dbo_decode_token_threshold": 2}, "dbo_decode_token_threshold"),
     ],
@@ -137,7 +137,6 @@ def test_an_unsupported_group_is_refused_by_name(options, named):
         ({"enable_expert_parallel": True}, "enable_expert_parallel"),
         ({"enable_dbo": True}, "enable_dbo"),
         ({"ubatch_size": 3}, "ubatch_size=3"),
-        ({"nnodes": 2}, "nnodes=2"),
         ({"distributed_executor_backend": "uni"}, "distributed_executor_backend=uni"),
     ],
 )

@@ -19,6 +19,7 @@ from tests.support.models import tiny_dense, tiny_moe
 from tests.support.server import SERVE_RUN, THINKING_TEMPLATE, free_port, server_environment
 
 EXPERT_PARALLEL = {"engine.data_parallel_size": "2", "engine.enable_expert_parallel": "true"}
+TWO_NODES = {"engine.tensor_parallel_size": "2", "engine.nnodes": "2"}
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,13 @@ def deployments_of(args):
         (tiny_dense, {"engine.max_num_seqs": 8, "scheduler.max_num_seqs": 9}, "ceiling of 8"),
         (tiny_dense, {"scheduler.policy": "lottery"}, "scheduler.policy='lottery'"),
         (tiny_dense, {"engine.data_parallel_rank": "1"}, "data_parallel_rank is not supported"),
+        (tiny_dense, {"engine.nnodes": "0"}, "nnodes=0: must be at least 1"),
+        (tiny_dense, {"engine.nnodes": "2"}, "nnodes=2 must divide the 1 worker"),
+        (tiny_moe, {**TWO_NODES, **EXPERT_PARALLEL}, "nnodes=2 does not combine with engine.data"),
+        (tiny_dense, {**TWO_NODES, "engine.node_rank": 1}, "node_rank is not supported"),
+        (tiny_dense, {**TWO_NODES, "engine.master_port": 1}, "Drop engine.master_port"),
+        (tiny_dense, {**TWO_NODES, "engine.distributed_executor_backend": "ray"}, "mp executor"),
+        (tiny_moe, {"engine.pp": 2, "engine.enable_dbo": True}, "microbatches in a pipeline"),
         (tiny_dense, {"engine.data_parallel_size": "0"}, "data_parallel_size=0"),
         (tiny_dense, {"adaptive_compute.method": "no.such:Rule"}, "adaptive_compute.method"),
         (
@@ -189,6 +197,26 @@ def test_on_a_cluster_a_scheduler_value_is_refused_if_the_options_rule_it_out(
     build({"model": tiny_dense(), **unchecked})
     with pytest.raises(SettingsError, match=message):
         build({"model": tiny_dense(), **args})
+
+
+def test_a_rank_across_nodes_is_a_gang_with_an_equal_share_of_its_gpus_on_each():
+    sizes = {"engine.pipeline_parallel_size": 2, "groups": 3, "cluster.max_groups": 4}
+    args = {"model": tiny_dense(), "device": "gpu", **TWO_NODES, **sizes}
+    engine = deployments_of(args)["Engine"]
+    config = engine._deployment_config
+    gang, scaling = config.gang_scheduling_config, config.autoscaling_config
+    assert (gang.gang_size, gang.gang_placement_strategy) == (2, "SPREAD")
+    assert engine.ray_actor_options["num_gpus"] == 2
+    assert (scaling.min_replicas, scaling.max_replicas) == (6, 8)
+
+
+def test_on_a_cluster_a_rank_of_sixteen_gpus_must_say_how_many_nodes_it_spans(monkeypatch):
+    monkeypatch.setattr(machine, "is_local_start", lambda: False)
+    args = {"model": tiny_dense(), "device": "gpu", "engine.tensor_parallel_size": 16}
+    with pytest.raises(SettingsError, match=r"needs 16 GPUs.* Set engine.nnodes=2"):
+        build(args)
+    for nnodes in (1, 2):
+        build(args | {"engine.nnodes": nnodes})
 
 
 def test_a_dense_model_runs_as_independent_replicas():

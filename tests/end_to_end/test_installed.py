@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import forks
-from tests.support.actors import groups_serving, processes_titled, rank_actor
+from tests.support.actors import groups_serving, node_of, processes_titled, rank_actor
 from tests.support.data import give_up
 from tests.support.models import tiny_dense, tiny_moe
 from tests.support.server import (
@@ -51,11 +50,6 @@ def install(requirement, folder):
 
 def away_from_the_checkout(folder):
     return server_environment(folder) | {"PYTHONPATH": TEST_HOOKS}
-
-
-def node_of(server, actor):
-    raylets = processes_titled(server, "raylet/raylet ")
-    return next(raylet for raylet in raylets if actor in forks.children(raylet))
 
 
 @pytest.mark.wide

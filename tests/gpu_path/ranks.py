@@ -60,19 +60,18 @@ def _each_rank(spec, gpus_per_node):
     """What `Engine` does before it starts a core, where Ray has packed the ranks onto nodes."""
     from deployments.engine import boot, gang
 
-    arrivals = []
-    for replica in range(spec.ranks):
-        node, first = divmod(replica * spec.gpus_per_rank, gpus_per_node)
-        gpus = list(range(first, first + spec.gpus_per_rank))
+    arrivals, rank = [], spec.rank
+    for replica in range(spec.groups * rank.gang_size):
+        node, first = divmod(replica * rank.gpus_per_replica, gpus_per_node)
+        gpus = list(range(first, first + rank.gpus_per_replica))
         arrivals.append(gang.Arrival(f"node-{node}", gpus, f"{replica:03}", "127.0.0.1", 29550))
 
     outcome = Outcome(options=spec.options)
     for index, arrival in enumerate(arrivals):
-        first = index - index % spec.group_size
-        group = arrivals[first : first + spec.group_size]
-        placement = (
-            gang.placement_of(arrival.replica, "", group) if len(group) > 1 else gang.Placement("")
-        )
+        first = index - index % rank.gang_size
+        group = arrivals[first : first + rank.gang_size]
+        find = gang.placement_in_rank if rank.nnodes > 1 else gang.placement_of
+        placement = find(arrival.replica, "", group) if len(group) > 1 else gang.Placement("")
         given = {"device_ids": boot.device_ids(list(map(str, arrival.gpus)))}
         try:
             config = boot.engine_config(

@@ -85,8 +85,11 @@ def test_a_decoding_chain_keeps_only_the_window_of_a_sliding_layer(no_gpu):
 @pytest.mark.parametrize(
     ("layout", "reason"),
     [
-        ("--nodes 2x8xH100 -tp 16", "A rank cannot span nodes"),
-        ("--nodes 2x8xH100 -tp 8 -pp 2", "A rank cannot span nodes"),
+        ("--nodes 2x8xH100 -tp 16", "Set engine.nnodes=2"),
+        ("--nodes 2x8xH100 -tp 8 -pp 2", "Set engine.nnodes=2"),
+        ("--nodes 4x4xH100 -tp 16 --nnodes 2", "Set engine.nnodes=4"),
+        ("--nodes 2x8xH100 -tp 16 --nnodes 4", "engine.nnodes=4 needs as many nodes"),
+        ("--nodes 2x8xH100 -tp 16 --nnodes 2 --groups 2", "need 32 GPUs in all"),
         ("--nodes 2x8xH100 -tp 8 --groups 2", "for weights"),
         ("--nodes 2x8xH100 -dp 32 -ep", "need 32 GPUs in all"),
         ("--nodes 2x8xH100 -dp 2 -tp 6 -ep", "must be divisible by tensor parallel size"),
@@ -104,6 +107,24 @@ def test_an_impossible_layout_gets_its_reason_and_one_that_passes(no_gpu, layout
     assert suggestions
     for flags in suggestions:
         assert no_gpu(plans.dry_run, f"{R1} {layout} {flags}").exit_code == 0
+
+
+def test_a_rank_that_lacks_only_nnodes_is_first_offered_that(no_gpu):
+    run = no_gpu(plans.dry_run, f"{R1} --nodes 2x8xH100 -tp 8 -pp 2")
+    first = re.search(r"^    (--.*)", run.errors, re.MULTILINE)[1]
+    assert first.endswith("--tensor-parallel-size 8 --pipeline-parallel-size 2 --nnodes 2")
+
+
+def test_a_pipeline_has_a_stage_on_each_node_and_the_fullest_sets_its_chains(no_gpu):
+    words = f"{R1} -tp 8 -pp 2 --nnodes 2"
+    plan = no_gpu(plans.dry_run, f"{words} --nodes 2x8xH100").plan
+    assert "node 0: group 0, leader on GPUs 0-7, pipeline stage 0" in plan
+    assert "node 1: group 0, follower 1 on GPUs 0-7, pipeline stage 1" in plan
+    # The first stage has one layer more, but three of its 31 have no experts.
+    assert "of weights in stage 1, the fullest" in plan
+    assert no_gpu(plans.chain_bytes, words, 4096) == 4096 * 30 * (512 + 64) * 2
+    one_stage = no_gpu(plans.weights, f"{R1} -tp 8")[2]
+    assert no_gpu(plans.weights, words)[2] == pytest.approx(one_stage * 30 / 58, rel=0.01)
 
 
 def test_a_context_that_the_cache_cannot_hold_gets_one_that_it_can(no_gpu):
@@ -159,7 +180,7 @@ def test_as_many_requests_fit_as_vllm_itself_would_find(hosts, words):
 
 
 def test_every_recipe_for_sixteen_h100s_passes_on_them(hosts):
-    assert len(RECIPES) >= 3
+    assert len(RECIPES) >= 5
     for start in RECIPES:
         outcome = hosts.run(start.function, *start.arguments)
         assert outcome.problems == []

@@ -66,9 +66,9 @@ def window_of(layer):
 
 def _layer_types(config):
     model = config.model_config
-    count = model.get_num_layers(config.parallel_config)
+    layers = range(*model.get_layers_start_end_indices(config.parallel_config))
     kinds = kv_cache.layer_kinds(model)
-    return {f"model.layers.{i}.attn": kinds[i] for i in range(count)}
+    return {f"model.layers.{i}.attn": kinds[i] for i in layers}
 
 
 def bytes_for_kv_cache(config):

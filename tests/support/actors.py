@@ -28,6 +28,25 @@ def rank_actor(server, group, rank):
     return psutil.Process(int(pid))
 
 
+def follower_actor(server, group):
+    (pid,) = set(re.findall(rf"pid=(\d+).*Node 1 of group {group} is ready", server.log))
+    return psutil.Process(int(pid))
+
+
+def workers_in(actor):
+    """Those of a follower, or those under a leader's core."""
+    children = forks.children(actor)
+    processes = [*children, *(each for child in children for each in forks.children(child))]
+    workers = [each for each in processes if "VLLM::Worker" in " ".join(each.cmdline())]
+    assert workers
+    return workers
+
+
+def node_of(server, actor):
+    raylets = processes_titled(server, "raylet/raylet ")
+    return next(raylet for raylet in raylets if actor in forks.children(raylet))
+
+
 def engine_core(actor):
     (core,) = (
         child for child in forks.children(actor) if "EngineCore" in " ".join(child.cmdline())
@@ -40,6 +59,10 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def groups_up(server):
+    return {labels["group"] for labels, up in server.admin.metric("thinkserve_engine_up") if up}
 
 
 def groups_serving(server):

@@ -1,6 +1,6 @@
-"""`python head_and_worker.py CONFIG CACHE`: run a Serve config as on Kubernetes.
+"""`python head_and_worker.py CONFIG CACHE [--head-cpus=N]`: run a Serve config as on Kubernetes.
 
-The head offers no CPUs, and only the worker node has CACHE as its Hub cache.
+By default the head offers no CPUs, and only the worker node has CACHE as its Hub cache.
 """
 
 import os
@@ -13,8 +13,9 @@ stay_on_this_machine()
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
+head_cpus = int(sys.argv[3].removeprefix("--head-cpus=")) if sys.argv[3:] else 0
 cluster = Cluster()
-cluster.add_node(num_cpus=0, include_dashboard=False)
+cluster.add_node(num_cpus=head_cpus, include_dashboard=False)
 heads_environment = dict(os.environ)
 os.environ["HF_HUB_CACHE"] = sys.argv[2]
 cluster.add_node(num_cpus=1)

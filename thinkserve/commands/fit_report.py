@@ -6,7 +6,6 @@ from itertools import groupby
 from deployments.settings.plan import Plan
 from deployments.settings.sizing.fit import Fit, gib
 from deployments.settings.sizing.memory import DOUBT, GpuMemory
-from deployments.settings.sizing.placement import place
 
 _DEFAULT_CHAIN_TOKENS = 16384
 
@@ -34,6 +33,9 @@ def rows(plan: Plan, fit: Fit, chain_tokens: int | None) -> dict[str, list[str]]
 
 def _placement(fit: Fit) -> Iterator[str]:
     """A line for each group on each node. Groups of one rank share a line."""
+    if fit.layout.args.nnodes > 1:
+        yield from _placement_across_nodes(fit)
+        return
     is_alone = fit.layout.args.data_parallel_size == 1
     held = [(rank, share) for rank in fit.ranks for share in rank.shares]
     for (node, group), items in groupby(held, lambda it: (it[1].node, is_alone or it[0].group)):
@@ -46,12 +48,26 @@ def _placement(fit: Fit) -> Iterator[str]:
         yield f"node {node}: {who} on {gpus}{each}"
 
 
+def _placement_across_nodes(fit: Fit) -> Iterator[str]:
+    """vLLM numbers a rank's workers stage by stage, and gives each node the next ones."""
+    stages = fit.layout.args.pipeline_parallel_size
+    for rank in fit.ranks:
+        for index, share in enumerate(rank.shares):
+            count = len(rank.shares)
+            held = range(index * stages // count, -(-(index + 1) * stages // count))
+            role = f"follower {index}" if index else "leader"
+            what = f", pipeline {_span('stage', held)}" if stages > 1 else ""
+            gpus = _span("GPU", share.gpus)
+            yield f"node {share.node}: group {rank.group}, {role} on {gpus}{what}"
+
+
 def _span(noun: str, numbers: Sequence[int]) -> str:
     return f"{noun}s {numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else f"{noun} {numbers[0]}"
 
 
 def _memory(memory: GpuMemory) -> Iterator[str]:
-    yield f"{gib(memory.weights):>9} of weights, counted from the model's config"
+    stage = f" in stage {memory.stage}, the fullest" if memory.stages > 1 else ""
+    yield f"{gib(memory.weights):>9} of weights{stage}, counted from the model's config"
     yield f"{gib(memory.working):>9} to work in, a guess: CUDA, graphs, activations and buffers"
     source = "as set" if memory.fixed_cache else f"the rest of {gib(memory.usable)}"
     yield f"{gib(memory.fixed_cache or memory.cache()):>9} of KV cache, {source}"
@@ -73,7 +89,7 @@ def _notes(plan: Plan, fit: Fit) -> Iterator[str]:
     most = plan.settings.cluster.max_groups
     if fit.ranks and most > fit.layout.groups:
         try:
-            place(fit.layout.changed(most).gpus_of_ranks, fit.nodes)
+            fit.layout.changed(most).placed_on(fit.nodes)
         except ValueError:
             yield f"Growing to {most} groups needs more nodes than these."
     yield from fit.caveats

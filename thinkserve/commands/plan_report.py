@@ -44,7 +44,8 @@ def _gpus(plan: Plan) -> str:
     spec = plan.spec
     if spec.device == "cpu":
         return "none: the engines run on the CPU"
-    return f"{spec.gpus_per_rank} for each rank, {spec.ranks * spec.gpus_per_rank} in all"
+    nodes = f" over {spec.rank.nnodes} nodes" if spec.rank.nnodes > 1 else ""
+    return f"{spec.gpus_per_rank} for each rank{nodes}, {spec.ranks * spec.gpus_per_rank} in all"
 
 
 def _parser(plan: Plan) -> str:
@@ -99,3 +100,5 @@ def _placement(plan: Plan) -> Iterator[str]:
         yield "--device-ids: the GPUs that Ray gives it"
     if plan.spec.group_size > 1:
         yield "--data-parallel-rank, --data-parallel-address and --data-parallel-rpc-port"
+    if plan.spec.rank.nnodes > 1:
+        yield "--node-rank, --master-addr and --master-port, on each of its nodes"

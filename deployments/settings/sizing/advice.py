@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
+from deployments.engine import boot
 from deployments.settings.sizing.fit import Fit, Layout, SizedModel
 from deployments.settings.sizing.nodes import GPUS, Nodes
+from deployments.settings.wide_ranks import USUAL_NODE_GPUS, nodes_for, wide_rank_problems
 from ubatch.gpu.config import option_problems
 
 _MOST_LAYOUTS = 3
 _NODE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _TENSOR_SIZES = (1, 2, 4, 8)
-_USUAL_NODE_GPUS = 8
 
 
 def what_would_fit(refused: Fit) -> str:
     model, layout, nodes = refused.model, refused.layout, refused.nodes
-    if here := _fitting(model, layout, nodes):
+    if here := [*_across_nodes(refused), *_fitting(model, layout, nodes)]:
         found = [_flags(each.layout, layout) for each in here[:_MOST_LAYOUTS]]
         return _listed(f"These would fit {nodes}:", found)
     more_nodes = (nodes._replace(size=size) for size in _NODE_COUNTS if size > nodes.size)
@@ -23,9 +24,9 @@ def what_would_fit(refused: Fit) -> str:
         for kind, gpu in GPUS.items()
         if gpu.mib > nodes.gpu.mib or gpu.capability > nodes.gpu.capability
     )
-    sizes = [size for size in _TENSOR_SIZES if nodes.gpus_each < size <= _USUAL_NODE_GPUS]
+    sizes = [size for size in _TENSOR_SIZES if nodes.gpus_each < size <= USUAL_NODE_GPUS]
     larger_nodes = (nodes._replace(gpus_each=size) for size in sizes)
-    usual = (Nodes(size, _USUAL_NODE_GPUS, "H100", GPUS["H100"]) for size in _NODE_COUNTS)
+    usual = (Nodes(size, USUAL_NODE_GPUS, "H100", GPUS["H100"]) for size in _NODE_COUNTS)
     found = []
     for clusters in (larger_nodes, more_nodes, larger_gpus, usual):
         if found and clusters is usual:  # It is a last resort, as it may change everything.
@@ -37,6 +38,17 @@ def what_would_fit(refused: Fit) -> str:
     if not found:
         return f"{none} Choose a smaller or more quantized model, or a shorter --max-model-len."
     return _listed(f"{none} These would fit:", found)
+
+
+def _across_nodes(refused: Fit) -> Iterator[Fit]:
+    """The user's own layout, if all that it lacks is the right `nnodes`."""
+    given, nodes = refused.layout, refused.nodes
+    nnodes = nodes_for(boot.workers_per_rank(given.args), nodes.gpus_each)
+    layout = given.changed(given.groups, nnodes=nnodes)
+    if nnodes != given.args.nnodes and not any(wide_rank_problems(layout.args)):
+        fit = Fit.of(refused.model, layout, nodes)
+        if not (fit.problems or fit.is_tight):
+            yield fit
 
 
 def _fitting(model: SizedModel, given: Layout, nodes: Nodes) -> list[Fit]:
@@ -58,6 +70,7 @@ def _layouts(model: SizedModel, given: Layout, nodes: Nodes, tensor: int) -> Ite
             data_parallel_size=size,
             tensor_parallel_size=tensor,
             pipeline_parallel_size=1,
+            nnodes=1,
             enable_expert_parallel=size > 1 or given.args.enable_expert_parallel,
         )
         if not any(option_problems(vars(layout.args), experts)):
@@ -75,7 +88,9 @@ def _flags(layout: Layout, given: Layout) -> str:
         f"--groups {layout.groups}",
         f"--data-parallel-size {args.data_parallel_size}",
         f"--tensor-parallel-size {args.tensor_parallel_size}",
-        *["--pipeline-parallel-size 1"] * (given.args.pipeline_parallel_size > 1),
+        *[f"--pipeline-parallel-size {args.pipeline_parallel_size}"]
+        * (given.args.pipeline_parallel_size > 1),
+        *[f"--nnodes {args.nnodes}"] * (args.nnodes != given.args.nnodes),
         *["--enable-expert-parallel"] * args.enable_expert_parallel,
     ]
     return " ".join(words)

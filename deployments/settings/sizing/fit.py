@@ -60,9 +60,10 @@ class Layout:
     def ranks(self) -> int:
         return self.groups * self.args.data_parallel_size
 
-    @property
-    def gpus_of_ranks(self) -> list[list[int]]:
-        return [[boot.workers_per_rank(self.args)] * self.args.data_parallel_size] * self.groups
+    def placed_on(self, nodes: Nodes) -> list[PlacedRank]:
+        """Raises a `ValueError` that gives the reason if the ranks do not all fit."""
+        group = [boot.workers_per_rank(self.args)] * self.args.data_parallel_size
+        return place([group] * self.groups, nodes, self.args.nnodes)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Fit:
     def of(cls, model: SizedModel, layout: Layout, nodes: Nodes) -> Self:
         args, ranks, problems = layout.args, [], []
         try:
-            ranks = place(layout.gpus_of_ranks, nodes)
+            ranks = layout.placed_on(nodes)
         except ValueError as error:
             problems.append(str(error))
         try:

@@ -22,8 +22,6 @@ _HIGH_THROUGHPUT_BUFFER_BYTES = 2 * GIB
 DOUBT = 0.5
 """The share by which the working memory may be wrong, either way."""
 
-_STEPS_IN_FLIGHT = 2
-
 
 class StepLimits(NamedTuple):
     seqs: int
@@ -53,21 +51,24 @@ class GpuMemory:
     """The size of the KV cache, if an option sets it."""
     cost: ChainCost
     limits: StepLimits
+    stage: int
+    """Which of the pipeline's `stages` has this GPU."""
+    stages: int
 
     @classmethod
     def of(cls, args: argparse.Namespace, config: RankConfig, weights: Weights, gpu: Gpu) -> Self:
         model, parallel = config.model_config, config.parallel_config
         limits = StepLimits.of(args, gpu)
         spare = (args.eplb_config.num_redundant_experts or 0) if args.enable_eplb else 0
-        stages = []
-        for stage in range(parallel.pipeline_parallel_size):
+        stages, count = [], parallel.pipeline_parallel_size
+        for stage in range(count):
             held = weights.on_a_gpu(model, parallel, stage, spare) - args.cpu_offload_gb * GIB
             cost = ChainCost.of(config, layers_of_stage(model, parallel, stage))
             block = cost.block_bytes * min(cost.layers.values(), default=0)
             fixed = (args.num_gpu_blocks_override or 0) * block or args.kv_cache_memory_bytes
             usable = gpu.bytes * (1 if args.kv_cache_memory_bytes else _usable_share(args))
             working = _working_bytes(args, model, limits)
-            stages.append(cls(usable, max(0, held), working, fixed, cost, limits))
+            stages.append(cls(usable, max(0, held), working, fixed, cost, limits, stage, count))
         return min(
             stages, key=lambda it: it.free() / max(1, it.cost.bytes_for(model.max_model_len))
         )
@@ -87,7 +88,8 @@ class GpuMemory:
 
     def needed_to_start(self, context: int) -> int:
         """vLLM starts only if it can prefill one request of the full context."""
-        return self.cost.bytes_for(context, _STEPS_IN_FLIGHT * self.limits.tokens)
+        steps_in_flight = self.stages + 1
+        return self.cost.bytes_for(context, steps_in_flight * self.limits.tokens)
 
     def longest_context(self, at_most: int, error: float = 0) -> int:
         return bisect_right(range(1, at_most + 1), self.cache(error), key=self.needed_to_start)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from deployments.settings.sizing.nodes import Nodes
+from deployments.settings.wide_ranks import how_to_span
 
 
 class Share(NamedTuple):
@@ -19,32 +20,41 @@ class PlacedRank(NamedTuple):
     shares: tuple[Share, ...]
 
 
-def place(groups: Sequence[Sequence[int]], nodes: Nodes) -> list[PlacedRank]:
-    """`groups` has the number of GPUs of each rank of each group.
+def place(groups: Sequence[Sequence[int]], nodes: Nodes, nnodes: int = 1) -> list[PlacedRank]:
+    """`groups` has the number of GPUs of each rank of each group. Each rank spans `nnodes` nodes.
 
     Raises a `ValueError` that gives the reason if they do not all fit.
     """
-    node, used, placed = 0, 0, []
+    used, placed = [0] * nodes.size, []
     for group, ranks in enumerate(groups):
         for rank, gpus in enumerate(ranks):
-            if used + gpus > nodes.gpus_each:
-                node, used = node + 1, 0
-            if node == nodes.size or gpus > nodes.gpus_each:
-                raise ValueError(_why_not(sum(map(sum, groups)), gpus, nodes))
-            placed.append(PlacedRank(group, rank, (Share(node, range(used, used + gpus)),)))
-            used += gpus
+            each = gpus // nnodes
+            roomy = [node for node in range(nodes.size) if used[node] + each <= nodes.gpus_each]
+            if nnodes > 1:  # Ray spreads such a rank over the emptiest nodes.
+                roomy.sort(key=used.__getitem__)
+            if len(roomy) < nnodes:
+                raise ValueError(_why_not(sum(map(sum, groups)), gpus, nodes, nnodes))
+            shares = [Share(n, range(used[n], used[n] + each)) for n in sorted(roomy[:nnodes])]
+            placed.append(PlacedRank(group, rank, tuple(shares)))
+            for share in shares:
+                used[share.node] += each
     return placed
 
 
-def _why_not(needed: int, of_rank: int, nodes: Nodes) -> str:
-    if of_rank > nodes.gpus_each:
-        return (
-            f"A rank needs {of_rank} GPUs, and a node of {nodes} has {nodes.gpus_each}. "
-            "A rank cannot span nodes."
-        )
+def _why_not(needed: int, of_rank: int, nodes: Nodes, nnodes: int) -> str:
+    on_a_node = of_rank // nnodes
     if needed > nodes.gpus:
         return f"The ranks need {needed} GPUs in all, and {nodes} has {nodes.gpus}."
+    if on_a_node > nodes.gpus_each:
+        needs = f"{of_rank} GPUs" if nnodes == 1 else f"{on_a_node} GPUs on each node"
+        return (
+            f"A rank needs {needs}, and a node of {nodes} has "
+            f"{nodes.gpus_each}. {how_to_span(of_rank, nodes.gpus_each)}"
+        )
+    if nnodes > nodes.size:
+        return f"engine.nnodes={nnodes} needs as many nodes, and {nodes} has {nodes.size}."
+    what = "rank(s)" if nnodes == 1 else "share(s)"
     return (
-        f"A node of {nodes} holds {nodes.gpus_each // of_rank} rank(s) of {of_rank} GPUs, and "
-        f"there are {needed // of_rank} to place. A rank cannot span nodes."
+        f"A node of {nodes} holds {nodes.gpus_each // on_a_node} {what} of {on_a_node} GPUs, "
+        f"and there are {needed // on_a_node} to place."
     )

@@ -42,6 +42,15 @@ def test_nodes_without_a_dry_run_start_nothing(capsys):
     assert "Add --dry-run" in capsys.readouterr().err
 
 
+def test_ranks_that_span_nodes_take_an_equal_share_of_the_emptiest():
+    placed = place([[8], [8], [8]], Nodes.parse("3x8xH100"), nnodes=2)
+    assert [each.shares for each in placed] == [
+        ((0, range(4)), (1, range(4))),
+        ((0, range(4, 8)), (2, range(4))),
+        ((1, range(4, 8)), (2, range(4, 8))),
+    ]
+
+
 def test_ranks_fill_one_node_before_the_next():
     placed = place([[4, 4, 4], [2]], Nodes.parse("2x8xH100"))
     assert [(each.group, each.rank, *each.shares) for each in placed] == [
