@@ -1,0 +1,115 @@
+"""When a decode rank's scheduler hands a long prompt back, and what it does when it returns."""
+
+import pytest
+
+from scheduler_plugin.hints import NOT_CACHED
+from scheduler_plugin.shares import Account
+from tests.scheduler_plugin.rig import BLOCK, live_rig
+
+LONG, LIMIT = 5 * BLOCK, 2 * BLOCK
+SEARCH, CHAT = Account("search"), Account("chat")
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def new_rig(request):
+    return lambda **settings: live_rig(async_scheduling=request.param, **settings)
+
+
+def add_long(rig, *names, **options):
+    for name in names:
+        rig.add(name, LONG, max_prefill=LIMIT, **options)
+
+
+def test_an_uncached_prompt_is_handed_back_before_any_of_it_is_computed(new_rig):
+    rig = new_rig()
+    add_long(rig, "long")
+    rig.add("short")
+    rig.step(2)
+    assert rig.refused == {"long": NOT_CACHED}
+    assert rig.admitted == ["short"]
+
+
+def test_a_prompt_that_is_mostly_cached_stays(new_rig):
+    rig = new_rig()
+    rig.add("first", LONG - BLOCK, tokens=1, fill=7)
+    rig.drain()
+    add_long(rig, "second", fill=7, tokens=3)
+    rig.drain()
+    assert not rig.refused and rig.generated["second"] == 3
+
+
+def test_a_prompt_leaves_while_another_takes_the_whole_token_budget(new_rig):
+    rig = new_rig(max_num_batched_tokens=BLOCK)
+    rig.add("computed here", LONG)
+    rig.step()
+    add_long(rig, "long")
+    rig.step(2)
+    assert "long" in rig.refused and not rig.generated["computed here"]
+
+
+def test_no_more_prompts_leave_than_there_are_free_slots(new_rig):
+    rig = new_rig(max_num_seqs=3)
+    rig.add("running")
+    rig.step()
+    add_long(rig, *"abcde")
+    rig.step(5)
+    assert set(rig.refused) == {"a", "b"}
+    assert rig.admitted == ["running"]
+
+
+def test_no_more_prompts_leave_than_the_kv_cache_has_room_for(new_rig):
+    rig = new_rig(max_num_seqs=8, blocks=2 * LONG // BLOCK + 2)
+    add_long(rig, *"abcde")
+    rig.step(5)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_a_full_rank_has_one_prompt_away_and_admits_it_first_when_it_is_back(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    rig.add("running")
+    rig.step()
+    add_long(rig, "a", "b")
+    rig.add("short")
+    rig.step(3)
+    assert set(rig.refused) == {"a"}
+
+    rig.add("a", LONG)
+    rig.step(3)
+    assert set(rig.refused) == {"a"}
+    rig.abort("running")
+    rig.step(2)
+    assert rig.admitted == ["running", "a"]
+    rig.step(2)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_a_prompt_that_is_aborted_while_away_gives_its_room_to_the_next(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    add_long(rig, "a", "b")
+    rig.step(3)
+    assert set(rig.refused) == {"a"}
+    rig.abort("a")
+    rig.step(2)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_each_tenant_may_have_a_prompt_away_and_none_is_displaced_for_it(new_rig):
+    rig = new_rig(max_num_seqs=2)
+    rig.add_many("running", 2, account=SEARCH)
+    rig.step()
+    add_long(rig, "a", "b", account=SEARCH)
+    add_long(rig, "c", account=CHAT)
+    rig.step(4)
+    assert set(rig.refused) == {"a", "c"}
+    assert not rig.status.displaced
+
+
+def test_a_stream_that_has_begun_is_never_handed_back(new_rig):
+    rig = new_rig()
+    rig.add("first", LONG, tokens=1, fill=7)
+    rig.drain()
+    add_long(rig, "second", fill=7, tokens=5)
+    rig.step()
+    assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
+    rig.drain()
+    assert not rig.refused and rig.generated["second"] == 5
