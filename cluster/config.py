@@ -14,6 +14,10 @@ ADAPTIVE_COMPUTE = "AdaptiveCompute"
 Role = Literal["both", "decode", "prefill"]
 """What an engine is for. It is `both` unless there are prefill groups."""
 
+NO_PREFILL_GROUPS = (
+    "This server has no prefill groups. To have some, deploy it with prefill.groups."
+)
+
 
 @dataclass(frozen=True)
 class PrefillRouting:

@@ -154,6 +154,7 @@ def _gateways(
         settings.adaptive_compute.enabled,
         settings.cluster.ack_timeout_s,
         plan.spec.data_parallel_ranks,
+        has_prefill_groups=plan.prefill is not None,
     )
     deployment = serve.deployment(
         serve.ingress()(Gateway),

@@ -19,7 +19,7 @@ from cluster.routing.quarantine import Death, Quarantine, Retries
 from cluster.services import EngineService
 from cluster.stream import Deliver, Delta, GenerationFailed, GenerationRequest
 from cluster.transport.fleet import Fleet, Member
-from cluster.transport.rpc import Args, Peer, PeerLost, Reply
+from cluster.transport.rpc import Args, Peer, PeerLost
 from scheduler_plugin.hints import Lane
 
 NO_ENGINE = "No engine group is running. Retry the request shortly."
@@ -144,23 +144,6 @@ class EnginePool:
             with suppress(PeerLost):
                 return pickle.loads(await peer.call(EngineService.pickled_config))
             await asyncio.sleep(0.1)
-
-    async def call_all(
-        self,
-        method: Callable[[EngineService, *Args], Awaitable[Reply]],
-        *args: *Args,
-        timeout_s: float,
-    ) -> dict[Member, Reply | BaseException]:
-        """Call every engine at once. One that fails or is late answers with the exception."""
-        linked = list(self.fleet.linked.values())
-        replies = await asyncio.gather(
-            *(asyncio.wait_for(peer.call(method, *args), timeout_s) for _, peer in linked),
-            return_exceptions=True,
-        )
-        unlinked = {member: PeerLost() for member in self.fleet.listed.values()}
-        return unlinked | {
-            member: reply for (member, _), reply in zip(linked, replies, strict=True)
-        }
 
     def tell(
         self, engine: str, method: Callable[[EngineService, *Args], Awaitable[None]], *args: *Args

@@ -9,7 +9,7 @@ import asyncio
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -77,6 +77,8 @@ class RemotePrefill:
     def __init__(self, core: DecodeCore, ranks: PrefillRanks, min_tokens: int) -> None:
         self.ranks, self.min_tokens = ranks, min_tokens
         self.counts: Counter[Where] = Counter()
+        self.while_away: Callable[[str], AbstractContextManager[object]] = nullcontext
+        """Wraps each wait of a request, given by its id, outside the core's queue."""
         self._core = core
         self._choice = PrefillChoice()
         self._prompts: set[_LongPrompt] = set()
@@ -90,7 +92,8 @@ class RemotePrefill:
         try:
             prompt = await self._run_if_cached(request, deliver)
             if prompt and (twin := self._twin_of(request)):
-                await twin.is_over.wait()
+                with self.while_away(request.id):
+                    await twin.is_over.wait()
                 prompt = await self._run_if_cached(request, deliver)
             if prompt:
                 await self._run_long(prompt, deliver)
@@ -149,7 +152,8 @@ class RemotePrefill:
 
         self._prompts.add(prompt)
         try:
-            await self._prefill_remotely(prompt)
+            with self.while_away(prompt.request.id):
+                await self._prefill_remotely(prompt)
             request = prompt.request
             if prompt.prefilled:
                 request = _with_transfer(request, prompt.prefilled.output.kv_transfer_params)

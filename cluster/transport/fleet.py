@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic
 
 from cluster.config import Role
 from cluster.transport.link import Address, connect
-from cluster.transport.rpc import Peer, Service
+from cluster.transport.rpc import Args, Peer, PeerLost, Reply, Service
 
 logger = logging.getLogger("ray.serve")
 
@@ -30,6 +30,11 @@ class Member:
     dense_rank: int = 0
     """The rank that `vllm serve` would give a dense replica, which here is a group of its own."""
     role: Role = "both"
+
+    @property
+    def role_field(self) -> dict[str, str]:
+        """The `role` of its series and of its rows in replies. None without prefill groups."""
+        return {} if self.role == "both" else {"role": self.role}
 
     @property
     def data_parallel_rank(self) -> int:
@@ -70,6 +75,23 @@ class Fleet(Generic[Service]):
     async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._changed.wait()
+
+    async def call_all(
+        self,
+        method: Callable[[Service, *Args], Awaitable[Reply]],
+        *args: *Args,
+        timeout_s: float,
+    ) -> dict[Member, Reply | BaseException]:
+        """Call every replica at once. One that fails or is late answers with the exception."""
+        linked = list(self.linked.values())
+        replies = await asyncio.gather(
+            *(asyncio.wait_for(peer.call(method, *args), timeout_s) for _, peer in linked),
+            return_exceptions=True,
+        )
+        unlinked = {member: PeerLost() for member in self.listed.values()}
+        return unlinked | {
+            member: reply for (member, _), reply in zip(linked, replies, strict=True)
+        }
 
     async def has_died(self, member: Member, closed: Peer[Service]) -> bool:
         """Whether `closed` ended because a replica of its group is gone, and not by a reset."""

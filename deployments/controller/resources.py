@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, NO_PREFILL_GROUPS, PREFILL_ENGINE
 from cluster.messages import AdminReply, ResourceAddress
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
@@ -57,6 +57,7 @@ class LiveResources:
             scheduler,
             fleets[ADAPTIVE_COMPUTE],
             early_exit.allowance,
+            None if start.prefill_scheduler is None else fleets[PREFILL_ENGINE],
         )
         resources: list[ResourceFanout[Any, Any, Any]] = [scheduler, early_exit, autopilot]
         if start.prefill_scheduler is not None:
@@ -117,7 +118,7 @@ class LiveResources:
 
 
 def _missing(resource: ResourceAddress) -> AdminReply:
-    message = "This server has no prefill groups. To have some, deploy it with prefill.groups."
+    message = NO_PREFILL_GROUPS
     if resource.name != SchedulerFanout.name:
         message = f"/admin/{resource.name} is the same for all roles, so leave role out."
     return AdminReply(404, {"message": message, "param": "role"})

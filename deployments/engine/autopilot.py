@@ -32,6 +32,8 @@ class PilotedRank:
         self._waiting: dict[str, tuple[float, GenerationRequest]] = {}
         self._resuming: dict[str, float] = {}
         """When each request came that carries on a client's stream, until its first token."""
+        self._away: set[str] = set()
+        self._was_away_s: dict[str, float] = {}
         self._first_tokens: deque[tuple[float, float]] = deque(maxlen=_MOST_FIRST_TOKENS)
         self._applied = Versioned(0, AutopilotSettings())
         self._state, self._heard_at = PilotState(), -math.inf
@@ -56,6 +58,19 @@ class PilotedRank:
         finally:
             self._waiting.pop(request.id, None)
             self._resuming.pop(request.id, None)
+            self._was_away_s.pop(request.id, None)
+
+    @contextmanager
+    def away(self, request_id: str) -> Iterator[None]:
+        """Wrap the wait for a prefill group in this. It delays the first token, but is no queue."""
+        self._away.add(request_id)
+        left_at = time.time()
+        try:
+            yield
+        finally:
+            self._away.discard(request_id)
+            earlier_s = self._was_away_s.get(request_id, 0)
+            self._was_away_s[request_id] = earlier_s + time.time() - left_at
 
     def note_token(self, request_id: str) -> None:
         self._resuming.pop(request_id, None)
@@ -83,11 +98,17 @@ class PilotedRank:
         first_tokens_s = [seconds for at, seconds in self._first_tokens if now - at < _FRESH_S]
         self._first_tokens.clear()
         queued = [
-            Queued(now - since, request.core.priority, _may_be_cut(request), request.tenant)
+            Queued(
+                now - since - self._was_away_s.get(request.id, 0),
+                request.core.priority,
+                _may_be_cut(request),
+                request.tenant,
+            )
             for since, request in filter(None, map(self._waiting.get, queued_ids))
         ]
         pauses += [Pause(now - since) for since in self._resuming.values()]
-        return Observation(steps, first_tokens_s, queued, tokens_per_s(steps), pauses)
+        away_s = [now - since for since, _ in filter(None, map(self._waiting.get, self._away))]
+        return Observation(steps, first_tokens_s, queued, tokens_per_s(steps), pauses, 1, away_s)
 
     async def show_pilot_state(self, state: PilotState) -> None:
         self._state, self._heard_at = state, time.monotonic()

@@ -1,4 +1,4 @@
-"""The autopilot's Prometheus series. Every rank exports the same values."""
+"""The autopilot's Prometheus series. Every rank that decodes exports the same values."""
 
 from collections.abc import Mapping
 from typing import Any, get_args

@@ -106,6 +106,7 @@ class Engine:
         await self._rank.read_status()
         self._endpoint = Endpoint[EngineService](self._rank)
         self._endpoint.also_serve(self._rank.autopilot)
+        self._endpoint.also_serve(self._rank.prefill_time)
         await self._endpoint.start(discovery.node_ip())
         self._member = Member(
             discovery.replica_id(),

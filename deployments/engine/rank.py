@@ -26,6 +26,7 @@ from deployments.engine import metrics
 from deployments.engine.autopilot import PilotedRank
 from deployments.engine.cached_prefixes import CachedPrefixes
 from deployments.engine.core import Core
+from deployments.engine.prefill_time import PrefillTime
 from deployments.engine.trials import Trials
 from deployments.engine.vllm_stats import VllmStats
 from scheduler_plugin.client import read_status, reconfigure, release_prefill, take_steps
@@ -50,6 +51,9 @@ class Rank:
         self._load = Load()
         self.kv_cache_usage = 0.0
         self.autopilot = PilotedRank(partial(take_steps, core.client))
+        self.prefill_time = PrefillTime()
+        if prefill:
+            prefill.while_away = self.autopilot.away
         self._core = core
         self._config = config
         self._role, self._prefill = role, prefill
@@ -94,9 +98,10 @@ class Rank:
                 self._prefixes.count(prefill)
             deliver(delta)
 
+        timed = self.prefill_time.computing if self._role == "prefill" else self.autopilot.expecting
         with (
             self._load.add(pool, request.new_prompt_tokens, request.account, request.lane) as share,
-            self.autopilot.expecting(request),
+            timed(request),
         ):
             await self.trials.generate(request, receive)
 
@@ -170,9 +175,7 @@ class Rank:
             *metrics.ubatch_metrics(self._ubatch_steps),
             metrics.graph_metric(self._graph_steps),
             metrics.failover_metric(self._failovers),
-            metrics.cache_metric(self._prefixes.prompt_tokens),
-            *self.autopilot.series(),
-            *self._prefill_series(),
+            *self._series_of_the_role(),
         ]
 
     async def record_usage(self, usage: list[UsageEntry]) -> None:
@@ -195,10 +198,15 @@ class Rank:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             self._vllm_stats.loggers.log()
 
-    def _prefill_series(self) -> list[Metric]:
+    def _series_of_the_role(self) -> list[Metric]:
+        """A client's prompt counts where it decodes, so that no sum has it twice."""
         if self._role == "prefill":
-            return [metrics.held_metric(self.status.held_for_transfer)]
-        return [metrics.prefills_metric(self._prefill.counts)] if self._prefill else []
+            return [metrics.held_metric(self.status.held_for_transfer), *self.prefill_time.series()]
+        return [
+            metrics.cache_metric(self._prefixes.prompt_tokens),
+            *self.autopilot.series(),
+            *([metrics.prefills_metric(self._prefill.counts)] if self._prefill else []),
+        ]
 
     def _remember(self, status: SchedulerStatus) -> SchedulerStatus:
         self.status = status

@@ -10,9 +10,9 @@ from starlette.types import ASGIApp
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from cluster.transport.handle import Handle
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.guard import Guard
@@ -47,14 +47,14 @@ async def assemble(
     args: argparse.Namespace,
     spec: GatewaySpec,
     source: TokenSource,
-    pool: EnginePool,
+    ranks: AllRanks,
     controller: Any,
     admin_key: str,
     peers: Peers,
 ) -> Assembly:
     """`args` are vLLM's options, and `controller` is a Serve handle. Waits for the first engine."""
-    usage = UsageReporter(pool)
-    openai_app = await build_openai_app(args, spec, source, pool, usage)
+    usage = UsageReporter(ranks.decode)
+    openai_app = await build_openai_app(args, spec, source, ranks, usage)
     loop = openai_app.state.live_loop
     peers.endpoint.also_serve(loop)
     peers.own.include(loop.series.registry)
@@ -67,7 +67,7 @@ async def assemble(
         directory = tenancy.directory
         loop.listed_tenants = lambda: map(directory.tenant, directory.names)
     peers.endpoint.also_serve(tenancy or NoTenants())
-    operator_app = build_operator_app(pool, usage, controller, spec.ack_timeout_s, peers, tenancy)
+    operator_app = build_operator_app(ranks, usage, controller, spec.ack_timeout_s, peers, tenancy)
     operator_app.state = openai_app.state
     guard = Guard(
         openai_app,

@@ -13,12 +13,13 @@ from starlette.types import ASGIApp
 from vllm import envs
 
 from cluster import autoscaling
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, RoutingSpec
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE, RoutingSpec
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet
 from deployments.controller.joining import join
 from deployments.gateway import admin_key, ingress, pod_port, shared_port
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.assembly import api_keys, assemble
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.dispatch import Dispatcher
@@ -52,6 +53,8 @@ class Gateway:
             args, config_hash = vllm_options.parse(spec.options), routing.config_hash
             engines = discovery.follow(ENGINE)
             pool = EnginePool(engines, config_hash, routing.failover_wait_s, routing.by_cache)
+            prefill = discovery.follow(PREFILL_ENGINE) if spec.has_prefill_groups else None
+            ranks = AllRanks(pool, prefill)
             adaptive = discovery.follow(ADAPTIVE_COMPUTE)
             dispatcher = Dispatcher(pool, adaptive, config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
@@ -59,7 +62,7 @@ class Gateway:
             peers = Peers(discovery.replica_id(), gateways)
             args.data_parallel_size = spec.data_parallel_ranks
             await wait_for_tokenizer((await pool.vllm_config()).model_config)
-            parts = await assemble(args, spec, dispatcher, pool, controller, key, peers)
+            parts = await assemble(args, spec, dispatcher, ranks, controller, key, peers)
         stop_preempting()
         self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
         self._gcs_watch = asyncio.create_task(watch_gcs(self._drain))

@@ -15,3 +15,4 @@ class GatewaySpec:
     """Decides how reasoning is parsed, which no live change alters."""
     ack_timeout_s: float
     data_parallel_ranks: int
+    has_prefill_groups: bool = False

@@ -22,10 +22,12 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from cluster.routing.pool import EnginePool
 from cluster.stream import Delta
 from cluster.transport.fleet import Fleet
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.assembly import assemble
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.http.listener import Listener
 from deployments.gateway.http.reporting.peers import Peers
+from deployments.gateway.spec import GatewaySpec
 from deployments.replica import starting
 from deployments.settings import Settings, vllm_options
 from tests.cluster.stand_ins import Replicas, eventually
@@ -89,10 +91,10 @@ def run_gateway(member, bound, cpu):
                 fleet.update([member])
             pool, args = EnginePool(engines), _vllm_args()
             args.disable_uvicorn_access_log = True
-            settings = Settings(adaptive_compute={"enabled": True})
+            spec = GatewaySpec({}, Settings().gateway, True, ack_timeout_s=1, data_parallel_ranks=1)
             peers = Peers("0", Fleet())
             parts = await assemble(
-                args, settings, Dispatcher(pool, adaptive), pool, None, "", peers
+                args, spec, Dispatcher(pool, adaptive), AllRanks(pool), None, "", peers
             )
         Listener(parts.app).open(bound)
         await asyncio.Event().wait()

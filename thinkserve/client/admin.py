@@ -89,6 +89,11 @@ class AdminClient:
         return response
 
 
+def takes_requests(labels: Mapping[str, str]) -> bool:
+    """Whether a series is of a rank that clients' requests run on, and not of a prefill rank."""
+    return labels.get("role") != "prefill"
+
+
 def lagging_replicas(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The replicas in a live resource's reply that have not yet applied its version."""
     rows = state["replicas"]

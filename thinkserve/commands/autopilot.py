@@ -34,6 +34,8 @@ def _show(state: Mapping[str, Any]) -> None:
     queued, paused = state["observed"]["queued"], state["observed"]["paused"]
     limits = _in_words(state["limits"])
     console.print(f"In force: {limits}. Queued: {queued}. Paused streams: {paused}.")
+    if prefill := state["observed"].get("prefill"):
+        console.print(_of_prefill_groups(prefill))
     if config["max_effort"] and config["ttft_ms"]:
         lines = (
             _whom_it_cuts(state["tenants"]) if "tenants" in state else [_allowed(state["allowed"])]
@@ -52,6 +54,12 @@ def _show(state: Mapping[str, Any]) -> None:
         at = datetime.fromtimestamp(decision["time"])
         whose = f" for {decision['tenant']}" if "tenant" in decision else ""
         console.print(f"{at:%b %d %H:%M:%S}  {', '.join(moves)}{whose}, as {decision['reason']}.")
+
+
+def _of_prefill_groups(seen: Mapping[str, Any]) -> str:
+    if not seen["ranks"]:
+        return "No prefill group is up."
+    return f"Prefill ranks: {seen['ranks']}. Busy: {seen['busy']:.0%}. Prompts: {seen['prompts']}."
 
 
 def _in_words(limits: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from thinkserve import reporting
-from thinkserve.client.admin import AdminClient
+from thinkserve.client.admin import AdminClient, takes_requests
 from thinkserve.client.connection import add_api_key_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, harmless_change, restoring
 from thinkserve.client.openai_client import Client, connect_to_thinkserve, find_model
@@ -102,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _copies(admin: AdminClient, requests_per_rank: int | None) -> int:
     """How many copies of `PROMPTS` it takes to fill every rank."""
-    slots = [value for _, value in admin.metric("thinkserve_scheduler_max_num_seqs")]
+    limits = admin.metric("thinkserve_scheduler_max_num_seqs")
+    slots = [value for labels, value in limits if takes_requests(labels)]
     if not slots:
         raise UserError(f"No thinkserve engine reports to {admin.url}/metrics.")
     wanted = sum(requests_per_rank or min(limit, REQUESTS_PER_RANK) for limit in slots)

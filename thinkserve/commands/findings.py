@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Self
 
-from thinkserve.client.admin import AdminClient
+from thinkserve.client.admin import AdminClient, takes_requests
 from ubatch.steps import Unsplit
 
 
@@ -24,7 +24,10 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    """Step counters, summed over ranks. Subtract two readings to get the steps between them."""
+    """Step counters, summed over ranks. Subtract two readings to get the steps between them.
+
+    Prefill ranks are left out, as the check's prompts are too short to reach them.
+    """
 
     by_group: Counter[tuple[str, int]]
     """By group and microbatch count."""
@@ -35,9 +38,11 @@ class Steps:
     def read(cls, admin: AdminClient) -> Self:
         steps = cls(Counter(), Counter())
         for labels, value in admin.metric("thinkserve_ubatch_steps_total"):
-            steps.by_group[labels["group"], int(labels["ubatches"])] += int(value)
+            if takes_requests(labels):
+                steps.by_group[labels["group"], int(labels["ubatches"])] += int(value)
         for labels, value in admin.metric("thinkserve_ubatch_unsplit_steps_total"):
-            steps.by_reason[labels["reason"]] += int(value)
+            if takes_requests(labels):
+                steps.by_reason[labels["reason"]] += int(value)
         return steps
 
     def __sub__(self, earlier: "Steps") -> "Steps":
@@ -63,7 +68,10 @@ def verdict(findings: Iterable[Finding]) -> Status:
 def ranks(up: list[tuple[dict[str, str], float]]) -> Finding:
     if silent := [f"rank {at['rank']} of group {at['group']}" for at, is_up in up if not is_up]:
         return Finding(Status.FAIL, f"No answer from {', '.join(silent)}.")
-    return Finding(Status.PASS, f"{len(up)} of {len(up)} ranks answer.")
+    answer = f"{len(up)} of {len(up)} ranks answer"
+    if {at.get("role") for at, _ in up} == {"decode"}:
+        return Finding(Status.FAIL, f"{answer}, but no prefill group is up.")
+    return Finding(Status.PASS, f"{answer}.")
 
 
 def splitting(alone: Steps, together: Steps) -> Finding:

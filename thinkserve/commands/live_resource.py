@@ -21,7 +21,7 @@ date."""
 
 
 def add_actions(
-    parser: argparse.ArgumentParser, what_get_shows: str
+    parser: argparse.ArgumentParser, what_get_shows: str, by_role: bool = False
 ) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     """Add `get`, `set` and `reset`, and return the first two."""
     parser.epilog = _EXIT_CODES
@@ -36,6 +36,10 @@ def add_actions(
     for action in (change, reset):
         action.add_argument("--if-version", type=int, help="Act only if this version is current.")
     for action in (get, change, reset):
+        if by_role:
+            action.add_argument(
+                "--role", choices=("decode", "prefill"), help="With prefill groups: whose settings."
+            )
         add_url_argument(action)
         output = action.add_mutually_exclusive_group()
         output.add_argument("--json", action="store_true", help="Print the server's reply.")

@@ -7,22 +7,30 @@ from typing import Any
 from rich.text import Text
 
 from scheduler_plugin.config import LiveConfig
-from thinkserve.client.admin import lagging_replicas
+from thinkserve.client.admin import REFUSED, lagging_replicas
 from thinkserve.commands.live_resource import act, add_actions, print_state, settings_given
+from thinkserve.errors import UserError
 from thinkserve.reporting import console, table
 
 _FIELDS = LiveConfig.model_fields
+_NO_YAML = (
+    "--yaml prints the `scheduler` section, whose sizes are for the groups that decode. "
+    "Give prefill groups theirs under prefill.engine."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _, change = add_actions(parser, "Show the settings, and each replica's state.")
+    _, change = add_actions(parser, "Show the settings, and each replica's state.", by_role=True)
     for name, field in _FIELDS.items():
         kind: Any = field.annotation
         change.add_argument(f"--{name.replace('_', '-')}", type=kind, help=field.description)
 
 
 def run(args: argparse.Namespace) -> int:
-    state = act(args, "scheduler", lambda: _change_from(args))
+    if args.yaml and args.role == "prefill":
+        raise UserError(_NO_YAML, REFUSED)
+    resource = f"scheduler?role={args.role}" if args.role else "scheduler"
+    state = act(args, resource, lambda: _change_from(args))
     return print_state(args, "scheduler", state, _show)
 
 

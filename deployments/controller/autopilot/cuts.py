@@ -13,13 +13,14 @@ from dataclasses import dataclass, field, replace
 from cluster.messages import Allowance, Chains, Cut, Effort
 from deployments.controller.autopilot.ladder import Ladder, Reach
 from deployments.controller.autopilot.observations import Observation, Queued
-from deployments.controller.autopilot.triage import Triage
+from deployments.controller.autopilot.triage import Queue, Triage
 
 MOST_CUT = 16
 """Tenants at a time. It takes some milliseconds to work out what one's audit allows."""
 _MOMENT_S = 2
 """A tenant that is under its share gets a slot sooner than this."""
 _FORGOTTEN_AFTER_S = 120
+_WAITS_FOR_PREFILL = "it waits for prompts that no prefill group is free to compute."
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Goal:
     ttft_s: float | None
     max_effort: Effort | None
     serves_by_priority: bool
+    waits_for_prefill: bool = False
+    """Whether the queue is due to too few prefill groups."""
 
 
 @dataclass
@@ -54,6 +57,8 @@ class TenantCut:
             queue = self.triage.assess(
                 now, seen, chains, goal.ttft_s, self.allowance, reach, goal.serves_by_priority
             )
+            if goal.waits_for_prefill and seen.queued:
+                queue = Queue(why_not=_WAITS_FOR_PREFILL)
             self.why = ladder.follow(now, queue.waits_s, chains, goal.ttft_s, reach, served)
             priority = queue.priority if queue.waits_s else priority
             self.why_not = queue.why_not

@@ -14,13 +14,21 @@ from pydantic import BaseModel
 
 from cluster.config import ENGINE
 from cluster.messages import AdminReply, Allowance, Chains, Cut, Versioned
+from cluster.routing.choice import in_whole_groups
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Reply, Service
 from deployments.controller.autopilot.config import AutopilotChange, AutopilotSettings
 from deployments.controller.autopilot.observations import Observation, combined
 from deployments.controller.autopilot.pilot import PERIOD_S, Decision, Pilot, PilotState
-from deployments.controller.autopilot.service import LEASE_S, Applied, CutService, PilotedService
+from deployments.controller.autopilot.prefill_load import PrefillObserved, PrefillReport
+from deployments.controller.autopilot.service import (
+    LEASE_S,
+    Applied,
+    CutService,
+    PilotedService,
+    PrefillService,
+)
 from deployments.controller.desired import DesiredConfig
 from deployments.controller.fanout import FanoutContext, ResourceFanout
 from deployments.controller.scheduler import SchedulerFanout
@@ -49,9 +57,11 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
         scheduler: SchedulerFanout,
         loops: Fleet[CutService],
         allowance: Callable[[AutopilotSettings, str], Allowance],
+        prefill: Fleet[PrefillService] | None = None,
     ) -> None:
         super().__init__(desired, engines, context)
         self._scheduler, self._loops, self._allowance = scheduler, loops, allowance
+        self._prefill = prefill
         self._pilot: Pilot | None = None
         self._state = self._stored_state = PilotState()
         self._ranks = 0
@@ -91,8 +101,11 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
             for name, allowance in state.over_their_share.items()
         }
         allowance = self._allowance(self.desired.current.config, "")
+        observed = asdict(state.observed)
+        if self._prefill is not None:
+            observed["prefill"] = asdict(state.prefill or PrefillObserved())
         return {
-            "observed": asdict(state.observed),
+            "observed": observed,
             "limits": limits | asdict(state.cut),
             "allowed": _as_json(allowance),
             **({"tenants": tenants} if allowance.is_by_tenant or tenants else {}),
@@ -115,9 +128,10 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
         await asyncio.gather(super().converge(), self._tick_for_ever())
 
     async def tick(self) -> None:
-        by_rank, by_loop = await asyncio.gather(
+        by_rank, by_loop, prefill = await asyncio.gather(
             self._answers(self._fleet, PilotedService.observe),
             self._answers(self._loops, CutService.cuttable_chains),
+            self._prefill_reports(),
         )
         groups: dict[str, list[Observation]] = {}
         for member, seen in by_rank:
@@ -128,9 +142,19 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
         if self._pilot and len(self._fleet.listed) > self._ranks:
             self._pilot.note_new_ranks()
         self._ranks = len(self._fleet.listed)
-        self._decide(combined(groups.values()) if is_fresh else None, chains)
+        self._decide(combined(groups.values()) if is_fresh else None, chains, prefill)
         with suppress(TimeoutError):  # The scheduler tries again by itself.
             await asyncio.wait_for(self._apply_limits(), PERIOD_S)
+
+    async def _prefill_reports(self) -> list[PrefillReport] | None:
+        """Those of whole groups. A rank that hangs must not delay what is decided for the rest."""
+        if self._prefill is None:
+            return None
+        replies = await self._prefill.call_all(
+            PrefillService.observe_prefills, timeout_s=PERIOD_S / 2
+        )
+        answers = {m: each for m, each in replies.items() if isinstance(each, PrefillReport)}
+        return [answers[member] for member in in_whole_groups(answers)]
 
     async def _apply_limits(self) -> None:
         await self._scheduler.save()
@@ -144,14 +168,19 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
                 logger.exception("The autopilot could not decide.")
                 await asyncio.sleep(_LONGEST_WAIT_S)
 
-    def _decide(self, seen: Observation | None, chains: Mapping[str, Chains]) -> None:
+    def _decide(
+        self,
+        seen: Observation | None,
+        chains: Mapping[str, Chains],
+        prefill: list[PrefillReport] | None = None,
+    ) -> None:
         if self.stored is None or self._scheduler.stored is None:
             return
         pilot = self._pilot = self._pilot or Pilot(self._scheduler.desired, self._state)
         was_unmet = pilot.state.unmet
         settings = self.desired.current.config
         allowance_of = partial(self._allowance, settings)
-        for decision in pilot.decide(time.time(), settings, seen, chains, allowance_of):
+        for decision in pilot.decide(time.time(), settings, seen, chains, allowance_of, prefill):
             logger.info("Autopilot: %s.", decision)
         self._state = pilot.state
         for reason in pilot.state.unmet.keys() - was_unmet.keys():

@@ -18,6 +18,7 @@ _FIRST_TOKENS_S = 10
 
 class Queued(NamedTuple):
     waited_s: float
+    """Without the time that its prompt was away at a prefill group."""
     priority: int = 0
     may_be_cut: bool = True
     tenant: str = ""
@@ -37,6 +38,8 @@ class Observation:
     pauses: Sequence[Pause] = ()
     """The clients' streams that are now paused."""
     ranks: int = 1
+    away_s: Sequence[float] = ()
+    """How long each request has waited whose prompt is now at a prefill group."""
 
 
 def tokens_per_s(steps: Sequence[Step]) -> float:
@@ -71,6 +74,7 @@ def combined(groups: Iterable[Sequence[Observation]]) -> Observation:
         sum(rank.tokens_per_s for rank in ranks),
         [pause for rank in ranks for pause in rank.pauses],
         len(ranks),
+        [seconds for rank in ranks for seconds in rank.away_s],
     )
 
 
@@ -164,10 +168,12 @@ class Latencies:
             first_tokens.popleft()
         # A queue that does not move gives no first tokens, but its waits count all the same.
         queued_s = [request.waited_s for request in seen.queued]
-        ttft_s = max(p90([seconds for _, seconds in first_tokens]), p90(queued_s))
+        served_s = [seconds for _, seconds in first_tokens]
+        # Only long prompts go away, so by themselves they are no sample of all requests.
+        ttft_s = max(p90(served_s), p90(queued_s), p90([*served_s, *seen.away_s]))
         return Observed(
             round(1000 * slow.seconds, 1) if slow else None,
-            round(1000 * ttft_s, 1) if first_tokens or queued_s else None,
+            round(1000 * ttft_s, 1) if first_tokens or queued_s or seen.away_s else None,
             len(queued_s),
             len(seen.pauses),
         )

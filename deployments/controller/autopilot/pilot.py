@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -19,6 +19,11 @@ from deployments.controller.autopilot.observations import (
     Window,
     long_pause_s,
     without_background,
+)
+from deployments.controller.autopilot.prefill_load import (
+    PrefillLoad,
+    PrefillObserved,
+    PrefillReport,
 )
 from deployments.controller.scheduler import DesiredScheduler
 from scheduler_plugin.step_log import Pause
@@ -75,6 +80,8 @@ class PilotState:
     """Under the server's own settings."""
     over_their_share: Mapping[str, Allowance] = field(default_factory=dict)
     """The tenants that are cut or whose requests queue, each with what its own audit allows."""
+    prefill: PrefillObserved | None = None
+    """None if the server has no prefill groups."""
 
     @property
     def cut(self) -> Cut:
@@ -89,6 +96,7 @@ class Pilot:
         self._limits = BatchLimits(*scheduler.lowered_to)
         self._cuts = Cuts(self.state.cuts)
         self._latencies = Latencies()
+        self._prefill = PrefillLoad()
         self._decisions = deque(self.state.decisions, maxlen=_DECISIONS_KEPT)
         self._missed_since: dict[str, float] = {}
         self._share_cutting = 0.0
@@ -104,11 +112,15 @@ class Pilot:
         seen: Observation | None,
         chains: Mapping[str, Chains],
         allowance_of: Callable[[str], Allowance],
+        prefill: Sequence[PrefillReport] | None = None,
     ) -> list[Decision]:
         """Change the scheduler's desired limits, and `state`. `seen` is None if it is stale.
 
-        `chains` and `allowance_of` go by tenant.
+        `chains` and `allowance_of` go by tenant. `seen` and the limits are of the ranks that
+        decode. `prefill` has the other ranks' reports, if there are prefill groups.
         """
+        if prefill is not None:
+            self._prefill.add(now, prefill)
         before = self._in_force()
         observed = self._latencies.add(now, seen or Observation())
         if seen:
@@ -131,7 +143,16 @@ class Pilot:
         unmet = unmet if settings.enabled else {}
         kept = tuple(self._decisions)
         over = {name: each.allowance for name, each in self._cuts.followed.items() if name}
-        self.state = PilotState(observed, cuts, unmet, kept, hides_demand, allowance_of(""), over)
+        self.state = PilotState(
+            observed,
+            cuts,
+            unmet,
+            kept,
+            hides_demand,
+            allowance_of(""),
+            over,
+            self._prefill.observed,
+        )
         return decisions
 
     def note_new_ranks(self) -> None:
@@ -162,7 +183,8 @@ class Pilot:
         upper = bounds.max_num_seqs, bounds.max_num_batched_tokens
         by_name = self._limits.follow(now, seen or Observation(), itl_s, upper)
         reasons = {("", name): reason for name, reason in by_name.items()}
-        goal = Goal(ttft_s, settings.max_effort, bounds.policy == "priority")
+        waits_for_prefill = self._prefill.holds_up_the_queue(self._shortage)
+        goal = Goal(ttft_s, settings.max_effort, bounds.policy == "priority", waits_for_prefill)
         self._cuts.follow(now, goal, seen, chains, allowance_of, self._latencies.served)
         for tenant, each in self._cuts.followed.items():
             reasons |= {(tenant, name): each.why for name in vars(each.cut)}
@@ -196,7 +218,8 @@ class Pilot:
                 "The batches are left as they are."
             )
         elif misses_itl and step:
-            unmet["itl_missed"] = f"itl_ms is missed. {why_slow(step)}"
+            remedy = self._prefill_remedy() if step.prompt_tokens > step.streams else ""
+            unmet["itl_missed"] = f"itl_ms is missed. {why_slow(step)} {remedy}".rstrip()
         seen_at, pause = self._long_pause
         if settings.itl_ms and now - seen_at < _PAUSE_SHOWN_S:
             why = "it was preempted: the KV cache is full" if pause.is_preempted else _TO_RESUME
@@ -237,6 +260,9 @@ class Pilot:
     def _remedy(self, settings: AutopilotSettings, observed: Observed, tenant: TenantCut) -> str:
         """`tenant` has the longest queue."""
         allowance = tenant.allowance
+        is_for_prompts = not observed.queued or self._prefill.holds_up_the_queue(self._shortage)
+        if is_for_prompts and (remedy := self._prefill_remedy()):
+            return remedy
         if not observed.queued:
             return "Nothing is queued, so the time goes to the prompts themselves."
         if settings.max_effort is None:
@@ -254,6 +280,9 @@ class Pilot:
             "Thinking is cut as far as max_effort allows and the audit shows to be within "
             f"max_changed={allowance.max_changed:g}. Add a group."
         )
+
+    def _prefill_remedy(self) -> str:
+        return self._prefill.observed.remedy if self._prefill.observed else ""
 
     def _has_missed(
         self, now: float, name: str, observed: float | None, target: float | None

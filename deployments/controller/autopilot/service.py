@@ -10,6 +10,7 @@ from cluster.messages import Chains, Cut, Versioned
 from deployments.controller.autopilot.config import AutopilotSettings
 from deployments.controller.autopilot.observations import Observation
 from deployments.controller.autopilot.pilot import PilotState
+from deployments.controller.autopilot.prefill_load import PrefillReport
 
 LEASE_S = 30
 """A cut ends when the Controller has not repeated it for this long. A restart takes less."""
@@ -30,6 +31,12 @@ class PilotedService(Protocol):
 
     async def show_pilot_state(self, state: PilotState) -> None:
         """Export `state` in the rank's series, for `LEASE_S`."""
+
+
+class PrefillService(Protocol):
+    """A prefill rank, over a link from the Controller."""
+
+    async def observe_prefills(self) -> PrefillReport: ...
 
 
 class CutService(Protocol):

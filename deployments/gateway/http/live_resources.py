@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -50,11 +51,9 @@ def resource_router(
     async def relay(
         request: Request, call: Callable[[ResourceAddress], Awaitable[AdminReply]]
     ) -> Response:
-        match request.query_params.get("role", "decode"):
-            case "decode" | "prefill" as role:
-                address = ResourceAddress(name, role)
-            case other:
-                return error_response(422, f"role={other!r:.80}: use decode or prefill.", "role")
+        if isinstance(role := role_in(request), Response):
+            return role
+        address = ResourceAddress(name, role)
         try:
             reply = await asyncio.wait_for(call(address), ack_timeout_s + _CONTROLLER_MARGIN_S)
         except (TimeoutError, RayError):
@@ -64,6 +63,15 @@ def resource_router(
         return JSONResponse(reply.body, reply.status, {"ETag": f'"{reply.body["version"]}"'})
 
     return router
+
+
+def role_in(request: Request) -> Literal["decode", "prefill"] | Response:
+    """The role that the query names, or the refusal of an unknown one."""
+    match request.query_params.get("role", "decode"):
+        case "decode" | "prefill" as role:
+            return role
+        case other:
+            return error_response(422, f"role={other!r:.80}: use decode or prefill.", "role")
 
 
 def _invalid(error: ValidationError, body_model: type[BaseModel]) -> Response:

@@ -8,12 +8,14 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from vllm.config import KVEventsConfig
 
-from cluster.routing.pool import NO_ENGINE, EnginePool
+from cluster.config import NO_PREFILL_GROUPS
+from cluster.routing.pool import NO_ENGINE
 from cluster.services import EngineService
 from cluster.transport.handle import Handle
 from deployments.controller.resources import RESOURCES
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.http.errors import error_response
-from deployments.gateway.http.live_resources import resource_router
+from deployments.gateway.http.live_resources import resource_router, role_in
 from deployments.gateway.http.reporting import tenants
 from deployments.gateway.http.reporting.page import exposition
 from deployments.gateway.http.reporting.peers import Peers
@@ -29,7 +31,7 @@ _NOT_FOR_SEVERAL_GROUPS = (
 
 
 def build_operator_app(
-    pool: EnginePool,
+    ranks: AllRanks,
     usage: UsageReporter,
     controller: Any,
     ack_timeout_s: float,
@@ -42,13 +44,13 @@ def build_operator_app(
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        return Response() if pool.can_generate else error_response(503, NO_ENGINE)
+        return Response() if ranks.decode.can_generate else error_response(503, NO_ENGINE)
 
     @app.get("/metrics")
     async def metrics() -> Response:
         usage.flush()
         by_rank, by_gateway, by_tenant = await asyncio.gather(
-            pool.call_all(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S),
+            ranks.call(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S),
             gateways.metrics(_SCRAPE_TIMEOUT_S),
             tenants.usage_series(tenancy),
         )
@@ -61,8 +63,12 @@ def build_operator_app(
         return {"server_load": await gateways.open_requests(_LOAD_TIMEOUT_S) if is_tracked else 0}
 
     @app.get("/kv_event_sources")
-    async def kv_event_sources() -> Any:
-        replies = await pool.call_all(EngineService.kv_event_source, timeout_s=_SCRAPE_TIMEOUT_S)
+    async def kv_event_sources(request: Request) -> Any:
+        if isinstance(role := role_in(request), Response):
+            return role
+        if (fleet := ranks.prefill if role == "prefill" else ranks.decode.fleet) is None:
+            return error_response(404, NO_PREFILL_GROUPS, "role")
+        replies = await fleet.call_all(EngineService.kv_event_source, timeout_s=_SCRAPE_TIMEOUT_S)
         sources = {m: each for m, each in replies.items() if isinstance(each, KVEventsConfig)}
         if len({member.group for member in sources}) > 1:
             return error_response(501, _NOT_FOR_SEVERAL_GROUPS)
@@ -70,9 +76,10 @@ def build_operator_app(
 
     @app.post("/admin/prefix-cache/reset")
     async def reset_prefix_cache() -> Response:
-        replies = await pool.call_all(EngineService.reset_prefix_cache, timeout_s=ack_timeout_s)
+        replies = await ranks.call(EngineService.reset_prefix_cache, timeout_s=ack_timeout_s)
         rows = [
             {"id": member.id, "group": member.group, "rank": member.rank, "reset": reply is True}
+            | member.role_field
             for member, reply in replies.items()
         ]
         if not rows:

@@ -13,12 +13,12 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.platforms import current_platform
 
-from cluster.routing.pool import EnginePool
 from cluster.stream import TokenSource
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.startup import obstacles
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.early_exit.counted import Counted
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.openai import failures, large_replies, thinking_parser
@@ -47,7 +47,7 @@ async def build_openai_app(
     args: argparse.Namespace,
     spec: GatewaySpec,
     source: TokenSource,
-    pool: EnginePool,
+    ranks: AllRanks,
     usage: UsageReporter,
 ) -> FastAPI:
     init_parser_plugin(args)
@@ -55,6 +55,7 @@ async def build_openai_app(
     decode_seed.shorten_decode_seeds()
     error_messages.shorten_messages()
     logprob_storage.store_compactly()
+    pool = ranks.decode
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, spec)
 
@@ -62,7 +63,7 @@ async def build_openai_app(
     loop = LiveLoop(AdaptiveSettings(), model)  # The Controller sends the real settings.
     chunks = ChunkBudget(spec.settings.chunks_per_s)
     source = Counted(source, loop)
-    core = EveryRank(source, config.model_config.served_model_name, pool, spec.settings)
+    core = EveryRank(source, config.model_config.served_model_name, ranks, spec.settings)
     voting = Voting(source, config)
     is_only_gateway = not spec.settings.may_be_several
     front_end = FrontEnd(

@@ -9,11 +9,12 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineHealthState
 
 from cluster.messages import ProfilerCall
-from cluster.routing.pool import NO_ENGINE, EnginePool
+from cluster.routing.pool import NO_ENGINE
 from cluster.services import EngineService
 from cluster.stream import GenerationFailed, TokenSource
 from cluster.transport.rpc import Args, Peer, PeerLost, Reply
 from deployments.engine.lora import adapter_id
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.openai.remote_core import RemoteCore
 
@@ -23,10 +24,10 @@ _TIMEOUT_S = 600
 
 class EveryRank(RemoteCore):
     def __init__(
-        self, source: TokenSource, model: str, pool: EnginePool, limits: GatewaySettings
+        self, source: TokenSource, model: str, ranks: AllRanks, limits: GatewaySettings
     ) -> None:
         super().__init__(source, model, limits)
-        self._pool = pool
+        self._ranks = ranks
 
     async def add_lora_async(self, lora_request: LoRARequest) -> bool:
         """vLLM keeps `lora_request` for the requests that name it, so they get this id too."""
@@ -54,7 +55,8 @@ class EveryRank(RemoteCore):
 
     async def check_health_generate_async(self, _rank: int) -> EngineHealthState:
         """Healthy as soon as one group is, since that group can take every request."""
-        checks = [asyncio.create_task(_check(links)) for links in self._pool.serving_groups()]
+        groups = self._ranks.decode.serving_groups()
+        checks = [asyncio.create_task(_check(links)) for links in groups]
         try:
             for check in asyncio.as_completed(checks):
                 if await check:
@@ -69,7 +71,7 @@ class EveryRank(RemoteCore):
     ) -> list[Reply]:
         """A rank that is gone is left out, as the one that replaces it starts afresh."""
         results = []
-        for reply in (await self._pool.call_all(method, *args, timeout_s=_TIMEOUT_S)).values():
+        for reply in (await self._ranks.call(method, *args, timeout_s=_TIMEOUT_S)).values():
             if not isinstance(reply, BaseException):
                 results.append(reply)
             elif not isinstance(reply, PeerLost):

@@ -14,6 +14,7 @@ from deployments.controller.fanout import FanoutContext
 from deployments.controller.records import Records
 from deployments.controller.resources import RESOURCES, LiveResources, StartingValues
 from deployments.engine.autopilot import PilotedRank
+from deployments.engine.prefill_time import PrefillTime
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.http.live_resources import resource_router
 from deployments.gateway.tenants.config import NOBODY
@@ -81,6 +82,7 @@ class Rank:
             version=0, config=boot, boot=boot, limits=limits, running=0, waiting=0, steps=0
         )
         self.autopilot, self.queued = PilotedRank(self._take_steps), []
+        self.prefill_time = PrefillTime()
         self.between_steps = asyncio.Event()
         self.between_steps.set()
 
@@ -157,7 +159,8 @@ class Cluster:
 
     async def start_engine(self, name, is_listed=True, deployment=ENGINE, **limits):
         rank = self.ranks[name] = await self.replicas[deployment].add(name, Rank(**limits))
-        self.replicas[deployment].endpoints[name].also_serve(rank.autopilot)
+        for service in (rank.autopilot, rank.prefill_time):
+            self.replicas[deployment].endpoints[name].also_serve(service)
         await self._join(deployment, name, is_listed)
         return rank
 

@@ -67,6 +67,14 @@ async def test_probes_and_continuations_do_not_count_as_hits_of_the_prompt_cache
     assert await values(engine, "prompt_cache_tokens", "result") == {"hit": 64, "miss": 1000}
 
 
+async def test_a_prefill_rank_counts_no_prompt_and_shows_no_autopilot(core, engine):
+    prefill = rank.Rank(core, Mock(), log_stats=False, role="prefill")
+    prefill.status, prefill.read_status = Mock(held_for_transfer=2), AsyncMock()
+    usual, own = [{family.name for family in await each.metrics()} for each in (engine, prefill)]
+    assert own - usual == {"thinkserve_prefills_held", "thinkserve_prefill_busy_seconds"}
+    assert {"thinkserve_prompt_cache_tokens", "thinkserve_autopilot_enabled"} <= usual - own
+
+
 async def test_refused_probes_are_counted_by_reason(core, engine):
     endings = [
         (FinishReason.ABORT, NO_ROOM),

@@ -5,7 +5,7 @@ import socket
 import time
 from contextlib import asynccontextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import httpx
@@ -19,6 +19,7 @@ from cluster.routing.pool import EnginePool
 from cluster.stream import Delta
 from cluster.transport.fleet import Fleet
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
+from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.assembly import assemble
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.reporting.peers import Peers
@@ -73,6 +74,7 @@ class Rig:
     pool: EnginePool
     drain: Drain
     tenancy: Tenancy | None
+    prefill: Replicas
 
 
 @cache
@@ -84,9 +86,18 @@ def letter():
 
 @asynccontextmanager
 async def gateway(
-    settings=None, engines=1, engine_class=LetterEngine, peers=None, controller=None, **options
+    settings=None,
+    engines=1,
+    engine_class=LetterEngine,
+    peers=None,
+    controller=None,
+    prefill=None,
+    **options,
 ):
-    """`settings` are ours, by section, and `options` are vLLM's. `controller` is a handle."""
+    """`settings` are ours, by section, and `options` are vLLM's. `controller` is a handle.
+
+    `prefill` has the stand-ins for prefill ranks, by name.
+    """
     # Building a config writes into `args`, whose defaults the parser shares between calls.
     args = deepcopy(vllm_options.parse({"model": tiny_dense(), **options}))
     engine_args = AsyncEngineArgs.from_cli_args(args)
@@ -97,6 +108,13 @@ async def gateway(
     ranks = [await replicas.add(f"e{i}", engine_class(f"e{i}", config)) for i in range(engines)]
     for rank in ranks:
         rank.running.set()
+    prefill_replicas, prefill_fleet = Replicas(), None
+    if prefill is not None:
+        for name, rank in prefill.items():
+            await prefill_replicas.add(name, rank)
+        for role, each in (("decode", replicas), ("prefill", prefill_replicas)):
+            each.members = {name: replace(m, role=role) for name, m in each.members.items()}
+        prefill_fleet = await prefill_replicas.fleet()
     pool = EnginePool(await replicas.fleet())
     ours = Settings(**settings or {})
     early_exit = ours.adaptive_compute
@@ -104,7 +122,9 @@ async def gateway(
         ours.engine, ours.gateway, early_exit.enabled, ours.cluster.ack_timeout_s, engines
     )
     peers = peers or Peers("0", Fleet())
-    parts = await assemble(args, spec, pool, pool, controller, ADMIN_KEY, peers)
+    parts = await assemble(
+        args, spec, pool, AllRanks(pool, prefill_fleet), controller, ADMIN_KEY, peers
+    )
     await parts.loop.configure_loop(Versioned(0, early_exit))
 
     listener = socket.create_server(("127.0.0.1", 0))
@@ -113,7 +133,7 @@ async def gateway(
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
         async with httpx.AsyncClient(base_url=url, timeout=60, limits=httpx.Limits()) as http:
-            yield Rig(http, ranks, replicas, pool, parts.drain, parts.tenancy)
+            yield Rig(http, ranks, replicas, pool, parts.drain, parts.tenancy, prefill_replicas)
     finally:
         server.should_exit = server.force_exit = True
         await serving
@@ -121,3 +141,4 @@ async def gateway(
             await parts.tenancy.close()
         parts.front_end.shutdown()
         replicas.close()
+        prefill_replicas.close()

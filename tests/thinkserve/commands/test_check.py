@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,6 +78,20 @@ def test_a_group_that_never_split_is_named():
 def test_a_silent_rank_fails():
     up = [({"group": "a", "rank": "0"}, 1), ({"group": "a", "rank": "1"}, 0)]
     assert findings.ranks(up) == (Status.FAIL, "No answer from rank 1 of group a.")
+
+
+def test_ranks_that_only_decode_fail_until_a_prefill_group_is_up():
+    decode, prefill = (({"role": role}, 1) for role in ("decode", "prefill"))
+    assert findings.ranks([decode]).status == Status.FAIL
+    assert findings.ranks([decode, prefill]).status == Status.PASS
+
+
+def test_steps_of_prefill_groups_are_not_judged():
+    def metric(name):
+        labels = {"ubatches": "1", "reason": "disabled"}
+        return [(labels | {"group": role, "role": role}, 5) for role in ("decode", "prefill")]
+
+    assert Steps.read(SimpleNamespace(metric=metric)) == steps(group="decode", disabled=5)
 
 
 def test_answers_that_part_at_a_near_tie_agree_and_are_compared_no_further():

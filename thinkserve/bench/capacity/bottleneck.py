@@ -76,8 +76,13 @@ def _warnings(ticks: Sequence[Tick], max_concurrency: int) -> Iterator[str]:
             f"The server also finished about {others:,.0f} requests of other clients, "
             "so it can serve more than this."
         )
-    if len({tick.state.ranks for tick in ticks}) > 1:
+    if len({(tick.state.ranks, tick.state.prefill_ranks) for tick in ticks}) > 1:
         yield "The number of ranks changed during the run, so this rate is a mixture."
+    if prefill_ranks := ticks[-1].state.prefill_ranks:
+        yield (
+            f"The server also has {prefill_ranks} prefill ranks. Count their GPUs in --gpus. "
+            "The figures for queues, the KV cache and steps are of the ranks that decode."
+        )
     if any(tick.state.has_autopilot for tick in ticks):
         yield "The autopilot is on. It changes limits under load, so the arms may have had others."
 

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_arm_arguments(parser, default="off,medium", budgets="budget:TOKENS")
     add = flag_adder(parser)
     add("--requests", "Measure N requests in each arm. More narrow the intervals.", count, 200)
-    add("--gpus", "How many GPUs the server has, to show requests for each GPU-hour.", count)
+    add("--gpus", "All the server's GPUs, prefill groups' too, for requests a GPU-hour.", count)
     add("--max-concurrency", "Never keep more than N requests open.", count, 4000)
 
 

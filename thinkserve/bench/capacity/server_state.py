@@ -6,6 +6,7 @@ from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from thinkserve.client.admin import takes_requests
 from thinkserve.errors import UserError
 
 _RUNNING = "vllm:num_requests_running"
@@ -25,7 +26,7 @@ _SERIES = (
 
 @dataclass(frozen=True, slots=True)
 class ServerState:
-    """Sums over all ranks, except for `kv_usage`, which is their mean."""
+    """Sums over the ranks that decode, except for `kv_usage`, which is their mean."""
 
     ranks: int
     slots: float
@@ -39,12 +40,14 @@ class ServerState:
     steps: float
     full_graph_steps: float
     split_steps: float
+    prefill_ranks: int = 0
 
     @classmethod
     def parse(cls, metrics: str) -> Self:
         # Most lines are histograms. Parsing those of a large server would hold up our streams.
         wanted = "\n".join(line for line in metrics.splitlines() if line.startswith(_SERIES))
-        samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
+        every = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
+        samples = [each for each in every if takes_requests(each.labels)]
 
         def values(name: str, **labels: str) -> list[float]:
             found = (each for each in samples if each.name == name)
@@ -66,4 +69,5 @@ class ServerState:
             steps=sum(values(_STEPS)),
             full_graph_steps=sum(values(_STEPS, graph="full")),
             split_steps=sum(values(_UBATCH_STEPS)) - sum(values(_UBATCH_STEPS, ubatches="1")),
+            prefill_ranks=sum(each.name == _SLOTS for each in every) - len(values(_SLOTS)),
         )

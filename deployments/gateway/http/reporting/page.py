@@ -21,27 +21,27 @@ def exposition(ranks: _Replies[Member], gateways: _Replies[str], shared: Iterabl
     Those in `shared` belong to no replica.
     """
     merged: dict[str, Metric] = {}
-    by_rank = [((member.group, str(member.rank)), reply) for member, reply in ranks.items()]
-    by_gateway = [((name,), reply) for name, reply in gateways.items()]
-    _merge(merged, "engine", "rank", ("group", "rank"), by_rank)
-    _merge(merged, "gateway", "Gateway", ("gateway",), by_gateway)
+    by_rank = [(_labels_of(member), reply) for member, reply in ranks.items()]
+    by_gateway = [({"gateway": name}, reply) for name, reply in gateways.items()]
+    _merge(merged, "engine", "rank", by_rank)
+    _merge(merged, "gateway", "Gateway", by_gateway)
     return generate_latest(_Collected([*merged.values(), *shared]))
+
+
+def _labels_of(member: Member) -> dict[str, str]:
+    return {"group": member.group, "rank": str(member.rank), **member.role_field}
 
 
 def _merge(
     merged: dict[str, Metric],
     deployment: str,
     noun: str,
-    labels: tuple[str, ...],
-    replies: Iterable[tuple[tuple[str, ...], list[Metric] | BaseException]],
+    replies: Iterable[tuple[dict[str, str], list[Metric] | BaseException]],
 ) -> None:
     name = f"thinkserve_{deployment}_up"
-    merged[name] = up = GaugeMetricFamily(
-        name, f"Whether the {noun} answered this scrape.", labels=labels
-    )
-    for values, families in replies:
-        replica = dict(zip(labels, values, strict=True))
-        up.add_metric(values, isinstance(families, list))
+    merged[name] = up = GaugeMetricFamily(name, f"Whether the {noun} answered this scrape.")
+    for replica, families in replies:
+        up.add_sample(name, replica, isinstance(families, list))
         for family in families if isinstance(families, list) else ():
             if family.name not in merged:
                 merged[family.name] = copy(family)

@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -131,3 +132,14 @@ thinkserve_ubatch_steps_total{ubatches="3"} 25
     state = ServerState.parse(FULL_KV_CACHE + second_rank)
     assert (state.ranks, state.slots, state.waiting, state.kv_usage) == (2, 96, 5, 0.75)
     assert (state.steps, state.full_graph_steps, state.split_steps) == (40, 30, 25)
+
+
+def test_prefill_ranks_are_counted_apart_and_lend_no_slots_or_cache():
+    prefill_rank = """
+thinkserve_scheduler_max_num_seqs{rank="0",role="prefill"} 32
+vllm:num_requests_waiting{rank="0",role="prefill"} 4
+vllm:kv_cache_usage_perc{rank="0",role="prefill"} 0.01
+thinkserve_steps_total{graph="none",role="prefill"} 10
+"""
+    state = ServerState.parse(FULL_KV_CACHE + prefill_rank)
+    assert state == replace(ServerState.parse(FULL_KV_CACHE), prefill_ranks=1)
