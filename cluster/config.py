@@ -1,7 +1,7 @@
 """How engines are run, watched and scaled."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
@@ -19,9 +19,8 @@ NO_PREFILL_GROUPS = (
 )
 
 
-@dataclass(frozen=True)
-class PrefillRouting:
-    """How a decode rank sends prompts to the prefill groups."""
+class PrefillRouting(TypedDict):
+    """How a decode rank sends prompts to the prefill groups. Serve carries it as JSON."""
 
     config_hash: str
     """Only prefill engines with this hash are used."""

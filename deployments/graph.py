@@ -60,7 +60,11 @@ def _prefill_routing(plan: Plan) -> PrefillRouting | None:
     if plan.prefill is None:
         return None
     spec = plan.prefill.spec
-    return PrefillRouting(_hash_of(spec), plan.settings.prefill.min_tokens, spec.routes_by_cache)
+    return PrefillRouting(
+        config_hash=_hash_of(spec),
+        min_tokens=plan.settings.prefill.min_tokens,
+        by_cache=spec.routes_by_cache,
+    )
 
 
 def _controller(plan: Plan) -> Application:

@@ -26,13 +26,14 @@ class PrefillGroups(RemotePrefill):
 
     def __init__(self, core: Core, routing: PrefillRouting) -> None:
         self._fleet, self._routing = discovery.follow(PREFILL_ENGINE), routing
-        super().__init__(core, self._new_pool(), routing.min_tokens)
+        super().__init__(core, self._new_pool(), routing["min_tokens"])
 
     def follow(self, routing: PrefillRouting) -> None:
         """A redeploy may replace the prefill groups, and leave this rank running."""
         if routing != self._routing:
             self._routing = routing
-            self.ranks, self.min_tokens = self._new_pool(), routing.min_tokens
+            self.ranks, self.min_tokens = self._new_pool(), routing["min_tokens"]
 
     def _new_pool(self) -> EnginePool:
-        return EnginePool(self._fleet, self._routing.config_hash, by_cache=self._routing.by_cache)
+        routing = self._routing
+        return EnginePool(self._fleet, routing["config_hash"], by_cache=routing["by_cache"])
