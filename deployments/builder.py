@@ -165,11 +165,13 @@ def address_of(plan: "Plan") -> tuple[str, int]:
 
 
 def _announce(plan: "Plan") -> None:
-    spec = plan.spec
-    logger.info(
-        "Starting %s on %s: %d group(s) of %d rank(s).",
-        *(plan.args.model, spec.device.upper(), spec.groups, spec.group_size),
+    sizes = (
+        f"{spec.groups} group(s) of {spec.group_size} rank(s)"
+        + ("" if spec.role == "both" else f" to {spec.role}")
+        for spec in (each.spec for each in plan.roles)
     )
+    device = plan.spec.device.upper()
+    logger.info("Starting %s on %s: %s.", plan.args.model, device, ", and ".join(sizes))
     if plan.settings.adaptive_compute.enabled:
         for warning in filter(None, [plan.thinking.why_off, plan.thinking.note]):
             logger.warning(warning)

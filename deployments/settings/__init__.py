@@ -39,7 +39,19 @@ class Settings(BaseModel):
     gateway: GatewaySettings = GatewaySettings()
 
 
-SECTIONS = ("engine", "scheduler", "adaptive_compute", "autopilot", "cluster", "prefill", "gateway")
+PREFILL_OPTIONS = "prefill.engine"
+VLLM_SECTIONS = ("engine", PREFILL_OPTIONS)
+"""The sections whose keys are options of `vllm serve`."""
+SECTIONS = (
+    *VLLM_SECTIONS,
+    *("scheduler", "adaptive_compute", "autopilot", "cluster", "prefill", "gateway"),
+)
+
+
+def section_and_key(name: str) -> tuple[str, str]:
+    """The section is "" for a name that is in none."""
+    section = next((each for each in SECTIONS if name.startswith(f"{each}.")), "")
+    return section, name.removeprefix(f"{section}.") if section else name
 
 
 def declared_fields() -> Iterator[tuple[str, Any]]:
@@ -67,14 +79,18 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     path = given.pop("engine.config", None)
     from_file = {} if path is None else _read_file(str(path), given, problems)
     places = {name: f"{path}, line {line}: " for name, (_, line) in from_file.items()}
+    values = {name: value for name, (value, _) in from_file.items()} | given
+    problems.add(*_prefill_settings_with_no_groups(values))
     tree: dict[str, Any] = {}
-    for name, value in ({name: value for name, (value, _) in from_file.items()} | given).items():
-        section, _, key = name.partition(".")
-        if isinstance(value, bool) and section != "engine":
+    for name, value in values.items():
+        section, key = section_and_key(name)
+        if isinstance(value, bool) and section not in VLLM_SECTIONS:
             value = str(value).lower()  # pydantic would take `true` for the number 1.
         if name in SECTIONS:
             problems.add(f"{places.get(name, '')}{name} is a section: set {name}.KEY.")
-        elif section in SECTIONS:
+        elif section == PREFILL_OPTIONS:
+            tree.setdefault("prefill", {}).setdefault("engine", {})[key] = value
+        elif section:
             tree.setdefault(section, {})[key] = value
         else:
             tree[name] = value
@@ -93,17 +109,37 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
 def flattened(args: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """The settings that are not None, by their dotted names."""
     flat: dict[str, Any] = {}
-    for key, outer in args.items():
-        is_section = str(key).replace("-", "_") in SECTIONS and isinstance(outer, Mapping)
-        values = {f"{key}.{inner}": outer[inner] for inner in outer} if is_section else {key: outer}
-        for written, value in values.items():
-            # A third part is a key inside one of vLLM's JSON options, and keeps its spelling.
-            parts = str(written).split(".", 2)
-            name = ".".join([*(part.replace("-", "_") for part in parts[:2]), *parts[2:]])
-            if name in flat:
-                problems.add(f"{name} is given twice.")
-            flat[name] = value
+    for name, value in _entries(args):
+        if name in flat:
+            problems.add(f"{name} is given twice.")
+        flat[name] = value
     return {name: value for name, value in flat.items() if value is not None}
+
+
+def _entries(args: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in args.items():
+        written = f"{prefix}{key}"
+        # Further parts are keys inside one of vLLM's JSON options, and keep their spelling.
+        ours = 3 if written.startswith(f"{PREFILL_OPTIONS}.") else 2
+        parts = written.split(".", ours)
+        name = ".".join([*(part.replace("-", "_") for part in parts[:ours]), *parts[ours:]])
+        if name in SECTIONS and isinstance(value, Mapping):
+            yield from _entries(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def _prefill_settings_with_no_groups(values: Mapping[str, Any]) -> Iterator[str]:
+    """`prefill.groups=0` turns off the groups of a file, whose other settings may then stay."""
+    if "prefill.groups" not in values:
+        known = dict(declared_fields())
+        for name in values:
+            if name.startswith(f"{PREFILL_OPTIONS}.") or (
+                name.startswith("prefill.") and name in known
+            ):
+                yield f"{name} needs prefill groups. Set prefill.groups too."
+    elif str(values["prefill.groups"]) == "0" != str(values.get("prefill.max_groups", 0)):
+        yield "prefill.max_groups cannot add the first prefill group. Set prefill.groups to 1 or more."
 
 
 def _read_file(path: str, given: Iterable[str], problems: Problems) -> dict[str, tuple[Any, int]]:

@@ -2,16 +2,27 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from deployments import yaml_file
 from deployments.problems import Problems, not_a_setting
-from deployments.settings import SECTIONS, declared_fields, vllm_options
+from deployments.settings import (
+    PREFILL_OPTIONS,
+    SECTIONS,
+    VLLM_SECTIONS,
+    declared_fields,
+    prefill_names,
+    section_and_key,
+    vllm_options,
+)
 from deployments.settings.flag_names import flag_for
 from deployments.yaml_file import Scalar, typed
 
 Found = dict[str, tuple[Any, int]]
+
+_OF_PREFILL = re.compile(r"^-*prefill[._-]engine[._-]")
 
 
 def read(path: str, given: Iterable[str], problems: Problems) -> Found:
@@ -26,13 +37,14 @@ def read(path: str, given: Iterable[str], problems: Problems) -> Found:
     overrides = [_name_of(key) or key for key in given]
     found: Found = {}
     for key, written, line in _entries(document):
+        section, option = _as_option(key)
         try:
             if (name := _name_of(key)) is None:
-                known = [*dict(declared_fields()), *vllm_options.setting_names()]
-                raise ValueError(not_a_setting(key, known))
+                raise ValueError(_unknown(key))
             if any(_is_within(name, other) for other in overrides):
                 continue
-            value = _option(key, written) if name.startswith("engine.") else _text(written)
+            is_option = section_and_key(name)[0] in VLLM_SECTIONS
+            value = _option(option, written) if is_option else _text(written)
             if value is None or value == found.get(name, [None])[0]:
                 continue
             # Given both, vLLM would drop a whole JSON option in favour of one of its keys.
@@ -41,28 +53,39 @@ def read(path: str, given: Iterable[str], problems: Problems) -> Found:
                     raise ValueError(f"{key} is also set on line {first}.")
             found[name] = value, line
         except ValueError as error:
-            problems.add_for_engine(f"{path}, line {line}: {error}")
-    return _without_bad_values(path, found, problems)
+            problems.add_for_engine(f"{path}, line {line}: {_worded_for(section, error)}")
+    for section in VLLM_SECTIONS:
+        _drop_bad_values(path, section, found, problems)
+    return found
 
 
-def _without_bad_values(path: str, found: Found, problems: Problems) -> Found:
-    names = [name for name in found if name.startswith("engine.")]
-    engine = {name.removeprefix("engine."): found[name][0] for name in names}
+def _unknown(key: str) -> str:
+    if (option := _as_option(key))[0] == PREFILL_OPTIONS:
+        return not_a_setting(f"engine.{option[1]}", vllm_options.setting_names())
+    return not_a_setting(key, [*dict(declared_fields()), *vllm_options.setting_names()])
+
+
+def _worded_for(section: str, error: ValueError) -> str:
+    return prefill_names.of_a_given_option(str(error)) if section == PREFILL_OPTIONS else str(error)
+
+
+def _drop_bad_values(path: str, section: str, found: Found, problems: Problems) -> None:
+    names = [name for name in found if name.startswith(f"{section}.")]
+    engine = {name.removeprefix(f"{section}."): found[name][0] for name in names}
     for keys in vllm_options.by_option(engine):
         try:
             vllm_options.parse(keys)
         except ValueError as error:
-            lines = [found.pop(f"engine.{key}")[1] for key in keys]
-            problems.add_for_engine(f"{path}, line {lines[0]}: {error}")
-    return found
+            lines = [found.pop(f"{section}.{key}")[1] for key in keys]
+            problems.add_for_engine(f"{path}, line {lines[0]}: {_worded_for(section, error)}")
 
 
-def _entries(document: dict[Scalar, Any]) -> Iterator[tuple[str, Any, int]]:
+def _entries(document: dict[Scalar, Any], prefix: str = "") -> Iterator[tuple[str, Any, int]]:
     for key, value in document.items():
-        if _plain(key) in SECTIONS and isinstance(value, dict):
-            yield from ((f"{_plain(key)}.{it}", value[it], it.line) for it in value)
+        if isinstance(value, dict) and (section := _name_of(prefix + key)) in SECTIONS:
+            yield from _entries(value, f"{section}.")
         else:
-            yield key, value, key.line
+            yield prefix + key, value, key.line
 
 
 def _name_of(key: str) -> str | None:
@@ -70,9 +93,17 @@ def _name_of(key: str) -> str | None:
     for name in [*dict(declared_fields()), *SECTIONS]:
         if name != "model" and _plain(key) in (_plain(name), _plain(flag_for(name))):
             return name
-    option, dot, inner = key.removeprefix("engine.").partition(".")
+    section, written = _as_option(key)
+    option, dot, inner = written.partition(".")
     action = vllm_options.action_of(option)
-    return f"engine.{action.dest}{dot}{inner}" if action else None
+    return f"{section}.{action.dest}{dot}{inner}" if action else None
+
+
+def _as_option(key: str) -> tuple[str, str]:
+    """The section and the option that `key` spells, if it is one of vLLM's."""
+    if _OF_PREFILL.match(key):
+        return PREFILL_OPTIONS, _OF_PREFILL.sub("", key)
+    return "engine", key.removeprefix("engine.")
 
 
 def _plain(key: str) -> str:
@@ -93,7 +124,7 @@ def _text(written: Any) -> Any:
 
 def _option(key: str, written: Any) -> Any:
     """The value that `vllm serve` would take from this line of its own config file."""
-    key, value, text = key.removeprefix("engine."), typed(written), _text(written)
+    value, text = typed(written), _text(written)
     action: Any = vllm_options.action_of(key)
     if "." in key:
         return None if value in (None, "", []) else value

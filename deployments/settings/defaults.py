@@ -82,9 +82,14 @@ def _deep_ep(given: Mapping[str, Any], gpus: int) -> dict[str, Any]:
     options = {"all2all_backend": backend} | _two_microbatches(given)
     budget = given.get("max_num_batched_tokens")
     if budget or backend == deepep_limits.LOW_LATENCY:
-        # vLLM's own threshold, 512, may be out of the budget's reach.
-        options["dbo_prefill_token_threshold"] = min(512, (budget or LOW_LATENCY_BUDGET) // 2)
+        threshold = prefill_threshold_within(budget or LOW_LATENCY_BUDGET)
+        options["dbo_prefill_token_threshold"] = threshold
     return options
+
+
+def prefill_threshold_within(budget: int) -> int:
+    """vLLM's own `dbo_prefill_token_threshold`, 512, may be out of a token budget's reach."""
+    return min(512, budget // 2)
 
 
 def _two_microbatches(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,13 +27,7 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     given = ({"model": settings.model} if settings.model else {}) | settings.engine
     if settings.model not in (None, given.get("model")):
         problems.add("model and engine.model differ. Give only one.")
-    options: dict[str, Any] = {}
-    for keys in vllm_options.by_option(given):
-        try:
-            options |= _checked(dict(starmap(vllm_options.normalized, keys.items())), problems)
-        except SettingsError as error:
-            problems.add_for_engine(*error.problems)
-
+    options = checked(given, problems)
     args = vllm_options.parse(options)
     problems.add(*front_end_flags.problems_with(args))
     try:
@@ -43,7 +37,18 @@ def valid_options(settings: Settings, problems: Problems) -> dict[str, Any]:
     return options
 
 
-def _checked(keys: dict[str, Any], problems: Problems) -> dict[str, Any]:
+def checked(given: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    """The options that are valid when taken one by one, under their own names."""
+    options: dict[str, Any] = {}
+    for keys in vllm_options.by_option(given):
+        try:
+            options |= _to_keep(dict(starmap(vllm_options.normalized, keys.items())), problems)
+        except SettingsError as error:
+            problems.add_for_engine(*error.problems)
+    return options
+
+
+def _to_keep(keys: dict[str, Any], problems: Problems) -> dict[str, Any]:
     """What to keep of one option, which is given whole or as the dotted keys of its JSON."""
     name = next(iter(keys)).partition(".")[0]
     value = getattr(vllm_options.parse(keys), name)

@@ -16,6 +16,10 @@ class ModelShape:
     """An estimate of the weights that a group holds once."""
     quantized_bits: int | None = None
     """The size of a weight, if the checkpoint is quantized and says to what."""
+    has_state_layers: bool = False
+    """Whether some layers are state-space or linear attention."""
+    sharded_kv_heads: int = 0
+    """The KV heads of a model with plain attention alone. Otherwise, or if unknown, 0."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -32,7 +36,11 @@ class ModelShape:
         attention = 2 * hidden * hidden
         replicated = size("vocab_size") * hidden + layers * (attention + (0 if experts else mlp))
         expert_layers = max(0, layers - size("first_k_dense_replace"))
-        return cls(experts, replicated, expert_layers * experts * mlp, _quantized_bits(config))
+        has_state = size("mamba_d_state", "ssm_state_size", "linear_conv_kernel_dim") > 0
+        is_plain = not (has_state or size("kv_lora_rank"))
+        heads = size("num_key_value_heads") if is_plain else 0
+        in_experts = expert_layers * experts * mlp
+        return cls(experts, replicated, in_experts, _quantized_bits(config), has_state, heads)
 
     def parameters_per_rank(self, group_size: int) -> int:
         return self.replicated_parameters + self.expert_parameters // group_size

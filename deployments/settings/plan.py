@@ -17,7 +17,14 @@ from deployments.hub.repos import without_weights
 from deployments.hub.waiting import ModelUnavailable, wait_for_files
 from deployments.local import machine
 from deployments.problems import Problems, SettingsError
-from deployments.settings import Settings, engine_options, kv_transfer, prefill, vllm_options
+from deployments.settings import (
+    Settings,
+    engine_options,
+    kv_transfer,
+    prefill,
+    prefill_names,
+    vllm_options,
+)
 from deployments.settings.model_shape import ModelShape
 from deployments.settings.tenants import review_tenants
 from deployments.settings.wide_ranks import wide_rank_problems
@@ -28,6 +35,7 @@ from ubatch.gpu.config import option_problems
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
+    """In a plan for prefill groups, `groups`, `cluster` and `scheduler` are theirs."""
     spec: EngineSpec
     args: argparse.Namespace
     """`spec.options` as vLLM reads them."""
@@ -38,6 +46,11 @@ class Plan:
     """How many the tenants file has. None if there is no file, or it was not read here."""
     prefill: "Plan | None" = None
     """The plan for the prefill groups, if there are any. This one is then for those that decode."""
+
+    @property
+    def roles(self) -> "tuple[Plan, ...]":
+        """The plan for each kind of group, those that decode first."""
+        return (self, self.prefill) if self.prefill else (self,)
 
 
 def draft_plan(
@@ -52,9 +65,17 @@ def draft_plan(
     gpus = machine.gpu_count() if settings.device == "auto" or is_local else 0
     on_cpu = settings.device == "cpu" or (settings.device == "auto" and not gpus)
     options = engine_options.valid_options(settings, problems)
+    has_prefill = settings.prefill.groups > 0
+    own = prefill.own_options(settings, problems) if has_prefill else {}
     if "model" not in options:
         share = gpus // settings.groups
+        if has_prefill:
+            share = prefill.gpus_of_a_decode_group(gpus, settings, options, own)
         options = engine_options.with_default_model(options, on_cpu, share, may_use_deep_ep)
+    given = options
+    if has_prefill:
+        problems.add_for_engine(*kv_transfer.conflicts_in(given), *prefill.mismatches(given, own))
+        options = prefill.decode_options(given, own)
     args = vllm_options.parse(options)
 
     shape, thinking = None, Thinking()
@@ -67,45 +88,54 @@ def draft_plan(
         # A bad option has been reported, and would only make this fail in a second way.
         with problems.collecting() if problems.engine_is_valid else suppress(Exception):
             thinking = plan_thinking(args, settings.adaptive_compute.enabled)
-    is_moe = shape.experts > 0 if shape else args.enable_expert_parallel
+    role: Role = "decode" if has_prefill else "both"
+    spec = _checked_spec(settings, options, args, shape, thinking, on_cpu, role, problems)
+    with problems.collecting():
+        settings.adaptive_compute.check_method()
+    if settings.adaptive_compute.enabled and (conflict := engine_conflict(args)):
+        problems.add(conflict)
+    plan = Plan(settings, spec, args, shape, thinking, tenants)
+    return replace(plan, prefill=_prefill_plan(plan, given, own, problems)) if has_prefill else plan
+
+
+def _prefill_plan(
+    decode: Plan, given: dict[str, Any], own: dict[str, Any], problems: Problems
+) -> Plan:
+    """`given` are the `engine` options, and `own` those under `prefill.engine`."""
+    settings, shape = prefill.as_their_own(decode.settings), decode.shape
+    options = prefill.prefill_options(given, own, _is_moe(shape, decode.args))
+    args, on_cpu = vllm_options.parse(options), decode.spec.device == "cpu"
+    if problems.engine_is_valid:
+        problems.add_for_engine(*kv_transfer.layout_problems(decode.args, args, shape))
+    with prefill_names.reworded(problems) as found:
+        spec = _checked_spec(
+            settings, options, args, shape, decode.thinking, on_cpu, "prefill", found
+        )
+    return replace(decode, settings=settings, spec=spec, args=args)
+
+
+def _checked_spec(
+    settings: Settings,
+    options: dict[str, Any],
+    args: argparse.Namespace,
+    shape: ModelShape | None,
+    thinking: Thinking,
+    on_cpu: bool,
+    role: Role,
+    problems: Problems,
+) -> EngineSpec:
+    is_moe = _is_moe(shape, args)
     if args.enable_expert_parallel and not is_moe:
         problem = f"engine.enable_expert_parallel needs experts, and {args.model} is a dense model."
         problems.add_for_engine(problem)
         options["enable_expert_parallel"] = args.enable_expert_parallel = False
     if problems.engine_is_valid:
         problems.add_for_engine(*_parallelism_problems(args, shape, on_cpu))
-    with problems.collecting():
-        settings.adaptive_compute.check_method()
-    if settings.adaptive_compute.enabled and (conflict := engine_conflict(args)):
-        problems.add(conflict)
 
     may_probe = settings.adaptive_compute.enabled or thinking.markers is not None
     options = options | thinking.options
     for name, value in engine_options.better_defaults(args, on_cpu, may_probe).items():
         options.setdefault(name, value)
-    if not settings.prefill.groups:
-        spec = _spec(settings, options, args, on_cpu, is_moe, "both")
-        return Plan(settings, spec, args, shape, thinking, tenants)
-
-    def plan_for(role: Role, own: Settings, options: dict[str, Any]) -> Plan:
-        options = kv_transfer.with_connector(options, role)
-        args = vllm_options.parse(options)
-        spec = _spec(own, options, args, on_cpu, is_moe, role)
-        return Plan(settings, spec, args, shape, thinking, tenants)
-
-    prefill_options = prefill.options_over(options, settings, problems)
-    prefill_plan = plan_for("prefill", prefill.as_their_own(settings), prefill_options)
-    return replace(plan_for("decode", settings, options), prefill=prefill_plan)
-
-
-def _spec(
-    settings: Settings,
-    options: dict[str, Any],
-    args: argparse.Namespace,
-    on_cpu: bool,
-    is_moe: bool,
-    role: Role,
-) -> EngineSpec:
     return EngineSpec(
         options=options,
         device="cpu" if on_cpu else "gpu",
@@ -116,6 +146,10 @@ def _spec(
         settings=settings.cluster,
         role=role,
     )
+
+
+def _is_moe(shape: ModelShape | None, args: argparse.Namespace) -> bool:
+    return shape.experts > 0 if shape else args.enable_expert_parallel
 
 
 def _read_shape(args: argparse.Namespace, is_local: bool) -> ModelShape | None:

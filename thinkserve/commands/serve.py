@@ -6,7 +6,7 @@ from typing import Any
 
 from deployments import collector
 from deployments.problems import SettingsError
-from deployments.settings import declared_fields
+from deployments.settings import PREFILL_OPTIONS, declared_fields
 from deployments.settings.flag_names import flag_for
 from deployments.settings.sizing.nodes import GPUS, Nodes
 from thinkserve.errors import UserError
@@ -15,6 +15,10 @@ from thinkserve.flag_types import count
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options] [vllm serve options]"
+    parser.epilog = (
+        "--prefill-engine-OPTION gives the prefill groups their own value of an option of "
+        "`vllm serve`, as in --prefill-engine-tensor-parallel-size 4."
+    )
     parser.add_argument(
         "--dry-run", action="store_true", help="Check the settings, print the plan, and exit."
     )
@@ -96,7 +100,8 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
-    from deployments.settings.vllm_options import from_command_line
+    from deployments.settings import prefill_flags, vllm_options
 
     ours = {name: getattr(args, name) for name, _ in declared_fields() if hasattr(args, name)}
-    return {**ours, "engine": from_command_line(args.vllm_words)}
+    of_prefill, words = prefill_flags.take_from(args.vllm_words)
+    return {**ours, "engine": vllm_options.from_command_line(words), PREFILL_OPTIONS: of_prefill}
