@@ -117,13 +117,14 @@ def _for_gpus(settings: Settings, problems: Problems) -> Settings:
 
 def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool) -> "Plan":
     from deployments.local import machine, preflight
-    from deployments.settings import wide_ranks
+    from deployments.settings import prefill_names, wide_ranks
     from deployments.settings.plan import draft_plan
 
     if not machine.is_local_start():
         plan = _cluster_plan(settings, problems, may_use_deep_ep=may_use_deep_ep)
-        for each in filter(None, [plan, plan.prefill]):
-            problems.add(*wide_ranks.too_wide_for_a_node(each.spec))
+        for each in plan.roles:
+            with prefill_names.problems_of(each.spec.role, problems) as found:
+                found.add(*wide_ranks.too_wide_for_a_node(each.spec))
         return plan
     starts_ray = not ray.is_initialized()
     if starts_ray:

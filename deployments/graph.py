@@ -46,7 +46,8 @@ def bind(plan: Plan, admin_key: str) -> Application:
     spec = plan.spec
     routing = RoutingSpec(_hash_of(spec), spec.settings.failover_wait_s, spec.routes_by_cache)
     controller = _controller(plan)
-    engines = [_engines(each, controller) for each in (plan, plan.prefill) if each]
+    all_ranks = sum(each.spec.ranks for each in plan.roles)
+    engines = [_engines(each, controller, all_ranks) for each in plan.roles]
     adaptive = _adaptive_compute(plan, routing, engines[0])
     return _gateways(plan, SecretStr(admin_key), routing, controller, adaptive, *engines)
 
@@ -91,7 +92,7 @@ def _layout_of(spec: EngineSpec) -> EngineLayout:
     return EngineLayout(_hash_of(spec), gpus, spec.rank.gpus_per_replica, spec.rank.gang_size)
 
 
-def _engines(plan: Plan, controller: Application) -> Application:
+def _engines(plan: Plan, controller: Application, all_ranks: int) -> Application:
     spec, cluster, config_hash = plan.spec, plan.spec.settings, _hash_of(plan.spec)
     actor: dict[str, Any] = {"num_cpus": _NOMINAL_CPUS}
     if spec.gpus_per_rank:
@@ -123,7 +124,7 @@ def _engines(plan: Plan, controller: Application) -> Application:
         config_hash,
         controller=controller,
         limits=limits,
-        ranks=spec.ranks,
+        ranks=all_ranks,
         data_parallel_ranks=spec.data_parallel_ranks,
     )
 

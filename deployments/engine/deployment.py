@@ -75,7 +75,7 @@ class Engine:
         ranks: int,
         data_parallel_ranks: int,
     ) -> None:
-        """`ranks` and `data_parallel_ranks` are as in `EngineSpec`, and matter only at the boot."""
+        """`ranks` counts those of every role. It and `data_parallel_ranks` matter only at boot."""
         self._spec, self._limits = spec, limits
         exit_with_raylet()
         report_load_once_autoscaled()

@@ -2,15 +2,17 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed.nixl_utils import is_nixl_available
 from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from deployments.engine import boot
 from deployments.local import machine
 from deployments.problems import Problems, SettingsError, explain
+from deployments.settings import prefill_names
 from deployments.settings.engine_options import PARALLEL_SIZES
 from deployments.settings.model_shape import ModelShape
 from deployments.settings.plan import Plan
@@ -27,25 +29,44 @@ _ONLY_ON_A_CLUSTER = " One rank can span the nodes of a Ray cluster, if you set 
 
 
 def review_local_start(plan: Plan, problems: Problems) -> None:
-    spec = plan.spec
-    needed, present = spec.ranks * spec.gpus_per_rank, machine.gpu_count()
+    specs, present = [each.spec for each in plan.roles], machine.gpu_count()
+    needed = sum(spec.ranks * spec.gpus_per_rank for spec in specs)
     if needed > present:
+        is_too_wide = max(spec.gpus_per_rank for spec in specs) > present > 0
         problems.add(
-            f"device=gpu with {_size(plan)} needs {needed} GPUs, and this machine has {present}. "
-            "To check it for a cluster, use `thinkserve serve --dry-run --nodes 2x8xH100`."
-            + (_ONLY_ON_A_CLUSTER if spec.gpus_per_rank > present > 0 else "")
+            f"device=gpu with {_size(*plan.roles)} needs {needed} GPUs, and this machine has "
+            f"{present}. To check it for a cluster, use `thinkserve serve --dry-run --nodes "
+            "2x8xH100`." + (_ONLY_ON_A_CLUSTER if is_too_wide else "")
+        )
+    if plan.prefill and not is_nixl_available():
+        problems.add(
+            "prefill.groups needs NIXL, which is not installed. In thinkserve's folder, run "
+            "`make install`, or `pip install '.[nixl]'`."
         )
     with problems.collecting():
         init_parser_plugin(plan.args)
         validate_api_server_args(plan.args)
     if needed and not present:
         return  # vLLM builds a config for GPUs only where there is one.
-    if needed and uses_deep_ep(plan.args):
+    configs = []
+    for each in plan.roles:
+        with prefill_names.problems_of(each.spec.role, problems) as found:
+            configs.append(_review_engines(each, found))
+    if not needed and all(configs):
+        problems.add(*_host_memory_problems(plan, list(filter(None, configs))))
+
+
+def _review_engines(plan: Plan, problems: Problems) -> VllmConfig | None:
+    on_gpus = plan.spec.device == "gpu"
+    if on_gpus and uses_deep_ep(plan.args):
         problems.add(*host_problems(plan.args.all2all_backend))
     if (config := _vllm_config(plan, problems)) is None:
         problems.add(*_budget_problems(plan.args))
-    else:
-        problems.add(*boot.config_problems(spec, config), *_memory_problems(plan, config))
+        return None
+    problems.add(*boot.config_problems(plan.spec, config))
+    if on_gpus:
+        problems.add(*_gpu_memory_problems(plan, config))
+    return config
 
 
 def _vllm_config(plan: Plan, problems: Problems) -> VllmConfig | None:
@@ -71,32 +92,48 @@ def _budget_problems(args: argparse.Namespace) -> Iterator[str]:
         yield from budget_problems(expert_parallel_gpus(args), args.max_num_batched_tokens)
 
 
-def _memory_problems(plan: Plan, config: VllmConfig) -> Iterator[str]:
+def _host_memory_problems(plan: Plan, configs: list[VllmConfig]) -> Iterator[str]:
+    """CPU engines of every role share this machine's memory."""
+    model, needed = configs[0].model_config, 0
+    if (shape := _shape_of(model)) is None:
+        return
+    for each, config in zip(plan.roles, configs, strict=True):
+        weights = shape.bytes_per_rank(each.spec.group_size, model.dtype.itemsize)
+        per_worker = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
+        needed += (weights + per_worker * config.parallel_config.world_size) * each.spec.ranks
+    if needed > (present := machine.free_memory_bytes()):
+        shortage = _shortage(plan.roles, model, needed, "free memory", present)
+        yield f"{shortage} Choose a smaller model, or fewer ranks."
+
+
+def _gpu_memory_problems(plan: Plan, config: VllmConfig) -> Iterator[str]:
     spec, model = plan.spec, config.model_config
-    shape = ModelShape.of(model.hf_text_config)  # Unlike the plan's, this has `hf_overrides`.
-    if model.quantization and not shape.quantized_bits:
+    if (shape := _shape_of(model)) is None or plan.args.cpu_offload_gb:
         return
     weights = shape.bytes_per_rank(spec.group_size, model.dtype.itemsize)
-    if spec.device == "cpu":
-        per_worker = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
-        per_rank = weights + per_worker * config.parallel_config.world_size
-        needed, present, where = per_rank * spec.ranks, machine.free_memory_bytes(), "free memory"
-        advice = "Choose a smaller model, or fewer ranks."
-    elif plan.args.cpu_offload_gb:
-        return
-    else:
-        # The estimate is too high where layers differ, or the experts have fewer bits.
-        overestimate = shape.bytes_per_rank(1, model.dtype.itemsize) / _checkpoint_bytes(plan)
-        share = min(config.cache_config.gpu_memory_utilization or 1, _MOST_FOR_WEIGHTS)
-        needed = weights / max(1, overestimate) / spec.gpus_per_rank / share
-        present, where = machine.gpu_memory_bytes(), "memory on each GPU"
-        advice = "Spread it over more GPUs, or choose a smaller or more quantized model."
-    if needed > present:
-        yield (
-            f"model={plan.args.model!r} in {model.quantization or model.dtype} with {_size(plan)} "
-            f"needs at least {needed / _GIB:.1f} GiB of {where}, and there is "
-            f"{present / _GIB:.1f} GiB. {advice}"
-        )
+    # The estimate is too high where layers differ, or the experts have fewer bits.
+    overestimate = shape.bytes_per_rank(1, model.dtype.itemsize) / _checkpoint_bytes(plan)
+    share = min(config.cache_config.gpu_memory_utilization or 1, _MOST_FOR_WEIGHTS)
+    needed = weights / max(1, overestimate) / spec.gpus_per_rank / share
+    if needed > (present := machine.gpu_memory_bytes()):
+        shortage = _shortage([plan], model, needed, "memory on each GPU", present)
+        yield f"{shortage} Spread it over more GPUs, or choose a smaller or more quantized model."
+
+
+def _shape_of(model: ModelConfig) -> ModelShape | None:
+    """Unlike the plan's, this has `hf_overrides`. None if the size of a weight is unknown."""
+    shape = ModelShape.of(model.hf_text_config)
+    return None if model.quantization and not shape.quantized_bits else shape
+
+
+def _shortage(
+    plans: Sequence[Plan], model: ModelConfig, needed: float, where: str, present: int
+) -> str:
+    return (
+        f"model={plans[0].args.model!r} in {model.quantization or model.dtype} with "
+        f"{_size(*plans)} needs at least {needed / _GIB:.1f} GiB of {where}, and there is "
+        f"{present / _GIB:.1f} GiB."
+    )
 
 
 def _checkpoint_bytes(plan: Plan) -> float:
@@ -104,8 +141,11 @@ def _checkpoint_bytes(plan: Plan) -> float:
     return (index or {}).get("metadata", {}).get("total_size") or math.inf
 
 
-def _size(plan: Plan) -> str:
-    sizes = [
-        f"engine.{n}={getattr(plan.args, n)}" for n in PARALLEL_SIZES if getattr(plan.args, n) > 1
-    ]
-    return ", ".join([f"groups={plan.settings.groups}", *sizes])
+def _size(*plans: Plan) -> str:
+    settings = []
+    for plan in plans:
+        prefix = "prefill." if plan.spec.role == "prefill" else ""
+        sizes = {name: getattr(plan.args, name) for name in PARALLEL_SIZES}
+        settings.append(f"{prefix}groups={plan.settings.groups}")
+        settings += [f"{prefix}engine.{name}={size}" for name, size in sizes.items() if size > 1]
+    return ", ".join(settings)

@@ -132,14 +132,12 @@ def _entries(args: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 def _prefill_settings_with_no_groups(values: Mapping[str, Any]) -> Iterator[str]:
     """`prefill.groups=0` turns off the groups of a file, whose other settings may then stay."""
     if "prefill.groups" not in values:
-        known = dict(declared_fields())
+        ours = [f"prefill.{name}" for name in PrefillSettings.model_fields]
         for name in values:
-            if name.startswith(f"{PREFILL_OPTIONS}.") or (
-                name.startswith("prefill.") and name in known
-            ):
+            if name in ours or section_and_key(name)[0] == PREFILL_OPTIONS:
                 yield f"{name} needs prefill groups. Set prefill.groups too."
     elif str(values["prefill.groups"]) == "0" != str(values.get("prefill.max_groups", 0)):
-        yield "prefill.max_groups cannot add the first prefill group. Set prefill.groups to 1 or more."
+        yield "prefill.max_groups cannot add the first group. Set prefill.groups to 1 or more."
 
 
 def _read_file(path: str, given: Iterable[str], problems: Problems) -> dict[str, tuple[Any, int]]:

@@ -63,7 +63,7 @@ def conflicts_in(options: Mapping[str, Any]) -> Iterator[str]:
         if getattr(args, name) > 1:
             yield (
                 f"NIXL cannot transfer to a rank with engine.{name}={getattr(args, name)}. Drop "
-                f"it or prefill.groups. Prefill groups alone may have it: set prefill.engine.{name}."
+                f"it, or drop prefill.groups. Prefill groups may have prefill.engine.{name}."
             )
 
 

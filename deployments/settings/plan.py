@@ -107,7 +107,7 @@ def _prefill_plan(
     args, on_cpu = vllm_options.parse(options), decode.spec.device == "cpu"
     if problems.engine_is_valid:
         problems.add_for_engine(*kv_transfer.layout_problems(decode.args, args, shape))
-    with prefill_names.reworded(problems) as found:
+    with prefill_names.problems_of("prefill", problems) as found:
         spec = _checked_spec(
             settings, options, args, shape, decode.thinking, on_cpu, "prefill", found
         )

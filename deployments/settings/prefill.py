@@ -134,7 +134,7 @@ def mismatches(given: Options, own: Options) -> Iterator[str]:
     for name in (name for name in names if name not in prefill_names.options_that_may_differ()):
         if getattr(prefill, name) != getattr(decode, name):
             yield (
-                f"prefill.engine.{name} cannot differ from engine.{name}. Prefill groups may differ "
-                "only in parallelism, scheduling, memory and kernels, as the others must be able "
-                f"to use their KV cache. Set engine.{name}, which both kinds of group take."
+                f"prefill.engine.{name} cannot differ from engine.{name}. Prefill groups share "
+                "their KV cache with the others, so they differ only in parallelism, scheduling, "
+                f"memory and kernels. Set engine.{name}, which both kinds of group take."
             )

@@ -19,8 +19,8 @@ def take_from(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
             others.append(word)
             continue
         count = _values_of(flag[2], flag[3], rest)
-        is_short = f"-{flag[2]}" in vllm_options.parser()._option_string_actions
-        own += [("-" if is_short else "--") + flag[1], *rest[:count]]
+        dashes = "-" if vllm_options.is_short_flag(flag[2]) else "--"
+        own += [dashes + flag[1], *rest[:count]]
         del rest[:count]
     try:
         return vllm_options.from_command_line(own) if own else {}, others

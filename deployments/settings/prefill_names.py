@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from cluster.config import Role
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
 from deployments.problems import Problems
 from deployments.settings import PREFILL_OPTIONS, vllm_options
@@ -36,8 +37,7 @@ _SETTING = r"(?<![\w.])engine\.(?=\w)"
 
 @cache
 def options_that_may_differ() -> frozenset[str]:
-    titles, groups = _GROUPS_THAT_MAY_DIFFER.split(), vllm_options.parser()._action_groups
-    names = {it.dest for group in groups if group.title in titles for it in group._group_actions}
+    names = vllm_options.options_under(*_GROUPS_THAT_MAY_DIFFER.split())
     return frozenset(names.union(_OTHERS_THAT_MAY_DIFFER.split()) - _MUST_MATCH)
 
 
@@ -62,8 +62,11 @@ def of_the_layout(text: str) -> str:
 
 
 @contextmanager
-def reworded(problems: Problems) -> Iterator[Problems]:
-    """Collect the prefill groups' problems. One that the others have too is reported only once."""
+def problems_of(role: Role, problems: Problems) -> Iterator[Problems]:
+    """Where to add the problems of one kind of group. One that both have is reported only once."""
+    if role != "prefill":
+        yield problems
+        return
     own = Problems()
     own.engine_is_valid = problems.engine_is_valid
     yield own

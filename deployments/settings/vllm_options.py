@@ -78,6 +78,16 @@ def action_of(key: str) -> argparse.Action | None:
     return actions.get(f"--{bare}") or actions.get(f"-{bare}")
 
 
+def is_short_flag(key: str) -> bool:
+    return f"-{key}" in parser()._option_string_actions
+
+
+def options_under(*titles: str) -> set[str]:
+    """The options in these sections of `vllm serve --help`."""
+    groups = [group for group in parser()._action_groups if group.title in titles]
+    return {action.dest for group in groups for action in group._group_actions}
+
+
 def setting_names() -> list[str]:
     return [f"engine.{action.dest}" for action in parser()._actions]
 

@@ -44,6 +44,13 @@ def deployments_of(args):
         (tiny_moe, {**EXPERT_PARALLEL, "engine.ubatch_size": 3, "engine.enable_dbo": True}, "dbo"),
         (tiny_moe, {"device": "gpu", **EXPERT_PARALLEL}, "data_parallel_size=2 needs 2 GPUs"),
         (tiny_dense, {"groups": "900"}, "groups=900 needs at least .* GiB of free memory"),
+        (tiny_dense, {"prefill.groups": "900"}, "prefill.groups=900 needs at least .* free memory"),
+        (tiny_dense, {"device": "gpu", "prefill.groups": 2}, "prefill.groups=2 needs 3 GPUs"),
+        (
+            tiny_dense,
+            {"prefill": {"groups": 1, "engine": {"max_num_seqs": 8, "max_num_batched_tokens": 4}}},
+            "In the prefill groups: .*max_num_batched_tokens",
+        ),
         (tiny_dense, {"engine.max_model_len": "99999"}, "max_model_len"),
         (tiny_dense, {"engine.max_num_seqs": "-4"}, "max_num_seqs"),
         (tiny_dense, {"engine.max_num_seqs": 8, "scheduler.max_num_seqs": 9}, "ceiling of 8"),
@@ -257,3 +264,22 @@ def test_a_thinking_model_gets_its_markers_but_a_parser_only_with_the_loop_on(
     end = [token["id"] for token in added if token["content"] == "</think>"]
     assert config.reasoning_config.natural_reasoning_end_token_ids == end
     assert config.structured_outputs_config.reasoning_parser == parser
+
+
+def test_a_change_to_the_prefill_groups_replaces_only_them():
+    args = {"model": str(tiny_moe()), **EXPERT_PARALLEL, "prefill.groups": 1}
+    change = {"groups": 3, "max_groups": 5, "min_tokens": 9, "engine": {"max_num_seqs": 4}}
+    changed = args | {f"prefill.{name}": value for name, value in change.items()}
+    before, after = deployments_of(args), deployments_of(changed)
+    replaced = {name for name in before if before[name]._version != after[name]._version}
+    assert replaced == {"PrefillEngine", "Controller"}
+    retries = after["PrefillEngine"]._deployment_config.max_constructor_retry_count
+    assert retries == 3 * after["Engine"]._deployment_config.max_constructor_retry_count
+    # CPU engines share the cores among this many.
+    assert after["Engine"].init_kwargs["ranks"] == after["PrefillEngine"].init_kwargs["ranks"] == 8
+
+
+def test_prefill_groups_need_nixl(monkeypatch):
+    monkeypatch.setattr("deployments.local.preflight.is_nixl_available", lambda: False)
+    with pytest.raises(SettingsError, match=r"needs NIXL.*pip install '\.\[nixl\]'"):
+        build({"model": str(tiny_dense()), "prefill.groups": 1})
