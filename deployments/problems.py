@@ -67,6 +67,7 @@ def reason_in(details: ErrorDetails) -> str:
 
 def not_a_setting(name: str, known: Iterable[str]) -> str:
     """The refusal of `name`, with the closest of the `known` dotted names."""
-    spellings = {spelling: each for each in known for spelling in (each, each.rpartition(".")[2])}
+    names = list(known)
+    spellings = {each.rpartition(".")[2]: each for each in names} | {each: each for each in names}
     close = difflib.get_close_matches(name.removeprefix("engine.").lower(), spellings, 1, 0.75)
     return f"{name} is not a setting." + (f" Did you mean {spellings[close[0]]}?" if close else "")

@@ -271,7 +271,11 @@ def test_a_change_to_the_prefill_groups_replaces_only_them():
     change = {"groups": 3, "max_groups": 5, "min_tokens": 9, "engine": {"max_num_seqs": 4}}
     changed = args | {f"prefill.{name}": value for name, value in change.items()}
     before, after = deployments_of(args), deployments_of(changed)
-    replaced = {name for name in before if before[name]._version != after[name]._version}
+    old, new = (
+        {(name, each._deployment_config._own_version) for name, each in built.items()}
+        for built in (before, after)
+    )
+    replaced = {name for name, _ in new - old}
     assert replaced == {"PrefillEngine", "Controller"}
     retries = after["PrefillEngine"]._deployment_config.max_constructor_retry_count
     assert retries == 3 * after["Engine"]._deployment_config.max_constructor_retry_count
