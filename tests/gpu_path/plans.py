@@ -44,6 +44,15 @@ def weights(words):
     return fit.model.weights.parameters, fit.model.weights.checkpoint_bytes, fit.memory.weights
 
 
+def weights_of_stages(words):
+    from vllm.config import ParallelConfig
+
+    plan, fit = _fit(words, "2x8xH100")
+    stages = plan.args.pipeline_parallel_size
+    parallel = ParallelConfig(pipeline_parallel_size=stages, distributed_executor_backend="mp")
+    return [fit.model.weights.on_a_gpu(fit.model.config, parallel, i) for i in range(stages)]
+
+
 def chain_bytes(words, tokens):
     return _fit(words, "2x8xH100")[1].memory.cost.bytes_for(tokens)
 

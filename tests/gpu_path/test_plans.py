@@ -127,6 +127,12 @@ def test_a_pipeline_has_a_stage_on_each_node_and_the_fullest_sets_its_chains(no_
     assert no_gpu(plans.weights, words)[2] == pytest.approx(one_stage * 30 / 58, rel=0.01)
 
 
+def test_the_last_stage_has_its_own_copy_of_tied_embeddings(no_gpu):
+    model, embeddings = "HuggingFaceTB/SmolLM3-3B", 128_256 * 2048 * 2
+    held = no_gpu(plans.weights_of_stages, f"{model} -pp 2")
+    assert held == pytest.approx([(6_150_197_248 + embeddings) / 2] * 2, rel=1e-5)
+
+
 def test_a_context_that_the_cache_cannot_hold_gets_one_that_it_can(no_gpu):
     run = no_gpu(plans.dry_run, f"{R1_7B} --nodes 1xA10")
     assert run.exit_code == 1

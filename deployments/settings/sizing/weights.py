@@ -99,7 +99,13 @@ class Weights:
         }
         layers = layers_of_stage(model, parallel, stage)
         held = [*self.stored.items(), *self.derived.items()]
-        return sum(size * shares[how] for (layer, how), size in held if layer in layers)
+        total = sum(size * shares[how] for (layer, how), size in held if layer in layers)
+        is_tied = getattr(model.hf_config, "tie_word_embeddings", False)
+        if is_tied and 0 < stage == parallel.pipeline_parallel_size - 1:  # It needs its own copy.
+            total += (
+                model.get_vocab_size() * model.get_hidden_size() * model.dtype.itemsize / tensor
+            )
+        return total
 
 
 def layers_of_stage(model: ModelConfig, parallel: ParallelConfig, stage: int) -> range:
