@@ -7,9 +7,13 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # Not from requirements.lock: DeepEP was compiled against the base's own torch, NCCL and NVSHMEM.
+# A NIXL in the base was chosen for its vLLM and CUDA, so ours goes in only if there is none.
 RUN --mount=type=bind,target=/src \
-    uv pip install --system --no-cache --compile-bytecode /src \
-    && python3 -c "import importlib.util as u; assert u.find_spec('deep_ep'), 'no DeepEP'"
+    extra=$(uv pip show --system --quiet nixl > /dev/null || echo '[nixl]') \
+    && uv pip install --system --no-cache --compile-bytecode "/src$extra" \
+    && python3 -c "import importlib.util as u; assert u.find_spec('deep_ep'), 'no DeepEP'" \
+    && python3 -c "from importlib.metadata import version; from packaging.version import Version; \
+assert Version(version('nixl')) >= Version('1.5.0'), 'NIXL is too old for vLLM'"
 
 # Without this file a Ray head asks the cloud metadata addresses where it runs.
 RUN echo '{}' > /root/ray_bootstrap_config.yaml

@@ -88,7 +88,7 @@ def _controller(plan: Plan) -> Application:
 
 
 def _layout_of(spec: EngineSpec) -> EngineLayout:
-    gpus = spec.ranks * spec.gpus_per_rank
+    gpus = spec.gpus
     return EngineLayout(_hash_of(spec), gpus, spec.rank.gpus_per_replica, spec.rank.gang_size)
 
 

@@ -99,6 +99,10 @@ class EngineSpec:
         return self.groups * self.group_size
 
     @property
+    def gpus(self) -> int:
+        return self.ranks * self.gpus_per_rank
+
+    @property
     def max_ranks(self) -> int:
         return max(self.groups, self.settings.max_groups) * self.group_size
 

@@ -30,7 +30,7 @@ _ONLY_ON_A_CLUSTER = " One rank can span the nodes of a Ray cluster, if you set 
 
 def review_local_start(plan: Plan, problems: Problems) -> None:
     specs, present = [each.spec for each in plan.roles], machine.gpu_count()
-    needed = sum(spec.ranks * spec.gpus_per_rank for spec in specs)
+    needed = sum(spec.gpus for spec in specs)
     if needed > present:
         is_too_wide = max(spec.gpus_per_rank for spec in specs) > present > 0
         problems.add(

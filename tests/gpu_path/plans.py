@@ -28,13 +28,13 @@ def dry_run_without_transformers(model):
 def _fit(words, nodes):
     from deployments.problems import Problems
     from deployments.settings.sizing.nodes import Nodes
-    from deployments.settings.sizing.review import review_fit
+    from deployments.settings.sizing.review import review_fits
     from tests.deployments.settings.reading import checked_plan, served
 
     plan, problems = checked_plan(served("--device=gpu", *words.split())), Problems()
-    fit = review_fit(plan, Nodes.parse(nodes), problems)
-    assert fit, problems.found
-    return plan, fit
+    fits = review_fits(plan, Nodes.parse(nodes), problems)
+    assert fits, problems.found
+    return plan, fits[plan.spec.role]
 
 
 def weights(words):

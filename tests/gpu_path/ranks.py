@@ -31,14 +31,14 @@ def on_one_machine(args):
     plan = builder.review(args | {"engine.port": free_port()}, problems)
     if problems.found:
         return Outcome(problems.found, plan.spec.options)
-    return _each_rank(plan.spec, gpus_per_node=8)
+    return _each_role(plan, gpus_per_node=8)
 
 
 def on_a_cluster(args, gpus_per_node):
     from deployments.settings import load
     from tests.deployments.settings.reading import checked_plan
 
-    return _each_rank(checked_plan(load(args), is_local=False).spec, gpus_per_node)
+    return _each_role(checked_plan(load(args), is_local=False), gpus_per_node)
 
 
 def vllm_serve(words):
@@ -56,13 +56,23 @@ def vllm_serve(words):
     return Outcome(problems, options, [_summary(config)])
 
 
-def _each_rank(spec, gpus_per_node):
+def _each_role(plan, gpus_per_node):
+    outcome, gpus_used = Outcome(options=plan.spec.options), 0
+    for each in plan.roles:
+        of_role = _each_rank(each.spec, gpus_per_node, gpus_used)
+        outcome.problems += of_role.problems
+        outcome.ranks += [rank | {"role": each.spec.role} for rank in of_role.ranks]
+        gpus_used += each.spec.gpus
+    return outcome
+
+
+def _each_rank(spec, gpus_per_node, gpus_used):
     """What `Engine` does before it starts a core, where Ray has packed the ranks onto nodes."""
     from deployments.engine import boot, gang
 
     arrivals, rank = [], spec.rank
     for replica in range(spec.groups * rank.gang_size):
-        node, first = divmod(replica * rank.gpus_per_replica, gpus_per_node)
+        node, first = divmod(gpus_used + replica * rank.gpus_per_replica, gpus_per_node)
         gpus = list(range(first, first + rank.gpus_per_replica))
         arrivals.append(gang.Arrival(f"node-{node}", gpus, f"{replica:03}", "127.0.0.1", 29550))
 

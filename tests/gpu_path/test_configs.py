@@ -100,6 +100,32 @@ def test_the_default_is_never_refused_and_uses_every_gpu(hosts, kind, deep_ep, g
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpus", [2, 8])
+def test_the_default_leaves_half_the_gpus_to_one_prefill_group(hosts, gpus):
+    outcome = hosts.run(ranks.on_one_machine, {"prefill.groups": 1}, gpus=gpus)
+    check_passes(outcome)
+    assert [rank["gpus"] for rank in outcome.ranks] == [[gpu] for gpu in range(gpus)]
+    decode, prefill = outcome.ranks[0], outcome.ranks[gpus // 2]
+    assert (decode["role"], prefill["role"]) == ("decode", "prefill")
+    if gpus == 8:
+        assert (decode["backend"], decode["cuda_graphs"]) == ("deepep_low_latency", True)
+        assert (prefill["backend"], prefill["budget"]) == ("deepep_high_throughput", 8192)
+        assert decode["microbatches"] == prefill["microbatches"] == 2
+
+
+@pytest.mark.slow
+def test_high_throughput_with_large_steps_becomes_a_decode_group_that_can_start(hosts):
+    words = (
+        "Qwen/Qwen3-30B-A3B -dp 4 -ep --enable-dbo --all2all-backend deepep_high_throughput "
+        "--max-num-batched-tokens 16384 --max-num-seqs 1024 --prefill-groups 1"
+    )
+    outcome = hosts.run(ranks.thinkserve_serve, words.split())
+    check_passes(outcome)
+    assert outcome.ranks[0]["cuda_graphs"]
+    assert outcome.ranks[0]["budget"] < 512 < outcome.ranks[-1]["budget"] == 16384
+
+
+@pytest.mark.slow
 def test_deepseek_r1_is_refused_on_eight_h100s_which_its_weights_alone_would_fill(hosts):
     (problem,) = hosts.run(ranks.thinkserve_serve, ["deepseek-ai/DeepSeek-R1", "-tp", "8"]).problems
     assert "memory on each GPU" in problem

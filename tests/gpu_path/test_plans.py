@@ -162,6 +162,28 @@ def test_the_guide_shows_what_its_recipes_print(no_gpu):
         assert f"| {weights} | {chains} |" in guide
 
 
+def test_prefill_groups_are_placed_and_sized_beside_the_others(no_gpu):
+    manifest = ROOT / "k8s/overlays/prefill-groups/serve.yaml"
+    run = no_gpu(plans.dry_run, f"{manifest} --nodes 3x8xH200")
+    assert run.exit_code == 0, run.errors
+    decode, prefill = run.plan.split("Prefill groups")
+    assert "node 1: group 0, ranks 8-15 on GPUs 0-7" in decode
+    assert "node 2: group 0, ranks 0-7 on GPUs 0-7" in prefill
+    assert "24 of 24 GPUs are used, 8 by these groups" in prefill
+    assert "Prompts about" in prefill
+    refused = no_gpu(plans.dry_run, f"{manifest} --nodes 2x8xH200").errors
+    assert refused.count("The ranks need 24 GPUs in all") == 1
+    refused = no_gpu(plans.dry_run, f"{manifest} --nodes 3x8xH100").errors
+    assert re.search(r"In the prefill groups: Each GPU needs \S+ GiB for weights", refused)
+
+
+def test_a_small_group_does_not_break_up_the_node_that_a_larger_one_needs(no_gpu):
+    words = f"{QWEN3_MOE} -dp 4 {LOW_LATENCY} --prefill-groups 1 --prefill-engine-dp 8"
+    run = no_gpu(plans.dry_run, f"{words} --nodes 2x8xH100")
+    assert run.exit_code == 0, run.errors
+    assert "node 1: group 0, ranks 0-3" in run.plan.partition("Prefill groups")[0]
+
+
 def test_a_manifest_is_planned_rank_by_rank(no_gpu):
     manifest = ROOT / "k8s/overlays/expert-parallel/serve.yaml"
     run = no_gpu(plans.dry_run, f"--config {manifest} --nodes 2x8xH200")

@@ -15,6 +15,7 @@ PROMISED = {
     "tenants": ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", 1, 0),
     "tensor-parallel": ("deepseek-ai/DeepSeek-R1-Distill-Qwen-32B", 4, 0),
     "expert-parallel": ("deepseek-ai/DeepSeek-R1", 16, 2),
+    "prefill-groups": ("deepseek-ai/DeepSeek-R1", 24, 2),
 }
 
 
@@ -62,15 +63,15 @@ def test_no_setting_depends_on_the_machine_that_runs_the_builder(overlay):
 def test_the_overlay_serves_what_the_manual_says(name):
     overlay = Overlay(name)
     plan = planned(overlay)
-    gpus = plan.spec.ranks * plan.spec.gpus_per_rank
+    gpus = sum(each.spec.gpus for each in plan.roles)
     assert (overlay.settings.model, gpus, plan.args.ubatch_size) == PROMISED[name]
 
 
 def test_the_engines_fill_the_workers_gpus_with_each_rank_in_one_pod(overlay):
-    ranks, each = reservations(overlay)["Engine"]
-    per_rank, per_pod = each.get("num_gpus", 0), overlay.workers.limit(GPU)
-    assert ranks * per_rank == overlay.workers.count * per_pod
-    assert per_pod == 0 or per_pod % per_rank == 0
+    asked = [(most, each.get("num_gpus", 0)) for most, each in reservations(overlay).values()]
+    per_pod = overlay.workers.limit(GPU)
+    assert sum(ranks * per_rank for ranks, per_rank in asked) == overlay.workers.count * per_pod
+    assert all(per_pod % per_rank == 0 for _, per_rank in asked if per_rank)
 
 
 def test_the_workers_have_the_cpus_that_the_deployments_reserve(overlay):
@@ -78,8 +79,9 @@ def test_the_workers_have_the_cpus_that_the_deployments_reserve(overlay):
     assert 0 < reserved <= overlay.workers.count * overlay.workers.limit("cpu")
 
 
-def test_deepep_spans_nodes_over_rdma():
-    overlay = Overlay("expert-parallel")
+@pytest.mark.parametrize("name", ["expert-parallel", "prefill-groups"])
+def test_deepep_and_nixl_span_nodes_over_rdma(name):
+    overlay = Overlay(name)
     workers, plan = overlay.workers, planned(overlay)
     assert plan.args.all2all_backend.startswith("deepep_")
     assert plan.spec.group_size > workers.limit(GPU) == 8
@@ -96,7 +98,7 @@ def test_rays_autoscaler_may_add_the_pods_of_eight_groups(overlay):
     assert overlay.cluster["enableInTreeAutoscaling"]
     cluster = {"metadata": {"name": "thinkserve", "namespace": "any"}, "spec": overlay.cluster}
     config = autoscaling_config._derive_autoscaling_config_from_ray_cr(deepcopy(cluster))
-    pods, spec = config["available_node_types"]["engines"], planned(overlay).spec
+    pods = config["available_node_types"]["engines"]
     gpus = pods["max_workers"] * pods["resources"]["GPU"]
-    assert gpus >= 8 * spec.group_size * spec.gpus_per_rank
+    assert gpus >= 8 * sum(each.spec.gpus // each.spec.groups for each in planned(overlay).roles)
     assert pods["min_workers"] == overlay.workers.count

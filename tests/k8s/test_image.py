@@ -2,6 +2,8 @@
 
 import re
 import tomllib
+from importlib.util import find_spec
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
@@ -30,6 +32,16 @@ def test_the_base_images_python_can_install_us():
 
 def test_the_manual_states_the_driver_that_the_base_image_needs():
     assert BASES[base_image()]["driver"] in (ROOT / "docs/guides/gpus.md").read_text()
+
+
+def test_the_image_and_the_lock_hold_a_nixl_that_vllm_accepts():
+    vllm = Path(find_spec("vllm").origin).parent
+    worker = vllm / "distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py"
+    (least,) = re.findall(r'check_nixl_version\("(.+)"\)', worker.read_text())
+    (extra,) = PROJECT["optional-dependencies"]["nixl"]
+    assert extra.removeprefix("nixl==") in SpecifierSet(f">={least}")
+    assert extra in (ROOT / "requirements.lock").read_text().splitlines()
+    assert f">= Version('{least}')" in (ROOT / "Dockerfile").read_text()
 
 
 def test_the_build_context_is_exactly_what_the_wheel_needs():

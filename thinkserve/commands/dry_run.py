@@ -30,28 +30,32 @@ def run(settings: dict[str, Any], nodes: Nodes | None, chain_tokens: int | None)
     # These import vLLM, for which a mistyped setting need not wait.
     from deployments.local import machine
     from deployments.settings.sizing.advice import what_would_fit
-    from deployments.settings.sizing.review import review_fit
+    from deployments.settings.sizing.review import review_fits
     from thinkserve.commands import fit_report, plan_report
 
-    fit = None
+    fits = {}
     if nodes:
-        fit = review_fit(plan, nodes, problems)
+        fits = review_fits(plan, nodes, problems)
     elif plan.spec.device == "gpu":
         if not is_elsewhere and machine.is_local_start() and (here := machine.as_nodes()):
             # A real start is not refused over an estimate, so its doubts are only notes here.
             doubts = Problems()
-            fit = review_fit(plan, here, doubts) if problems.engine_is_valid else None
+            fits = review_fits(plan, here, doubts) if problems.engine_is_valid else {}
             notes += doubts.found
         else:
             notes.append("Add --nodes, such as --nodes 2x8xH100, to see placement and memory.")
+    fit = fits.get(plan.spec.role)
     if fit and chain_tokens and chain_tokens > fit.context:
         problems.add(f"--chain-tokens {chain_tokens} is more than the context, {fit.context:,}.")
         chain_tokens = None
 
-    rows = plan_report.rows(plan) | (fit_report.rows(plan, fit, chain_tokens) if fit else {})
-    rows["Notes"] = rows.get("Notes", []) + notes
-    print(plan_report.table(rows), flush=True)
-    if fit and fit.problems and problems.found:
+    tables = [plan_report.rows(each) for each in plan.roles]
+    for each, rows in zip(plan.roles, tables, strict=True):
+        rows |= fit_report.rows(each, fits[each.spec.role], chain_tokens) if fits else {}
+    tables[-1]["Notes"] = tables[-1].get("Notes", []) + notes
+    print("\n\n".join(map(plan_report.table, tables)), flush=True)
+    # The advice gives all the nodes to one kind of group.
+    if fit and fit.problems and problems.found and not plan.prefill:
         raise SettingsError(f"{SettingsError(*problems.found)}\n{what_would_fit(fit)}")
     problems.refuse()
 

@@ -13,13 +13,18 @@ _DEFAULT_CHAIN_TOKENS = 16384
 def rows(plan: Plan, fit: Fit, chain_tokens: int | None) -> dict[str, list[str]]:
     nodes, weights = fit.nodes, fit.model.weights
     used = sum(len(share.gpus) for rank in fit.ranks for share in rank.shares)
+    others = f", {used} by these groups" if fit.layout.other.gpus else ""
+    used += fit.layout.other.gpus
     found = {
         "Nodes": [f"{nodes}, with {gib(nodes.gpu.bytes)} on each GPU"],
-        "Placement": [*_placement(fit), f"{used} of {nodes.gpus} GPUs are used"],
+        "Placement": [*_placement(fit), f"{used} of {nodes.gpus} GPUs are used{others}"],
         "Weights": [
             f"{weights.parameters / 1e9:,.1f} billion parameters, {gib(weights.checkpoint_bytes)}"
         ],
     }
+    is_prefill = plan.spec.role == "prefill"
+    if is_prefill:
+        del found["Nodes"], found["Weights"]
     if not fit.ranks:
         found["Placement"] = ["none: the ranks do not fit these nodes"]
     elif fit.memory:
@@ -27,7 +32,9 @@ def rows(plan: Plan, fit: Fit, chain_tokens: int | None) -> dict[str, list[str]]
         found["On each GPU"] = list(_memory(fit.memory))
         found["Context"] = [f"{fit.context:,} tokens"]
         if not fit.problems:
-            found["Chains"] = list(_chains(plan, fit, fit.memory, tokens))
+            found["Prompts" if is_prefill else "Chains"] = list(
+                _chains(plan, fit, fit.memory, tokens)
+            )
     return found | {"Notes": list(_notes(plan, fit))}
 
 
@@ -92,4 +99,5 @@ def _notes(plan: Plan, fit: Fit) -> Iterator[str]:
             fit.layout.changed(most).placed_on(fit.nodes)
         except ValueError:
             yield f"Growing to {most} groups needs more nodes than these."
-    yield from fit.caveats
+    if plan.spec.role != "prefill":
+        yield from fit.caveats

@@ -16,19 +16,30 @@ _LABEL_WIDTH = 18
 
 
 def rows(plan: Plan) -> dict[str, list[str]]:
+    """The rows for one kind of group. What concerns the whole server stands only in the first."""
     spec = plan.spec
-    most = spec.settings.max_groups
-    return {
-        "Model": [plan.args.model],
-        "Groups": [f"{spec.groups}" + (f", growing to {most}" if most > spec.groups else "")],
+    most, slots = spec.settings.max_groups, spec.settings.probe_slots
+    groups = f"{spec.groups}" + (f", growing to {most}" if most > spec.groups else "")
+    sizes = {
         "Ranks": [f"{spec.group_size} in each group, {spec.ranks} in all"],
         "GPUs": [_gpus(plan)],
+    }
+    engines = {
+        "vLLM options": list(_options(plan)),
+        "Scheduler": [f"live, with {slots} more slots for probes"],
+        "Set for each rank": list(_placement(plan)),
+    }
+    if spec.role == "prefill":
+        prompts = f"for prompts with {plan.settings.prefill.min_tokens:,} or more uncached tokens"
+        return {"Prefill groups": [groups, prompts], **sizes, **engines, "Scheduler": ["live"]}
+    return {
+        "Model": [plan.args.model],
+        "Decode groups" if plan.prefill else "Groups": [groups],
+        **sizes,
         "Reasoning parser": [_parser(plan)],
         "Adaptive compute": list(_adaptive_compute(plan)),
         "Tenants": list(_tenants(plan)),
-        "vLLM options": list(_options(plan)),
-        "Scheduler": [f"live, with {spec.settings.probe_slots} more slots for probes"],
-        "Set for each rank": list(_placement(plan)),
+        **engines,
     }
 
 
@@ -45,7 +56,7 @@ def _gpus(plan: Plan) -> str:
     if spec.device == "cpu":
         return "none: the engines run on the CPU"
     nodes = f" over {spec.rank.nnodes} nodes" if spec.rank.nnodes > 1 else ""
-    return f"{spec.gpus_per_rank} for each rank{nodes}, {spec.ranks * spec.gpus_per_rank} in all"
+    return f"{spec.gpus_per_rank} for each rank{nodes}, {spec.gpus} in all"
 
 
 def _parser(plan: Plan) -> str:
@@ -102,3 +113,5 @@ def _placement(plan: Plan) -> Iterator[str]:
         yield "--data-parallel-rank, --data-parallel-address and --data-parallel-rpc-port"
     if plan.spec.rank.nnodes > 1:
         yield "--node-rank, --master-addr and --master-port, on each of its nodes"
+    if plan.spec.role != "both":
+        yield "the host and port of NIXL's side channel"

@@ -14,7 +14,7 @@ from deployments.settings.engine_options import PARALLEL_SIZES
 from deployments.settings.sizing import kv_cache
 from deployments.settings.sizing.memory import DOUBT, GpuMemory, StepLimits
 from deployments.settings.sizing.nodes import GIB, Nodes
-from deployments.settings.sizing.placement import PlacedRank, place
+from deployments.settings.sizing.placement import ALONE, OtherRole, PlacedRank, place
 from deployments.settings.sizing.weights import Weights
 from ubatch.gpu import deepep_limits
 from ubatch.gpu.config import expert_parallel_gpus, uses_deep_ep
@@ -52,6 +52,7 @@ class Layout:
     groups: int
     args: argparse.Namespace
     """A rank's options. `data_parallel_size` is the number of ranks in a group."""
+    other: OtherRole = ALONE
 
     def changed(self, groups: int, **options: Any) -> Self:
         return replace(self, groups=groups, args=argparse.Namespace(**vars(self.args) | options))
@@ -63,7 +64,7 @@ class Layout:
     def placed_on(self, nodes: Nodes) -> list[PlacedRank]:
         """Raises a `ValueError` that gives the reason if the ranks do not all fit."""
         group = [boot.workers_per_rank(self.args)] * self.args.data_parallel_size
-        return place([group] * self.groups, nodes, self.args.nnodes)
+        return place([group] * self.groups, nodes, self.args.nnodes, self.other)
 
 
 @dataclass(frozen=True)

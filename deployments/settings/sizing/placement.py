@@ -20,12 +20,29 @@ class PlacedRank(NamedTuple):
     shares: tuple[Share, ...]
 
 
-def place(groups: Sequence[Sequence[int]], nodes: Nodes, nnodes: int = 1) -> list[PlacedRank]:
+class OtherRole(NamedTuple):
+    """What the other kind of group takes of the same nodes."""
+
+    gpus: int = 0
+    placed: Sequence[PlacedRank] = ()
+    """Its ranks, if they were placed first."""
+
+
+ALONE = OtherRole()
+
+
+def place(
+    groups: Sequence[Sequence[int]], nodes: Nodes, nnodes: int = 1, other: OtherRole = ALONE
+) -> list[PlacedRank]:
     """`groups` has the number of GPUs of each rank of each group. Each rank spans `nnodes` nodes.
 
     Raises a `ValueError` that gives the reason if they do not all fit.
     """
+    if (needed := sum(map(sum, groups)) + other.gpus) > nodes.gpus:
+        raise ValueError(f"The ranks need {needed} GPUs in all, and {nodes} has {nodes.gpus}.")
     used, placed = [0] * nodes.size, []
+    for share in (share for each in other.placed for share in each.shares):
+        used[share.node] += len(share.gpus)
     for group, ranks in enumerate(groups):
         for rank, gpus in enumerate(ranks):
             each = gpus // nnodes
@@ -33,7 +50,7 @@ def place(groups: Sequence[Sequence[int]], nodes: Nodes, nnodes: int = 1) -> lis
             if nnodes > 1:  # Ray spreads such a rank over the emptiest nodes.
                 roomy.sort(key=used.__getitem__)
             if len(roomy) < nnodes:
-                raise ValueError(_why_not(sum(map(sum, groups)), gpus, nodes, nnodes))
+                raise ValueError(_why_not(needed - other.gpus, gpus, nodes, nnodes, other))
             shares = [Share(n, range(used[n], used[n] + each)) for n in sorted(roomy[:nnodes])]
             placed.append(PlacedRank(group, rank, tuple(shares)))
             for share in shares:
@@ -41,10 +58,8 @@ def place(groups: Sequence[Sequence[int]], nodes: Nodes, nnodes: int = 1) -> lis
     return placed
 
 
-def _why_not(needed: int, of_rank: int, nodes: Nodes, nnodes: int) -> str:
+def _why_not(needed: int, of_rank: int, nodes: Nodes, nnodes: int, other: OtherRole) -> str:
     on_a_node = of_rank // nnodes
-    if needed > nodes.gpus:
-        return f"The ranks need {needed} GPUs in all, and {nodes} has {nodes.gpus}."
     if on_a_node > nodes.gpus_each:
         needs = f"{of_rank} GPUs" if nnodes == 1 else f"{on_a_node} GPUs on each node"
         return (
@@ -53,8 +68,9 @@ def _why_not(needed: int, of_rank: int, nodes: Nodes, nnodes: int) -> str:
         )
     if nnodes > nodes.size:
         return f"engine.nnodes={nnodes} needs as many nodes, and {nodes} has {nodes.size}."
+    beside = f", beside the other groups' {other.gpus} GPUs" if other.placed else ""
     what = "rank(s)" if nnodes == 1 else "share(s)"
     return (
         f"A node of {nodes} holds {nodes.gpus_each // on_a_node} {what} of {on_a_node} GPUs, "
-        f"and there are {needed // on_a_node} to place."
+        f"and there are {needed // on_a_node} to place{beside}."
     )

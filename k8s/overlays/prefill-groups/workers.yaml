@@ -1,0 +1,3 @@
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 3}
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/minReplicas, value: 3}
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 24}
