@@ -253,11 +253,10 @@ class Engine:
             _exit()
 
     async def _publish_load(self) -> None:
-        published = None
+        self._rank.on_new_load = self._endpoint.publish
         while True:
             await asyncio.sleep(_LOAD_PERIOD_S)
-            if (load := self._rank.report_load()) != published:
-                self._endpoint.publish(published := load)
+            self._rank.announce_load()
 
 
 def _wait_for_model(args: argparse.Namespace) -> None:

@@ -49,6 +49,8 @@ class Rank:
         prefill: RemotePrefill | None = None,
     ) -> None:
         self._load = Load()
+        self.on_new_load: Callable[[RankLoad], None] = lambda _: None
+        self._announced: RankLoad | None = None
         self.kv_cache_usage = 0.0
         self.autopilot = PilotedRank(partial(take_steps, core.client))
         self.prefill_time = PrefillTime()
@@ -110,6 +112,11 @@ class Rank:
         usage = self.kv_cache_usage if self._has_work else 0
         return self._load.report(room_of(self.status, usage, _kv_tokens(self._config)))
 
+    def announce_load(self) -> None:
+        if (load := self.report_load()) != self._announced:
+            self._announced = load
+            self.on_new_load(load)
+
     async def cached_prefixes(self, deliver: Callable[[PrefixIndex | PromptKeys], None]) -> None:
         await self._prefixes.follow(deliver)
 
@@ -151,7 +158,10 @@ class Rank:
     async def reconfigure(self, config: LiveConfig, version: int) -> SchedulerStatus:
         # During a redeploy, the settings are those of the new engines, which may be larger.
         config = self.status.limits.within_ceiling(config)
-        return self._remember(*await reconfigure(self._core.client, config, version))
+        status = self._remember(*await reconfigure(self._core.client, config, version))
+        # A rank that still showed its old slots would draw every request from those that do not.
+        self.announce_load()
+        return status
 
     async def read_counters(self) -> None:
         await self.read_status()
