@@ -1,5 +1,7 @@
 """How engines are run, watched and scaled."""
 
+import re
+import zlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -17,6 +19,18 @@ Role = Literal["both", "decode", "prefill"]
 NO_PREFILL_GROUPS = (
     "This server has no prefill groups. To have some, deploy it with prefill.groups."
 )
+
+
+def deployment_name(kind: str, model: str) -> str:
+    """Each model under `models` has deployments of its own. Serve puts their names in paths."""
+    if not model:
+        return kind
+    plain = re.sub(r"[^A-Za-z0-9.-]", "-", model)[:48]
+    return f"{kind}-{plain}" + ("" if plain == model else f"-{zlib.crc32(model.encode()):08x}")
+
+
+def engine_kind(role: Role) -> str:
+    return PREFILL_ENGINE if role == "prefill" else ENGINE
 
 
 class PrefillRouting(TypedDict):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from urllib.parse import urlencode
 
 from pydantic import BaseModel
 
@@ -56,14 +57,17 @@ class Versioned(Generic[Config]):
 
 
 class ResourceAddress(NamedTuple):
-    """Which live resource an admin call is for, as in `/admin/NAME?role=ROLE`."""
+    """Which live resource an admin call is for, as in `/admin/NAME?model=MODEL&role=ROLE`."""
 
     name: str
     role: Literal["decode", "prefill"] = "decode"
     """`decode` also stands for the engines of a server with no prefill groups."""
+    model: str = ""
 
     def __str__(self) -> str:
-        return f"/admin/{self.name}" + ("?role=prefill" if self.role == "prefill" else "")
+        query = {"model": self.model, "role": "prefill" if self.role == "prefill" else ""}
+        given = urlencode({name: value for name, value in query.items() if value})
+        return f"/admin/{self.name}?{given}".removesuffix("?")
 
 
 @dataclass(frozen=True)

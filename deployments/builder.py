@@ -63,7 +63,7 @@ def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
     _announce(plan)
     if is_local and not ray.is_initialized():
         _start_serve(plan, owns_serve)
-    return graph.bind(plan, key)
+    return graph.bind([plan], key)
 
 
 def review(

@@ -4,10 +4,12 @@ A redeploy replaces a deployment's replicas only if our code, their actor option
 positional arguments of their constructor have changed. So give each only what it needs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 from pydantic import SecretStr
+from pydantic_core import to_jsonable_python
 from ray import serve
 from ray.serve import Application
 from ray.serve.config import GangPlacementStrategy, GangSchedulingConfig
@@ -22,14 +24,16 @@ from cluster.config import (
     ClusterSettings,
     PrefillRouting,
     RoutingSpec,
+    deployment_name,
+    engine_kind,
 )
 from deployments.adaptive.deployment import AdaptiveCompute, AdaptiveSpec
-from deployments.controller.deployment import Controller, ControllerSpec, EngineLayout
+from deployments.controller.deployment import ControlledModel, Controller, EngineLayout
 from deployments.controller.resources import StartingValues
 from deployments.engine.deployment import Engine
 from deployments.engine.spec import EngineSpec, RankLimits
 from deployments.gateway.deployment import Gateway
-from deployments.gateway.spec import GatewaySpec
+from deployments.gateway.spec import SERVER_OPTIONS, GatewaySpec, ModelSpec
 from deployments.patches.serve_versions import with_version
 from deployments.settings.plan import Plan
 from deployments.versions import version_of
@@ -42,14 +46,18 @@ _TRIES = 3
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 
 
-def bind(plan: Plan, admin_key: str) -> Application:
-    spec = plan.spec
-    routing = RoutingSpec(_hash_of(spec), spec.settings.failover_wait_s, spec.routes_by_cache)
-    controller = _controller(plan)
-    all_ranks = sum(each.spec.ranks for each in plan.roles)
-    engines = [_engines(each, controller, all_ranks) for each in plan.roles]
-    adaptive = _adaptive_compute(plan, routing, engines[0])
-    return _gateways(plan, SecretStr(admin_key), routing, controller, adaptive, *engines)
+def bind(plans: Sequence[Plan], admin_key: str) -> Application:
+    """`plans` has one for each model. They agree on all that concerns the server as a whole."""
+    controller, linked = _controller(plans), []
+    all_ranks = sum(each.spec.ranks for plan in plans for each in plan.roles)
+    for plan in plans:
+        engines = [_engines(each, plan.name, controller, all_ranks) for each in plan.roles]
+        linked += [_adaptive_compute(plan, engines[0]), *engines]
+    return _gateways(plans, SecretStr(admin_key), controller, linked)
+
+
+def _routing(spec: EngineSpec) -> RoutingSpec:
+    return RoutingSpec(_hash_of(spec), spec.settings.failover_wait_s, spec.routes_by_cache)
 
 
 def _hash_of(spec: EngineSpec) -> str:
@@ -68,7 +76,19 @@ def _prefill_routing(plan: Plan) -> PrefillRouting | None:
     )
 
 
-def _controller(plan: Plan) -> Application:
+def _controller(plans: Sequence[Plan]) -> Application:
+    models = {plan.name: _controlled(plan) for plan in plans}
+    deployment = serve.deployment(
+        Controller,
+        name=CONTROLLER,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_ADMIN_CALLS,
+        **_shared_options(*plans),
+    )
+    return with_version(deployment, version_of(models)).bind(models)
+
+
+def _controlled(plan: Plan) -> ControlledModel:
     settings, engines, prefill_start = plan.settings, {ENGINE: _layout_of(plan.spec)}, None
     if plan.prefill:
         engines[PREFILL_ENGINE] = _layout_of(plan.prefill.spec)
@@ -76,15 +96,7 @@ def _controller(plan: Plan) -> Application:
     start = StartingValues(
         settings.scheduler, settings.adaptive_compute, settings.autopilot, prefill_start
     )
-    spec = ControllerSpec(start, settings.cluster.ack_timeout_s, engines)
-    deployment = serve.deployment(
-        Controller,
-        name=CONTROLLER,
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=_ADMIN_CALLS,
-        **_shared_options(plan),
-    )
-    return with_version(deployment, version_of(spec)).bind(spec)
+    return ControlledModel(start, settings.cluster.ack_timeout_s, engines)
 
 
 def _layout_of(spec: EngineSpec) -> EngineLayout:
@@ -92,7 +104,7 @@ def _layout_of(spec: EngineSpec) -> EngineLayout:
     return EngineLayout(_hash_of(spec), gpus, spec.rank.gpus_per_replica, spec.rank.gang_size)
 
 
-def _engines(plan: Plan, controller: Application, all_ranks: int) -> Application:
+def _engines(plan: Plan, model: str, controller: Application, all_ranks: int) -> Application:
     spec, cluster, config_hash = plan.spec, plan.spec.settings, _hash_of(plan.spec)
     actor: dict[str, Any] = {"num_cpus": _NOMINAL_CPUS}
     if spec.gpus_per_rank:
@@ -111,7 +123,7 @@ def _engines(plan: Plan, controller: Application, all_ranks: int) -> Application
     )
     deployment = serve.deployment(
         Engine,
-        name=PREFILL_ENGINE if spec.role == "prefill" else ENGINE,
+        name=deployment_name(engine_kind(spec.role), model),
         ray_actor_options=actor,
         gang_scheduling_config=gang,
         user_config=limits,
@@ -126,15 +138,16 @@ def _engines(plan: Plan, controller: Application, all_ranks: int) -> Application
         limits=limits,
         ranks=all_ranks,
         data_parallel_ranks=spec.data_parallel_ranks,
+        model=model,
     )
 
 
-def _adaptive_compute(plan: Plan, routing: RoutingSpec, engines: Application) -> Application:
-    settings, front = plan.settings, plan.settings.gateway
-    spec = AdaptiveSpec(front.streams_per_replica, settings.adaptive_compute.enabled)
+def _adaptive_compute(plan: Plan, engines: Application) -> Application:
+    settings, front, routing = plan.settings, plan.settings.gateway, _routing(plan.spec)
+    spec = AdaptiveSpec(front.streams_per_replica, settings.adaptive_compute.enabled, plan.name)
     deployment = serve.deployment(
         AdaptiveCompute,
-        name=ADAPTIVE_COMPUTE,
+        name=deployment_name(ADAPTIVE_COMPUTE, plan.name),
         max_surge_percent=100,
         ray_actor_options={"num_cpus": _NOMINAL_CPUS},
         **_scaling(front.replicas, front.max_replicas, settings.cluster),
@@ -146,21 +159,12 @@ def _adaptive_compute(plan: Plan, routing: RoutingSpec, engines: Application) ->
 
 
 def _gateways(
-    plan: Plan,
-    admin_key: SecretStr,
-    routing: RoutingSpec,
-    controller: Application,
-    *reached_over_links: Application,
+    plans: Sequence[Plan], admin_key: SecretStr, controller: Application, linked: list[Application]
 ) -> Application:
-    settings, front = plan.settings, plan.settings.gateway
-    spec = GatewaySpec(
-        plan.spec.options,
-        front,
-        settings.adaptive_compute.enabled,
-        settings.cluster.ack_timeout_s,
-        plan.spec.data_parallel_ranks,
-        has_prefill_groups=plan.prefill is not None,
-    )
+    first, front = plans[0], plans[0].settings.gateway
+    options = {name: value for name, value in first.spec.options.items() if name in SERVER_OPTIONS}
+    spec = GatewaySpec(options, front, only_model=None if first.name else _served(first))
+    models = [_served(plan) for plan in plans if plan.name]
     deployment = serve.deployment(
         serve.ingress()(Gateway),
         name=GATEWAY,
@@ -172,20 +176,37 @@ def _gateways(
             "runtime_env": _runtime_env_with(RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD="0"),
         },
         # The Gateway's own limit must be hit first: it gives an OpenAI error, and exempts /health.
-        max_ongoing_requests=2 * front.max_requests + _ADMIN_CALLS,
+        max_ongoing_requests=2 * front.max_requests * len(plans) + _ADMIN_CALLS,
+        # Running Gateways take a change of these, so no other model's streams are cut.
+        user_config={"models": to_jsonable_python(models)} if models else None,
         max_queued_requests=front.max_requests,
-        **_scaling(front.replicas, front.max_replicas, settings.cluster),
-        **_shared_options(plan),
+        **_scaling(front.replicas, front.max_replicas, first.settings.cluster),
+        **_shared_options(*plans),
     )
-    return with_version(deployment, version_of(spec, routing, admin_key)).bind(
-        spec, routing, admin_key, controller=controller, reached_over_links=reached_over_links
+    return with_version(deployment, version_of(spec, admin_key)).bind(
+        spec, admin_key, models=models, controller=controller, reached_over_links=linked
     )
 
 
-def _shared_options(plan: Plan) -> dict[str, Any]:
-    most_at_once = max(plan.spec.groups, plan.settings.gateway.replicas)
+def _served(plan: Plan) -> ModelSpec:
+    # Ray's dashboard shows a `user_config`. A Gateway gets the token with an engine's config.
+    secrets = ("api_key", "hf_token") if plan.name else ()
+    options = {name: value for name, value in plan.spec.options.items() if name not in secrets}
+    return ModelSpec(
+        to_jsonable_python(options) if plan.name else options,
+        _routing(plan.spec),
+        plan.settings.adaptive_compute.enabled,
+        plan.settings.cluster.ack_timeout_s,
+        plan.spec.data_parallel_ranks,
+        has_prefill_groups=plan.prefill is not None,
+        name=plan.name,
+    )
+
+
+def _shared_options(*plans: Plan) -> dict[str, Any]:
+    most_at_once = max(max(plan.spec.groups, plan.settings.gateway.replicas) for plan in plans)
     return {
-        "graceful_shutdown_timeout_s": plan.settings.cluster.drain_timeout_s,
+        "graceful_shutdown_timeout_s": max(each.settings.cluster.drain_timeout_s for each in plans),
         "graceful_shutdown_wait_loop_s": 0.5,
         # This bounds only a first start or a redeploy: Serve retries a restart for ever. It counts
         # the failures of all of a deployment's replicas or gangs together.

@@ -24,13 +24,16 @@ def metadata_of(member: Member) -> dict[str, Any]:
     return {_METADATA_KEY: member}
 
 
-def follow(deployment: str, group: str | None = None) -> Fleet[Any]:
-    """A fleet of the running replicas of a deployment of this application, or of one group."""
-    fleet: Fleet[Any] = Fleet()
+def follow(deployment: str, group: str | None = None, model: str = "") -> Fleet[Any]:
+    """A fleet of the running replicas of a deployment of this application, or of one group.
+
+    `model` is as for `Fleet`.
+    """
+    fleet: Fleet[Any] = Fleet(model)
 
     def update(metadata: list[dict[str, Any]]) -> None:
         members = (entry[_METADATA_KEY] for entry in metadata if _METADATA_KEY in entry)
         fleet.update(member for member in members if group in (None, member.group))
 
-    watch_replicas(deployment, update)
+    fleet.on_close = watch_replicas(deployment, update)
     return fleet

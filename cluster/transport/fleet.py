@@ -30,6 +30,8 @@ class Member:
     dense_rank: int = 0
     """The rank that `vllm serve` would give a dense replica, which here is a group of its own."""
     role: Role = "both"
+    model: str = ""
+    """Its model's key under `models`, if there is such a section."""
 
     @property
     def role_field(self) -> dict[str, str]:
@@ -45,13 +47,16 @@ class Member:
 class Fleet(Generic[Service]):
     """Keeps a link to each replica. One that Serve is stopping keeps it, for its last streams."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: str = "") -> None:
+        """With `model`, calls reach that model's part of a replica that serves several."""
+        self._model = model
         self.listed: dict[str, Member] = {}
         """The replicas that Serve says are running."""
         self.linked: dict[str, tuple[Member, Peer[Service]]] = {}
         self.relinking: dict[str, Member] = {}
         """Replicas whose link has just closed. One try to reopen it tells a reset from a death."""
         self.on_change: Callable[[], None] = lambda: None
+        self.on_close: Callable[[], None] = lambda: None
         self._link_tasks: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._heard_from_serve = False
@@ -108,6 +113,7 @@ class Fleet(Generic[Service]):
         return in_group(m for m, _ in self.linked.values()) < member.group_size
 
     def close(self) -> None:
+        self.on_close()
         for task in self._link_tasks.values():
             task.cancel()
 
@@ -127,7 +133,7 @@ class Fleet(Generic[Service]):
 
     async def _connect(self, member: Member) -> Peer[Service] | None:
         try:
-            return Peer(await connect(member.address))
+            return Peer(await connect(member.address), self._model)
         except OSError:
             self._give_up_on(member)
             return None

@@ -40,6 +40,7 @@ class Call(NamedTuple):
     method: str
     args: tuple[Any, ...]
     is_stream: bool = False
+    model: str = ""
 
 
 class Cancel(NamedTuple):
@@ -79,6 +80,8 @@ class Endpoint(Generic[Service]):
 
     def __init__(self, service: Service) -> None:
         self._services: list[object] = [service]
+        self.by_model: dict[str, object] = {}
+        """One more service for each model, which a `Peer` for that model reaches."""
         self._links: set[Link] = set()
         self._notices: dict[type, Notice] = {}
 
@@ -139,7 +142,7 @@ class Endpoint(Generic[Service]):
 
         await link.drain()  # A client that does not keep up with its replies starts no more work.
         try:
-            service = next(each for each in self._services if hasattr(each, call.method))
+            service = self._service_for(call)
             args = (*call.args, deliver) if call.is_stream else call.args
             reply = Return(call_id, await getattr(service, call.method)(*args))
         except GenerationFailed as failure:
@@ -150,6 +153,12 @@ class Endpoint(Generic[Service]):
             reply = Return(call_id, error=GenerationFailed(str(error), "internal"))
         if not has_finished:
             link.send(reply)
+
+    def _service_for(self, call: Call) -> object:
+        for service in (*self._services, self.by_model.get(call.model)):
+            if hasattr(service, call.method):
+                return service
+        raise GenerationFailed(f"This replica does not serve {call.method} for that model yet.")
 
 
 def _step_of(delta: Delta, link: Link) -> EngineStep:
@@ -170,12 +179,12 @@ def _step_of(delta: Delta, link: Link) -> EngineStep:
 class Peer(Generic[Service]):
     """The client of one `Endpoint`. Replies arrive only while `run` does."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, model: str = "") -> None:
         self.notice: RankLoad | None = None
         """What the endpoint last published."""
         self.crash: Crash | None = None
         self.tenants: frozenset[str] = frozenset()
-        self._link = link
+        self._link, self._model = link, model
         self._uploader = Uploader(link)
         self._call_ids = itertools.count(1)
         self._calls: dict[int, Receiver[Any]] = {}
@@ -196,13 +205,13 @@ class Peer(Generic[Service]):
 
     def tell(self, method: Callable[[Service, *Args], Awaitable[None]], *args: *Args) -> None:
         """Call without waiting. The call is lost if the link is."""
-        self._link.send(Call(next(self._call_ids), method.__name__, args))
+        self._link.send(Call(next(self._call_ids), method.__name__, args, model=self._model))
 
     async def call(
         self, method: Callable[[Service, *Args], Awaitable[Reply]], *args: *Args
     ) -> Reply:
         """The endpoint finishes the call even if the caller stops waiting."""
-        call = Call(next(self._call_ids), method.__name__, args)
+        call = Call(next(self._call_ids), method.__name__, args, model=self._model)
         return await self._send(call, Receiver(lambda _: None))
 
     async def stream(
@@ -213,7 +222,7 @@ class Peer(Generic[Service]):
     ) -> None:
         """Pass on what the remote method delivers, until it returns. Cancelling this cancels it."""
         async with self._uploader.by_reference(args) as sent:
-            call = Call(next(self._call_ids), method.__name__, sent, is_stream=True)
+            call = Call(next(self._call_ids), method.__name__, sent, True, self._model)
             await self._send(call, Receiver(deliver))
 
     async def _send(self, call: Call, receiver: Receiver[Any]) -> Any:

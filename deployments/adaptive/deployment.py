@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.autoscaling import report
-from cluster.config import ENGINE, RoutingSpec
+from cluster.config import ENGINE, RoutingSpec, deployment_name
 from cluster.routing.pool import EnginePool
 from cluster.stream import Deliver, GenerationRequest, TokenSource
 from cluster.transport import discovery
@@ -29,6 +29,7 @@ class AdaptiveSpec:
     streams_per_replica: int
     starts_with_early_exit: bool
     """If so, whatever keeps early exit from working is logged as a warning."""
+    model: str = ""
 
 
 class AdaptiveCompute:
@@ -41,7 +42,7 @@ class AdaptiveCompute:
         self._capacity = spec.streams_per_replica
         report_load_once_autoscaled()
         with starting():
-            engines = discovery.follow(ENGINE)
+            engines = discovery.follow(deployment_name(ENGINE, spec.model))
             pool = EnginePool(
                 engines, routing.config_hash, routing.failover_wait_s, routing.by_cache
             )

@@ -3,19 +3,20 @@
 import asyncio
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import ray
 from ray import serve
 
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, deployment_name
 from cluster.services import ControllerService
 from cluster.transport import discovery
+from cluster.transport.fleet import Fleet
 from deployments.controller.abandoned_gangs import free_abandoned_gangs
 from deployments.controller.fanout import FanoutContext
 from deployments.controller.records import STORE_TIMEOUT_S, Records
-from deployments.controller.resources import LiveResources, StartingValues
+from deployments.controller.resources import LiveResources, StartingValues, resources_of
 from deployments.controller.tenants.service import TenantStore
 from deployments.patches.kv_store import KvStore
 from deployments.patches.serve_versions import first_deployed_at
@@ -37,35 +38,42 @@ class EngineLayout:
 
 
 @dataclass(frozen=True)
-class ControllerSpec:
-    """What the builder tells the Controller."""
+class ControlledModel:
+    """What the builder tells the Controller of one model."""
 
     start: StartingValues
     ack_timeout_s: float
     engines: dict[str, EngineLayout]
-    """By the name of their deployment."""
+    """By the kind of their deployment."""
 
 
 class Controller(LiveResources):
-    async def __init__(self, spec: ControllerSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, models: dict[str, ControlledModel]) -> None:  # type: ignore[misc]
         stop_preempting()
         with starting():
-            names = *spec.engines, ADAPTIVE_COMPUTE, GATEWAY
-            fleets = {name: discovery.follow(name) for name in names}
+            fleets = {name: _fleets_of(name, model) for name, model in models.items()}
+            gateways = fleets[""][GATEWAY] if "" in models else discovery.follow(GATEWAY)
         application = serve.get_replica_context().app_name
         store = KvStore(f"live/{quote(application, safe='')}/", STORE_TIMEOUT_S)
         records = await Records.take_over(store, await first_deployed_at())
-        hashes = {name: each.config_hash for name, each in spec.engines.items()}
-        hashes[GATEWAY] = hashes[ENGINE]
-        context = FanoutContext(records, hashes, spec.ack_timeout_s)
-        super().__init__(spec.start, fleets, context)
+        resources = []
+        for name, model in models.items():
+            hashes = {kind: each.config_hash for kind, each in model.engines.items()}
+            hashes[GATEWAY] = hashes[ENGINE]
+            context = FanoutContext(records, hashes, model.ack_timeout_s, name)
+            resources += resources_of(model.start, fleets[name], context)
+        super().__init__(resources, gateways, records)
         await self.start()
 
         self._running = asyncio.create_task(self.run())
-        self._waiting = asyncio.create_task(_warn_while_short_of_gpus(spec))
+        layouts = [each for model in models.values() for each in model.engines.values()]
+        self._waiting = asyncio.create_task(_warn_while_short_of_gpus(layouts))
         self._freeing = [
-            asyncio.create_task(free_abandoned_gangs(application, name, fleets[name]))
-            for name, engines in spec.engines.items()
+            asyncio.create_task(
+                free_abandoned_gangs(application, deployment_name(kind, name), fleets[name][kind])
+            )
+            for name, model in models.items()
+            for kind, engines in model.engines.items()
             if engines.gang_size > 1
         ]
 
@@ -79,9 +87,15 @@ if TYPE_CHECKING:  # Has mypy check that the Controller offers all of its servic
     _tenant_store: type[TenantStore] = Controller
 
 
-async def _warn_while_short_of_gpus(spec: ControllerSpec) -> None:
-    needed = sum(each.gpus for each in spec.engines.values())
-    to_a_node = max(each.gpus_per_replica for each in spec.engines.values())
+def _fleets_of(name: str, model: ControlledModel) -> dict[str, Fleet[Any]]:
+    kinds = *model.engines, ADAPTIVE_COMPUTE
+    fleets = {kind: discovery.follow(deployment_name(kind, name)) for kind in kinds}
+    return fleets | {GATEWAY: discovery.follow(GATEWAY, model=name)}
+
+
+async def _warn_while_short_of_gpus(layouts: list[EngineLayout]) -> None:
+    needed = sum(each.gpus for each in layouts)
+    to_a_node = max(each.gpus_per_replica for each in layouts)
     while needed:
         gpus = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
         most = max(gpus, default=0)

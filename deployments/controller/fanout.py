@@ -20,7 +20,7 @@ from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Service
 from deployments.controller.desired import DesiredConfig, LiveState, Status
-from deployments.controller.records import STORE_TIMEOUT_S, Records
+from deployments.controller.records import STORE_TIMEOUT_S, Records, prefix_of
 from deployments.versions import version_of
 from scheduler_plugin.config import ReconfigureError
 
@@ -39,6 +39,8 @@ class FanoutContext:
     config_hashes: Mapping[str, str]
     """By deployment, that of the latest deploy's replicas. Any others are on their way out."""
     ack_timeout_s: float
+    model: str = ""
+    """Its key under `models`, if there is such a section."""
 
 
 class ResourceFanout(ABC, Generic[Service, Config, Status]):
@@ -59,7 +61,8 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         """`desired` as it was last saved. None until a replica has answered."""
         self._fleet, self._context = fleet, context
         self._statuses: dict[str, Status] = {}
-        self._fitted_to: Member | None = None
+        self._fitted_to: str | None = None
+        """The config hash of the replica from which `desired` has its defaults and limits."""
         self._lock = asyncio.Lock()
         self._store_is_behind = False
         self._in_store: LiveState | None = None
@@ -68,7 +71,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
 
     @property
     def address(self) -> ResourceAddress:
-        return ResourceAddress(self.name)
+        return ResourceAddress(self.name, model=self._context.model)
 
     @property
     def label(self) -> str:
@@ -88,6 +91,9 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
     async def ask_last_status(self, peer: Peer[Service]) -> Status:
         """Override this if a fresh status takes long."""
         return await self.ask_status(peer)
+
+    def config_hash_of(self, member: Member, status: Status) -> str:
+        return member.config_hash
 
     async def load_other_records(self) -> None:
         """Override this and the next if the resource keeps more than its settings."""
@@ -200,7 +206,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
 
     async def _load(self, what: str, decode: Callable[[bytes], Record]) -> Record | None:
         """A record that cannot be read is dropped, or no Controller could ever start again."""
-        if (record := await self._context.records.load(f"{self.label}/{what}")) is None:
+        if (record := await self._context.records.load(self._record_name(what))) is None:
             return None
         try:
             return decode(record)
@@ -210,7 +216,10 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             return None
 
     async def _save(self, what: str, record: bytes) -> None:
-        await self._context.records.save(f"{self.label}/{what}", record)
+        await self._context.records.save(self._record_name(what), record)
+
+    def _record_name(self, what: str) -> str:
+        return f"{prefix_of(self._context.model)}{self.label}/{what}"
 
     async def _load_object(self, what: str) -> Any:
         """None unless this same code stored it, as other code's objects may lack our fields."""
@@ -236,13 +245,13 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
     def _fit_to(self, member: Member, status: Status) -> None:
         """A replica from before a redeploy will do until there is a newer one, unless a value
         would be dropped for its sake."""
-        if self._is_latest(member) or (self._fitted_to is None and self.desired.fits(status)):
+        config_hash = self.config_hash_of(member, status)
+        if self._is_latest(config_hash) or (self._fitted_to is None and self.desired.fits(status)):
             self.desired.fit_to(status)
-            self._fitted_to = member
+            self._fitted_to = config_hash
 
-    def _is_latest(self, member: Member | None) -> bool:
-        latest = self._context.config_hashes[self.deployment]
-        return member is not None and member.config_hash == latest
+    def _is_latest(self, config_hash: str | None) -> bool:
+        return config_hash == self._context.config_hashes[self.deployment]
 
     async def _save_all(self) -> Versioned[Config]:
         for status in self._statuses.values():
@@ -270,9 +279,10 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
                 for name, value in new.config.items()
                 if value != old.config.get(name, value)
             )
+            subject = " of ".join(filter(None, (self.label.capitalize(), self._context.model)))
             logger.info(
                 "%s version %d: %s (by %s)",
-                *(self.label.capitalize(), new.version, moves or "no value changed", new.author),
+                *(subject, new.version, moves or "no value changed", new.author),
             )
 
     async def _ask_all(self, ask: Callable[[Peer[Service]], Awaitable[Status]]) -> None:

@@ -5,12 +5,19 @@ and writes under it, as `DEPLOYED_AT/NAME/TERM`. A reader takes the highest term
 only if its term is still the newest afterwards.
 """
 
+from collections.abc import Iterable
 from typing import Protocol, Self
+from urllib.parse import quote
 
 STORE_TIMEOUT_S = 4
 """Below the time that a Gateway waits for the Controller, so that its 503 names the cause."""
 
-_TERMS = "term"
+_TERMS, _MODELS = "term", "models/"
+
+
+def prefix_of(model: str) -> str:
+    """How the names of one model's records begin."""
+    return model and f"{_MODELS}{quote(model, safe='')}/"
 
 
 class Store(Protocol):
@@ -64,6 +71,13 @@ class Records:
         if name not in self._saved_names:
             await self._delete_earlier(name)
             self._saved_names.add(name)
+
+    async def keep_only(self, models: Iterable[str]) -> None:
+        """A model that was removed must not find its live values if it comes back."""
+        kept = tuple(f"{self._deployed_at}/{prefix_of(each)}" for each in models if each)
+        for key in await self._store.keys(f"{self._deployed_at}/{_MODELS}"):
+            if not key.startswith(kept):
+                await self._store.delete(key)
 
     async def check_not_replaced(self) -> None:
         if max(await self._terms_of(_TERMS), default=0) != self._term:

@@ -1,13 +1,20 @@
-"""The live resources of one model, as the Controller offers them. Nothing here needs Ray."""
+"""The live resources of each model, as the Controller offers them. Nothing here needs Ray."""
 
 import asyncio
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, NO_PREFILL_GROUPS, PREFILL_ENGINE
+from cluster.config import (
+    ADAPTIVE_COMPUTE,
+    ENGINE,
+    GATEWAY,
+    NO_PREFILL_GROUPS,
+    PREFILL_ENGINE,
+    deployment_name,
+)
 from cluster.messages import AdminReply, ResourceAddress
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
@@ -17,7 +24,7 @@ from deployments.controller.autopilot.config import AutopilotSettings
 from deployments.controller.autopilot.fanout import AutopilotFanout, DesiredAutopilot
 from deployments.controller.early_exit.fanout import DesiredEarlyExit, EarlyExitFanout
 from deployments.controller.fanout import FanoutContext, ResourceFanout
-from deployments.controller.records import Replaced
+from deployments.controller.records import Records, Replaced
 from deployments.controller.scheduler import (
     DesiredScheduler,
     PrefillSchedulerFanout,
@@ -40,34 +47,43 @@ class StartingValues:
     """None if there are no prefill groups."""
 
 
+def resources_of(
+    start: StartingValues, fleets: Mapping[str, Fleet[Any]], context: FanoutContext
+) -> list[ResourceFanout[Any, Any, Any]]:
+    """One model's. `fleets` follow its deployments, by their kind."""
+    scheduler = SchedulerFanout(DesiredScheduler(start.scheduler), fleets[ENGINE], context)
+    early_exit = EarlyExitFanout(DesiredEarlyExit(start.adaptive_compute), fleets[GATEWAY], context)
+    autopilot = AutopilotFanout(
+        DesiredAutopilot(start.autopilot),
+        fleets[ENGINE],
+        context,
+        scheduler,
+        fleets[ADAPTIVE_COMPUTE],
+        early_exit.allowance,
+        None if start.prefill_scheduler is None else fleets[PREFILL_ENGINE],
+    )
+    resources: list[ResourceFanout[Any, Any, Any]] = [scheduler, early_exit, autopilot]
+    if start.prefill_scheduler is not None:
+        desired = DesiredScheduler(start.prefill_scheduler)
+        resources.append(PrefillSchedulerFanout(desired, fleets[PREFILL_ENGINE], context))
+    return resources
+
+
 class LiveResources:
-    """Implements `ControllerService` and `TenantStore`. `fleets` follow the other deployments."""
+    """Implements `ControllerService` and `TenantStore`."""
 
     def __init__(
-        self, start: StartingValues, fleets: Mapping[str, Fleet[Any]], context: FanoutContext
+        self,
+        resources: Iterable[ResourceFanout[Any, Any, Any]],
+        gateways: Fleet[Any],
+        records: Records,
     ) -> None:
-        scheduler = SchedulerFanout(DesiredScheduler(start.scheduler), fleets[ENGINE], context)
-        early_exit = EarlyExitFanout(
-            DesiredEarlyExit(start.adaptive_compute), fleets[GATEWAY], context
-        )
-        autopilot = AutopilotFanout(
-            DesiredAutopilot(start.autopilot),
-            fleets[ENGINE],
-            context,
-            scheduler,
-            fleets[ADAPTIVE_COMPUTE],
-            early_exit.allowance,
-            None if start.prefill_scheduler is None else fleets[PREFILL_ENGINE],
-        )
-        resources: list[ResourceFanout[Any, Any, Any]] = [scheduler, early_exit, autopilot]
-        if start.prefill_scheduler is not None:
-            desired = DesiredScheduler(start.prefill_scheduler)
-            resources.append(PrefillSchedulerFanout(desired, fleets[PREFILL_ENGINE], context))
         self.by_address = {each.address: each for each in resources}
-        self._records = context.records
-        self._tenants = TenantKeeper(fleets[GATEWAY], context.records)
+        self._records = records
+        self._tenants = TenantKeeper(gateways, records)
 
     async def start(self) -> None:
+        await self._records.keep_only({address.model for address in self.by_address})
         await asyncio.gather(*(each.start() for each in self.by_address.values()))
         await self._tenants.start()
 
@@ -80,9 +96,15 @@ class LiveResources:
             tasks.create_task(self._fail_once_replaced())
 
     async def admit(self, deployment: str, member: Member) -> str | None:
-        resources = [each for each in self.by_address.values() if each.deployment == deployment]
+        resources = [
+            each
+            for at, each in self.by_address.items()
+            if (each.deployment, at.model) == (deployment, member.model)
+        ]
         if not resources:  # A redeploy has added it, and has yet to replace this Controller.
-            return f"This Controller has no settings for {deployment}."
+            return (
+                f"This Controller has no settings for {deployment_name(deployment, member.model)}."
+            )
         try:
             for each in resources:
                 await each.admit(member)
@@ -92,13 +114,13 @@ class LiveResources:
 
     async def read(self, resource: ResourceAddress) -> AdminReply:
         found = self.by_address.get(resource)
-        return await found.read() if found else _missing(resource)
+        return await found.read() if found else self._missing(resource)
 
     async def change(
         self, resource: ResourceAddress, change: BaseModel | None, if_version: Container[int] | None
     ) -> AdminReply:
         found = self.by_address.get(resource)
-        return await found.change(change, if_version) if found else _missing(resource)
+        return await found.change(change, if_version) if found else self._missing(resource)
 
     async def tenants_overview(self) -> Overview:
         return await self._tenants.overview()
@@ -116,9 +138,10 @@ class LiveResources:
             except ConnectionError:
                 continue  # While the store is down, no other Controller can start either.
 
-
-def _missing(resource: ResourceAddress) -> AdminReply:
-    message = NO_PREFILL_GROUPS
-    if resource.name != SchedulerFanout.name:
-        message = f"/admin/{resource.name} is the same for all roles, so leave role out."
-    return AdminReply(404, {"message": message, "param": "role"})
+    def _missing(self, resource: ResourceAddress) -> AdminReply:
+        if all(address.model != resource.model for address in self.by_address):
+            return AdminReply(503, {"message": "A redeploy is adding or removing this model."})
+        message = NO_PREFILL_GROUPS
+        if resource.name != SchedulerFanout.name:
+            message = f"/admin/{resource.name} is the same for all roles, so leave role out."
+        return AdminReply(404, {"message": message, "param": "role"})

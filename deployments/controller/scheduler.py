@@ -85,7 +85,7 @@ class PrefillSchedulerFanout(SchedulerFanout):
 
     @property
     def address(self) -> ResourceAddress:
-        return ResourceAddress(self.name, "prefill")
+        return super().address._replace(role="prefill")
 
     @property
     def label(self) -> str:

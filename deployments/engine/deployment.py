@@ -21,6 +21,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor import Executor
 
 from cluster import autoscaling
+from cluster.config import engine_kind
 from cluster.services import EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
@@ -74,6 +75,7 @@ class Engine:
         limits: RankLimits,
         ranks: int,
         data_parallel_ranks: int,
+        model: str,
     ) -> None:
         """`ranks` counts those of every role. It and `data_parallel_ranks` matter only at boot."""
         self._spec, self._limits = spec, limits
@@ -100,7 +102,7 @@ class Engine:
 
         self._core = Core(client, discovery.replica_id())
         if routing := limits["prefill"]:
-            self._prefill = PrefillGroups(self._core, routing)
+            self._prefill = PrefillGroups(self._core, routing, model)
         log_stats = not spec.options.get("disable_log_stats")
         self._rank = Rank(self._core, config, log_stats, spec.role, self._prefill)
         await self._rank.read_status()
@@ -117,14 +119,14 @@ class Engine:
             config_hash,
             dense_rank,
             spec.role,
+            model,
         )
-        deployment = serve.get_replica_context().deployment
         if spec.group_size > 1:
-            self._gang = discovery.follow(deployment, placement.group)
+            self._gang = discovery.follow(serve.get_replica_context().deployment, placement.group)
         self._supervisor = asyncio.create_task(self._supervise(self._core))
 
         # Serve sends no traffic until this returns, so no request runs with old settings.
-        await join(controller, deployment, self._member)
+        await join(controller, engine_kind(spec.role), self._member)
         if nodes:
             nodes.announce_ready()
         logger.info("Rank %d of group %s is ready.", placement.rank, placement.group)

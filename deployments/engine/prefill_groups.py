@@ -2,7 +2,7 @@
 
 import os
 
-from cluster.config import PREFILL_ENGINE, PrefillRouting
+from cluster.config import PREFILL_ENGINE, PrefillRouting, deployment_name
 from cluster.routing.pool import EnginePool
 from cluster.routing.remote_prefill import RemotePrefill
 from cluster.transport import discovery
@@ -24,8 +24,9 @@ def prepare_nixl(rank: int) -> None:
 class PrefillGroups(RemotePrefill):
     """A decode rank's links to the prefill groups."""
 
-    def __init__(self, core: Core, routing: PrefillRouting) -> None:
-        self._fleet, self._routing = discovery.follow(PREFILL_ENGINE), routing
+    def __init__(self, core: Core, routing: PrefillRouting, model: str) -> None:
+        self._fleet = discovery.follow(deployment_name(PREFILL_ENGINE, model))
+        self._routing = routing
         super().__init__(core, self._new_pool(), routing["min_tokens"])
 
     def follow(self, routing: PrefillRouting) -> None:

@@ -28,3 +28,7 @@ class AllRanks:
             *(fleet.call_all(method, *args, timeout_s=timeout_s) for fleet in fleets)
         )
         return {member: reply for replies in by_fleet for member, reply in replies.items()}
+
+    def close(self) -> None:
+        for fleet in filter(None, (self.decode.fleet, self.prefill)):
+            fleet.close()

@@ -1,112 +1,139 @@
 """Put a Gateway's parts together. Nothing here needs Ray to be running."""
 
 import argparse
+from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI
+from prometheus_client.registry import Collector
+from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-from cluster.stream import TokenSource
 from cluster.transport.handle import Handle
-from deployments.gateway.all_ranks import AllRanks
-from deployments.gateway.early_exit.live_loop import LiveLoop
+from deployments.gateway.catalog import Catalog, Model, ModelApp
 from deployments.gateway.http.drain import Drain
+from deployments.gateway.http.errors import unify_vllms_503s
 from deployments.gateway.http.guard import Guard
+from deployments.gateway.http.intake import add_intake
 from deployments.gateway.http.keep_alive import DEFAULT_INTERVAL_S, KeepAlive
-from deployments.gateway.http.mounting import behind_vllms_middleware, under_root_path
+from deployments.gateway.http.model_router import ModelRouter
+from deployments.gateway.http.mounting import (
+    behind_vllms_middleware,
+    take_middleware,
+    under_root_path,
+)
 from deployments.gateway.http.operator_app import build_operator_app
 from deployments.gateway.http.reporting.access_log import AccessLog
 from deployments.gateway.http.reporting.observer import Observer
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.http.reporting.tenants import TenantSeries
+from deployments.gateway.http.stored_responses import store_responses_by_tenant
 from deployments.gateway.http.tenant_gate import TenantGate
 from deployments.gateway.openai import tenant_hooks
-from deployments.gateway.openai.app import build_openai_app
-from deployments.gateway.openai.front_end import FrontEnd
+from deployments.gateway.openai.app import build_app_with_no_model, build_openai_app
+from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.unfinished_thinking import ThinkingMarkers
 from deployments.gateway.openai.usage import UsageReporter
 from deployments.gateway.spec import GatewaySpec
 from deployments.gateway.tenants.tenancy import NoTenants, Tenancy, has_tenants
+from deployments.settings import vllm_options
 
 
-@dataclass(frozen=True)
 class Assembly:
-    app: ASGIApp
-    front_end: FrontEnd
+    """Call `start`, then `build` for an only model, and then `open`. Other models may follow."""
+
     drain: Drain
-    can_chat: bool
-    loop: LiveLoop
-    tenancy: Tenancy | None
 
+    def __init__(self, spec: GatewaySpec, controller: Any, admin_key: str, peers: Peers) -> None:
+        """`controller` is a Serve handle."""
+        self.args = vllm_options.parse(spec.options)
+        self.catalog = Catalog()
+        self.tenancy: Tenancy | None = None
+        self._spec, self._controller, self._admin_key = spec, controller, admin_key
+        self._peers = peers
+        self._chunks = ChunkBudget(spec.settings.chunks_per_s)
+        self._middleware: list[Middleware] = []
+        peers.own.of_models = self._series_of_models
 
-async def assemble(
-    args: argparse.Namespace,
-    spec: GatewaySpec,
-    source: TokenSource,
-    ranks: AllRanks,
-    controller: Any,
-    admin_key: str,
-    peers: Peers,
-) -> Assembly:
-    """`args` are vLLM's options, and `controller` is a Serve handle. Waits for the first engine."""
-    usage = UsageReporter(ranks.decode)
-    openai_app = await build_openai_app(args, spec, source, ranks, usage)
-    loop = openai_app.state.live_loop
-    peers.endpoint.also_serve(loop)
-    peers.own.include(loop.series.registry)
-    front_end, keys = openai_app.state.engine_client, api_keys(args)
-    peers.own.include(front_end.voting.series.registry)
-    tenancy = gate = None
-    if has_tenants(spec.settings, len(keys)):
-        tenancy = Tenancy(spec.settings, len(keys), peers.others, Handle(controller))
-        gate = await _start_tenancy(tenancy, openai_app, peers)
-        directory = tenancy.directory
-        loop.listed_tenants = lambda: map(directory.tenant, directory.names)
-    peers.endpoint.also_serve(tenancy or NoTenants())
-    operator_app = build_operator_app(ranks, usage, controller, spec.ack_timeout_s, peers, tenancy)
-    operator_app.state = openai_app.state
-    guard = Guard(
-        openai_app,
-        operator_app,
-        api_keys=keys,
-        admin_key=admin_key,
-        limits=spec.settings,
-        tenants=gate,
-    )
-    drain = Drain(behind_vllms_middleware(guard, openai_app))
-    peers.own.count_open = lambda: drain.open_requests
-    front_end.count_background_refusal = peers.own.background_refusals.inc
-    observed = Observer(drain, [peers.own.record, AccessLog(args).record])
-    interval_s = _take_over_keep_alive(openai_app, spec)
-    app: ASGIApp = KeepAlive(observed, interval_s) if interval_s else observed
-    # A tokenizer with no such attribute, as Mistral's, formats chats in code.
-    can_chat = args.chat_template or getattr(front_end.renderer.tokenizer, "chat_template", True)
-    app = under_root_path(app, args.root_path)
-    return Assembly(app, front_end, drain, bool(can_chat), loop, tenancy)
+    async def start(self) -> None:
+        peers, settings, keys = self._peers, self._spec.settings, len(api_keys(self.args))
+        if has_tenants(settings, keys):
+            self.tenancy = Tenancy(settings, keys, peers.others, Handle(self._controller))
+            await self.tenancy.start()
+            peers.endpoint.also_serve(self.tenancy.limits)
+            peers.own.include(TenantSeries(self.tenancy))
+        peers.endpoint.also_serve(self.tenancy or NoTenants())
+
+    async def build(self, model: Model) -> ModelApp:
+        """Waits for the model's first engine. From then on, the Controller can reach the app."""
+        settings, usage = self._spec.settings, UsageReporter(model.ranks.decode)
+        api = await build_openai_app(
+            model.args, model.spec, settings, model.source, model.ranks, usage, self._chunks
+        )
+        loop, front_end = api.state.live_loop, api.state.engine_client
+        front_end.count_background_refusal = self._peers.own.background_refusals.inc
+        if self.tenancy:
+            tenant_hooks.install(api.state)
+            directory = self.tenancy.directory
+            loop.listed_tenants = lambda: map(directory.tenant, directory.names)
+        add_intake(api, settings)
+        unify_vllms_503s(api)
+        store_responses_by_tenant(api, settings.max_stored_bytes)
+        self._leave_to_the_guard(api)
+        self._peers.endpoint.by_model[model.name] = loop
+        # A tokenizer with no such attribute, as Mistral's, formats chats in code.
+        template = getattr(front_end.renderer.tokenizer, "chat_template", True)
+        markers = ThinkingMarkers.of(front_end.vllm_config) if self.tenancy else None
+        can_chat = bool(model.args.chat_template or template)
+        return ModelApp(api, front_end, loop, usage, markers, can_chat)
+
+    def open(self) -> ASGIApp:
+        """The app that takes every request."""
+        args, peers, only = self.args, self._peers, self.catalog.only
+        if only and only.app:
+            front = only.app.api
+        else:
+            self._leave_to_the_guard(front := build_app_with_no_model(args))
+        operator_app = build_operator_app(self.catalog, self._controller, peers, self.tenancy)
+        operator_app.state = front.state
+        guard = Guard(
+            ModelRouter(self.catalog, front),
+            operator_app,
+            api_keys=api_keys(args),
+            admin_key=self._admin_key,
+            limits=self._spec.settings,
+            tenants=TenantGate(self.tenancy) if self.tenancy else None,
+        )
+        drain = self.drain = Drain(behind_vllms_middleware(guard, self._middleware, front))
+        peers.own.count_open = lambda: drain.open_requests
+        observed = Observer(drain, [peers.own.record, AccessLog(args).record])
+        app: ASGIApp = KeepAlive(observed, self.keep_alive_s) if self.keep_alive_s else observed
+        return under_root_path(app, args.root_path)
+
+    @property
+    def keep_alive_s(self) -> float:
+        """0 only if the user gave 0."""
+        is_given = self._spec.options.get("sse_keep_alive_interval") is not None
+        return self.args.sse_keep_alive_interval or (0 if is_given else DEFAULT_INTERVAL_S)
+
+    def _leave_to_the_guard(self, api: FastAPI) -> None:
+        """Take out of vLLM's app what the Gateway does once, for all its models."""
+        self._middleware = take_middleware(api)
+        api.state.args = copy(api.state.args)
+        api.state.args.sse_keep_alive_interval = 0
+        if self.tenancy and self.tenancy.file:  # vLLM's check knows only the plain keys.
+            layers = api.user_middleware
+            layers[:] = [each for each in layers if each.cls is not AuthenticationMiddleware]
+
+    def _series_of_models(self) -> Iterator[tuple[str, Collector]]:
+        for model in self.catalog:
+            if app := model.app:
+                yield model.name, app.loop.series.registry
+                yield model.name, app.front_end.voting.series.registry
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:
     return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
-
-
-async def _start_tenancy(tenancy: Tenancy, openai_app: FastAPI, peers: Peers) -> TenantGate:
-    await tenancy.start()
-    peers.endpoint.also_serve(tenancy.limits)
-    peers.own.include(TenantSeries(tenancy))
-    tenant_hooks.install(openai_app.state)
-    if tenancy.file:  # vLLM would check the key again, and knows only the plain ones.
-        layers = openai_app.user_middleware
-        layers[:] = [each for each in layers if each.cls is not AuthenticationMiddleware]
-    return TenantGate(tenancy, ThinkingMarkers.of(openai_app.state.engine_client.vllm_config))
-
-
-def _take_over_keep_alive(openai_app: FastAPI, spec: GatewaySpec) -> float:
-    """Turn vLLM's own comments off, and return its interval. It is 0 only if the user gave 0."""
-    args = openai_app.state.args = copy(openai_app.state.args)
-    interval_s, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
-    is_given = spec.options.get("sse_keep_alive_interval") is not None
-    return interval_s or (0 if is_given else DEFAULT_INTERVAL_S)

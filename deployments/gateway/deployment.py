@@ -3,32 +3,33 @@
 import asyncio
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import ray
-from pydantic import SecretStr
+from pydantic import SecretStr, TypeAdapter
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 from vllm import envs
 
 from cluster import autoscaling
-from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE, RoutingSpec
+from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE, deployment_name
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet
 from deployments.controller.joining import join
 from deployments.gateway import admin_key, ingress, pod_port, shared_port
 from deployments.gateway.all_ranks import AllRanks
-from deployments.gateway.assembly import api_keys, assemble
+from deployments.gateway.assembly import Assembly, api_keys
+from deployments.gateway.catalog import Model, ModelApp
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.gcs_watch import watch_gcs
 from deployments.gateway.http.listener import KEEP_ALIVE_S, Listener, shedding_connections
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.ingress import Greeting
-from deployments.gateway.spec import GatewaySpec
-from deployments.gateway.tenants.tenancy import Tenancy
+from deployments.gateway.model_keeper import ModelKeeper
+from deployments.gateway.spec import GatewaySpec, ModelSpec
 from deployments.hub.waiting import wait_for_tokenizer
 from deployments.patches import ray_start
 from deployments.replica import starting, stop_preempting
@@ -37,57 +38,73 @@ from deployments.settings import vllm_options
 logger = logging.getLogger("ray.serve")
 
 
+_MODELS = TypeAdapter(list[ModelSpec])
+
+
 class Gateway:
-    _tenancy: Tenancy | None = None
+    _parts: Assembly | None = None
 
     async def __init__(  # type: ignore[misc]
         self,
         spec: GatewaySpec,
-        routing: RoutingSpec,
         builder_admin_key: SecretStr,
         *,
+        models: list[ModelSpec],
         controller: DeploymentHandle,
         reached_over_links: object,
     ) -> None:
+        """`models` are those under `models`, as they were when this replica was started."""
+        self._controller, self._capacity = controller, spec.settings.streams_per_replica
         with starting():
-            args, config_hash = vllm_options.parse(spec.options), routing.config_hash
-            engines = discovery.follow(ENGINE)
-            pool = EnginePool(engines, config_hash, routing.failover_wait_s, routing.by_cache)
-            prefill = discovery.follow(PREFILL_ENGINE) if spec.has_prefill_groups else None
-            ranks = AllRanks(pool, prefill)
-            adaptive = discovery.follow(ADAPTIVE_COMPUTE)
-            dispatcher = Dispatcher(pool, adaptive, config_hash)
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
             gateways = discovery.follow(GATEWAY)
-            peers = Peers(discovery.replica_id(), gateways)
-            args.data_parallel_size = spec.data_parallel_ranks
-            await wait_for_tokenizer((await pool.vllm_config()).model_config)
-            parts = await assemble(args, spec, dispatcher, ranks, controller, key, peers)
+            self._peers = peers = Peers(discovery.replica_id(), gateways)
+            parts = Assembly(spec, controller, key, peers)
+            self._catalog, self._build = parts.catalog, parts.build
+            self._member = await peers.offer(discovery.node_ip())
+            await parts.start()
+            self._keeper = ModelKeeper(parts.catalog, _connect, self._start, self._disconnect)
+            if only := spec.only_model and _connect(spec.only_model):
+                self._member = replace(self._member, config_hash=only.spec.routing.config_hash)
+                parts.catalog.wanted[""] = only
+                only.app = await self._start(only)
+            else:
+                self._keeper.update(models)
+                await self._keeper.wait_for_those_that_are_up()
+            self._app = parts.open()
         stop_preempting()
-        self._app, self._front_end, self._drain = parts.app, parts.front_end, parts.drain
+        self._drain = parts.drain
         self._gcs_watch = asyncio.create_task(watch_gcs(self._drain))
-        self._member = replace(await peers.offer(discovery.node_ip()), config_hash=config_hash)
-        await join(controller, GATEWAY, self._member)
         if parts.tenancy:
             await parts.tenancy.catch_up()
-        self._tenancy = parts.tenancy
-        self._capacity = spec.settings.streams_per_replica
-        # Wait for AdaptiveCompute, or the first requests would be served without the loop.
-        await adaptive.wait_until(dispatcher.loop_replicas)
-        way_in = await self._choose_way_in(spec.settings, gateways)
-        tenants = spec.settings.tenants_file, spec.settings.tenant_header
-        self._greeting = Greeting(
-            args.model, way_in, bool(api_keys(args)), parts.can_chat, *tenants
-        )
+        self._parts, self._settings = parts, spec.settings
+        self._way_in = await self._choose_way_in(spec.settings, gateways)
         envs.enable_envs_cache()  # vLLM would read its variables anew for each request.
-        logger.info("thinkserve is ready to serve %s. %s", args.model, way_in)
+        logger.info("thinkserve is ready to serve %s. %s", self._names(), self._way_in)
+
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        """Serve's `user_config`, which only a server with a `models` section has."""
+        if not self._catalog.only:
+            self._keeper.update(_MODELS.validate_python(config["models"]))
 
     async def greeting(self) -> Greeting:
-        return self._greeting
+        assert self._parts is not None
+        can_chat = all(app.can_chat for app in self._catalog.apps()[:1])
+        needs_key, settings = bool(api_keys(self._parts.args)), self._settings
+        tenants = settings.tenants_file, settings.tenant_header
+        return Greeting(self._names(), self._way_in, needs_key, can_chat, *tenants)
 
     async def check_health(self) -> None:
-        """Where `vllm serve` would exit, Serve replaces the replica."""
-        await self._front_end.check_health()
+        """Where `vllm serve` would exit, Serve replaces the replica, unless others need it."""
+        for model in list(self._catalog.wanted.values()):
+            try:
+                if model.app:
+                    await model.app.front_end.check_health()
+            except Exception:
+                if self._catalog.only:
+                    raise
+                logger.exception("The front end of %s has failed, and starts again.", model.name)
+                self._keeper.restart(model)
 
     async def drain(self, cut: bool) -> int:
         """Take no more requests, and return how many are open. With `cut`, end them."""
@@ -105,14 +122,33 @@ class Gateway:
 
     async def __del__(self) -> None:
         """Serve calls this once the last request has ended."""
-        if self._tenancy:
-            await self._tenancy.close()
+        if self._parts and self._parts.tenancy:
+            await self._parts.tenancy.close()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     def _demand(self) -> float:
-        return self._front_end.get_num_unfinished_requests() / self._capacity
+        streams = sum(app.front_end.get_num_unfinished_requests() for app in self._catalog.apps())
+        return streams / self._capacity
+
+    def _names(self) -> str:
+        return ", ".join(model.name or model.args.model for model in self._catalog)
+
+    async def _start(self, model: Model) -> ModelApp:
+        await wait_for_tokenizer((await model.ranks.decode.vllm_config()).model_config)
+        app, config_hash = await self._build(model), model.spec.routing.config_hash
+        member = replace(self._member, model=model.name, config_hash=config_hash)
+        await join(self._controller, GATEWAY, member)
+        # Otherwise the first requests would be served without the loop.
+        await cast(Dispatcher, model.source).wait_for_a_loop()
+        return app
+
+    def _disconnect(self, model: Model) -> None:
+        if model.name not in self._catalog.wanted:
+            self._peers.endpoint.by_model.pop(model.name, None)
+        cast(Dispatcher, model.source).close()
+        model.ranks.close()
 
     async def _choose_way_in(self, settings: GatewaySettings, gateways: Fleet[Any]) -> str:
         """Has this Gateway listen if it may. Returns how requests come in, in words."""
@@ -133,3 +169,16 @@ class Gateway:
         holding = pod_port.hold(port, listener, app, self._member, gateways)
         self._holding = asyncio.create_task(holding)
         return ingress.ON_THE_POD
+
+
+def _connect(spec: ModelSpec) -> Model:
+    def follow(kind: str) -> Fleet[Any]:
+        return discovery.follow(deployment_name(kind, spec.name))
+
+    args, routing = vllm_options.parse(spec.options), spec.routing
+    args.data_parallel_size = spec.data_parallel_ranks
+    pool = EnginePool(
+        follow(ENGINE), routing.config_hash, routing.failover_wait_s, routing.by_cache
+    )
+    ranks = AllRanks(pool, follow(PREFILL_ENGINE) if spec.has_prefill_groups else None)
+    return Model(spec, args, ranks, Dispatcher(pool, follow(ADAPTIVE_COMPUTE), routing.config_hash))

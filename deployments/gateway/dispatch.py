@@ -52,6 +52,12 @@ class Dispatcher:
         first, again = partial(self._attempt, stream), partial(self._attempt_again, stream)
         return await with_failover(request, deliver, first, again)
 
+    async def wait_for_a_loop(self) -> None:
+        await self._adaptive.wait_until(self.loop_replicas)
+
+    def close(self) -> None:
+        self._adaptive.close()
+
     def loop_replicas(self) -> list[str]:
         running = (m for m in self._adaptive.listed.values() if m.id in self._adaptive.linked)
         return [member.id for member in running if member.config_hash == self._config_hash]

@@ -44,6 +44,8 @@ class Plan:
     thinking: Thinking
     tenants: int | None = None
     """How many the tenants file has. None if there is no file, or it was not read here."""
+    name: str = ""
+    """Its key under `models`, if there is such a section."""
     prefill: "Plan | None" = None
     """The plan for the prefill groups, if there are any. This one is then for those that decode."""
 

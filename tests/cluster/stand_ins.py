@@ -110,9 +110,13 @@ class Replicas:
         self.members[name] = Member(name, endpoint.address, group or name, rank, group_size)
         return service
 
-    async def fleet(self):
-        self._fleets.append(fleet := Fleet())
+    def follow(self, model=""):
+        self._fleets.append(fleet := Fleet(model))
         fleet.update(self.members.values())
+        return fleet
+
+    async def fleet(self, model=""):
+        fleet = self.follow(model)
         await fleet.wait_until(fleet.is_complete)
         return fleet
 

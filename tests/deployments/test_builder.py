@@ -30,7 +30,7 @@ def _local_start(monkeypatch, tmp_path):
 
 def deployments_of(args):
     plan = checked_plan(load(args))
-    built = build_app(graph.bind(plan, "key"), name="app")
+    built = build_app(graph.bind([plan], "key"), name="app")
     return {deployment.name: deployment for deployment in built.deployments}
 
 

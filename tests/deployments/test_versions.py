@@ -35,7 +35,7 @@ def deployed(settings, serves_version, admin_key="key"):
     base = {"model": tiny_moe(), "device": "gpu", "groups": 2, "engine.data_parallel_size": 2}
     plan = checked_plan(load(base | settings))
     found = {}
-    for each in build_app(graph.bind(plan, admin_key), name="app").deployments:
+    for each in build_app(graph.bind([plan], admin_key), name="app").deployments:
         sent = get_deploy_args(
             each.name,
             each._replica_config,
@@ -146,8 +146,13 @@ def test_after_a_change_of_the_runtime_env_new_gateways_do_not_use_the_old_engin
 
     def hash_of_the_engines():
         plan = checked_plan(load({"model": tiny_dense()}))
-        found = {each.name: each for each in build_app(graph.bind(plan, ""), name="a").deployments}
-        assert found["Gateway"].init_args[1].config_hash == found["Engine"].init_args[1]
+        found = {
+            each.name: each for each in build_app(graph.bind([plan], ""), name="a").deployments
+        }
+        assert (
+            found["Gateway"].init_args[0].only_model.routing.config_hash
+            == found["Engine"].init_args[1]
+        )
         return found["Engine"].init_args[1]
 
     before = hash_of_the_engines()

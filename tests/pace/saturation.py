@@ -23,15 +23,14 @@ from cluster.routing.pool import EnginePool
 from cluster.stream import Delta
 from cluster.transport.fleet import Fleet
 from deployments.gateway.all_ranks import AllRanks
-from deployments.gateway.assembly import assemble
+from deployments.gateway.catalog import Model
 from deployments.gateway.dispatch import Dispatcher
 from deployments.gateway.http.listener import Listener
-from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.spec import GatewaySpec
 from deployments.replica import starting
 from deployments.settings import Settings, vllm_options
 from tests.cluster.stand_ins import Replicas, eventually
-from tests.deployments.gateway.rig import letter
+from tests.deployments.gateway.rig import letter, model_spec, with_one_model
 from tests.support.models import tiny_dense
 from thinkserve.client import openai_api
 from thinkserve.reporting import table
@@ -90,13 +89,12 @@ def run_gateway(member, bound, cpu):
             for fleet in (engines, adaptive):
                 fleet.update([member])
             pool, args = EnginePool(engines), _vllm_args()
-            args.disable_uvicorn_access_log = True
-            spec = GatewaySpec({}, Settings().gateway, True, ack_timeout_s=1, data_parallel_ranks=1)
-            peers = Peers("0", Fleet())
-            parts = await assemble(
-                args, spec, Dispatcher(pool, adaptive), AllRanks(pool), None, "", peers
+            model = Model(
+                model_spec({}, early_exit=True), args, AllRanks(pool), Dispatcher(pool, adaptive)
             )
-        Listener(parts.app).open(bound)
+            spec = GatewaySpec({"disable_uvicorn_access_log": True}, Settings().gateway, model.spec)
+            parts = await with_one_model(spec, model)
+        Listener(parts.open()).open(bound)
         await asyncio.Event().wait()
 
     os.sched_setaffinity(0, [cpu])

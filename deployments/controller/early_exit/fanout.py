@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from cluster.config import GATEWAY
 from cluster.messages import AdminReply, Allowance, Versioned
-from cluster.transport.fleet import Fleet
+from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer
 from deployments.adaptive.audit.served_model import ServedModel
 from deployments.adaptive.config import USUAL_AUDIT_SHARE, AdaptiveChange, AdaptiveSettings
@@ -83,6 +83,10 @@ class EarlyExitFanout(ResourceFanout[LoopService, AdaptiveSettings, LoopStatus])
 
     def applied_in(self, status: LoopStatus) -> Versioned[AdaptiveSettings]:
         return status.applied
+
+    def config_hash_of(self, member: Member, status: LoopStatus) -> str:
+        """A Gateway with several models outlives a change of one."""
+        return status.model.config_hash
 
     async def load_other_records(self) -> None:
         self._places = await self._load_object(_PLACES) or {}

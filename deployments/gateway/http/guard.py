@@ -5,7 +5,6 @@ import hmac
 from collections.abc import Awaitable, Sequence
 from functools import partial
 
-from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.routing import Match
@@ -15,10 +14,10 @@ from vllm import envs
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body_reader import BodyReader
 from deployments.gateway.http.disconnect import run_until_disconnect
-from deployments.gateway.http.errors import error_response, unauthorized, unify_vllms_503s
-from deployments.gateway.http.intake import SEND_CHUNK, TENANT, add_intake
+from deployments.gateway.http.errors import error_response, unauthorized
+from deployments.gateway.http.intake import SEND_CHUNK, TENANT
+from deployments.gateway.http.model_router import ModelRouter
 from deployments.gateway.http.routes import App, Key, Route, route_for
-from deployments.gateway.http.stored_responses import store_responses_by_tenant
 from deployments.gateway.http.tenant_gate import TenantGate
 from deployments.gateway.tenants.config import NOBODY
 from deployments.patches.route_path import get_route_path
@@ -35,7 +34,7 @@ class Guard:
 
     def __init__(
         self,
-        openai_app: FastAPI,
+        models: ModelRouter,
         operator_app: ASGIApp,
         *,
         api_keys: Sequence[str],
@@ -43,20 +42,16 @@ class Guard:
         limits: GatewaySettings,
         tenants: TenantGate | None = None,
     ) -> None:
-        self._apps: dict[App, ASGIApp] = {App.OPENAI: openai_app, App.OPERATOR: operator_app}
-        self._vllms_routes = openai_app.routes
+        self._models, self._operator_app = models, operator_app
         self._api_keys = [_digest(key.encode()) for key in api_keys]
         self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
         self._limits = limits
         self._tenants = tenants
         self._bodies = BodyReader(limits)
-        add_intake(openai_app, limits)
-        unify_vllms_503s(openai_app)
-        store_responses_by_tenant(openai_app, limits.max_stored_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._apps[App.OPENAI](scope, receive, send)
+            return await self._models.front(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
 
@@ -65,24 +60,28 @@ class Guard:
             return await self._tenants.serve(partial(self._serve, app), scope, receive, send)
         return await self._serve(app, scope, receive, send)
 
-    async def _serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(
+        self, app: ASGIApp | ModelRouter, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         body = app if isinstance(app, Response) else await self._bodies.read(scope, receive)
         if isinstance(body, Response):  # The route check or the body check refused the request.
             return await body(scope, receive, _with_retry_after(send))
+        if isinstance(app, ModelRouter):
+            app = await app.choose(scope, body)
         scope[SEND_CHUNK] = send
         try:
             return await run_until_disconnect(app, scope, body, receive, _with_retry_after(send))
         finally:
             scope[SEND_CHUNK] = _send_nothing  # `send` refers to the scope, which makes a cycle.
 
-    def _choose_app(self, scope: Scope) -> ASGIApp:
+    def _choose_app(self, scope: Scope) -> ASGIApp | ModelRouter:
         """The app that serves the request, or the response that refuses it."""
         scope[TENANT] = NOBODY
         path = get_route_path(scope)
         route = route_for(path)
         if route is None or route.refusal:
             if not self._vllm_offers(scope):
-                return self._apps[App.OPENAI]  # For its 404, or its redirect from a final slash.
+                return self._models.front  # For its 404, or its redirect from a final slash.
             route = route or Route(path, App.OPENAI, Key.API)
         # A browser's CORS preflight carries no key.
         needs_api_key = route.key in (Key.API, Key.PLAIN) and scope["method"] != "OPTIONS"
@@ -92,7 +91,7 @@ class Guard:
             return error_response(401, _NEEDS_ADMIN_KEY, headers={"WWW-Authenticate": "Bearer"})
         if why := route.refusal or self._why_no_stored_responses(route):
             return error_response(501, f"thinkserve does not serve {route.path}: {why}")
-        return self._apps[route.app]
+        return self._models if route.app is App.OPENAI else self._operator_app
 
     def _identify(self, scope: Scope, route: Route) -> Response | None:
         if not self._api_keys and not self._tenants:
@@ -105,7 +104,8 @@ class Guard:
         return None if number else unauthorized()
 
     def _vllm_offers(self, scope: Scope) -> bool:
-        return any(route.matches(scope)[0] is not Match.NONE for route in self._vllms_routes)
+        routes = self._models.front.routes
+        return any(route.matches(scope)[0] is not Match.NONE for route in routes)
 
     def _why_no_stored_responses(self, route: Route) -> str:
         has_several_stores = envs.VLLM_ENABLE_RESPONSES_API_STORE and self._limits.may_be_several

@@ -13,6 +13,7 @@ from cluster.messages import AdminReply, ResourceAddress
 from cluster.services import ControllerService
 from cluster.transport.handle import Handle
 from deployments.gateway.http.errors import error_response
+from deployments.gateway.spec import ModelSpec
 
 _CONTROLLER_MARGIN_S = 5
 
@@ -21,7 +22,7 @@ def resource_router(
     name: str,
     body_model: type[BaseModel],
     controller: Handle[ControllerService],
-    ack_timeout_s: float,
+    model_in: Callable[[Request], ModelSpec | Response],
 ) -> APIRouter:
     router = APIRouter(prefix=f"/admin/{name}")
 
@@ -53,9 +54,11 @@ def resource_router(
     ) -> Response:
         if isinstance(role := role_in(request), Response):
             return role
-        address = ResourceAddress(name, role)
+        if isinstance(model := model_in(request), Response):
+            return model
+        address, timeout_s = ResourceAddress(name, role, model.name), model.ack_timeout_s
         try:
-            reply = await asyncio.wait_for(call(address), ack_timeout_s + _CONTROLLER_MARGIN_S)
+            reply = await asyncio.wait_for(call(address), timeout_s + _CONTROLLER_MARGIN_S)
         except (TimeoutError, RayError):
             return error_response(503, "The Controller is restarting. Read the version and retry.")
         if reply.status >= 400:

@@ -7,12 +7,13 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import Scope
 
 from deployments.gateway.http.errors import api_error
 from deployments.gateway.tenants.config import Tenant
 from deployments.patches import fastapi_route
 
-_SAGEMAKERS_HEADERS = ("x-amzn-sagemaker-adapter-alias", "x-amzn-sagemaker-adapter-identifier")
+SAGEMAKERS_HEADERS = ("x-amzn-sagemaker-adapter-alias", "x-amzn-sagemaker-adapter-identifier")
 """On `/invocations`, these name an adapter in place of the body's `model`."""
 _LONGEST_NAME = 256
 
@@ -27,11 +28,16 @@ def refusal(request: Request, body: Any, allowed: tuple[str, ...]) -> Response |
     if not name:
         served = [each.name for each in request.app.state.openai_serving_models.base_model_paths]
         name = next((each for each in served if each in allowed), served[0])
-    for each in (name, *filter(None, map(request.headers.get, _SAGEMAKERS_HEADERS))):
+    for each in (name, *filter(None, map(request.headers.get, SAGEMAKERS_HEADERS))):
         if each not in allowed:
-            message = f"The model `{str(each)[:_LONGEST_NAME]}` does not exist."
-            return api_error(request.scope, 404, message, "model")
+            return not_found(request.scope, each)
     return None
+
+
+def not_found(scope: Scope, name: object) -> Response:
+    return api_error(
+        scope, 404, f"The model `{str(name)[:_LONGEST_NAME]}` does not exist.", "model"
+    )
 
 
 def filter_the_list(app: FastAPI, tenant_of: Callable[[Request], Tenant]) -> None:

@@ -1,6 +1,7 @@
 """Make `--root-path` and vLLM's middleware hold for our own routes as they do for vLLM's."""
 
 from fastapi import FastAPI
+from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
@@ -22,16 +23,21 @@ def under_root_path(app: ASGIApp, root_path: str | None) -> ASGIApp:
     return serve
 
 
-def behind_vllms_middleware(guard: ASGIApp, openai_app: FastAPI) -> ASGIApp:
-    """Move CORS, request ids and `--middleware` from `openai_app` to the front of `guard`.
+def take_middleware(openai_app: FastAPI) -> list[Middleware]:
+    """Take CORS, request ids and `--middleware` out of vLLM's app."""
+    layers = openai_app.user_middleware
+    taken = [each for each in layers if each.cls is not AuthenticationMiddleware]
+    layers[:] = [each for each in layers if each.cls is AuthenticationMiddleware]
+    return taken
 
-    As in vLLM, they then come before the key check, and see every reply. `/admin` bypasses them.
-    """
+
+def behind_vllms_middleware(
+    guard: ASGIApp, layers: list[Middleware], openai_app: FastAPI
+) -> ASGIApp:
+    """As in vLLM, `layers` come before the key check, and see every reply. `/admin` skips them."""
     wrapped = guard
-    for middleware in reversed(list(openai_app.user_middleware)):
-        if middleware.cls is not AuthenticationMiddleware:
-            openai_app.user_middleware.remove(middleware)
-            wrapped = middleware.cls(wrapped, *middleware.args, **middleware.kwargs)
+    for middleware in reversed(layers):
+        wrapped = middleware.cls(wrapped, *middleware.args, **middleware.kwargs)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         route = route_for(get_route_path(scope)) if scope["type"] == "http" else None

@@ -13,13 +13,16 @@ from cluster.routing.pool import NO_ENGINE
 from cluster.services import EngineService
 from cluster.transport.handle import Handle
 from deployments.controller.resources import RESOURCES
-from deployments.gateway.all_ranks import AllRanks
+from deployments.gateway.catalog import Catalog
+from deployments.gateway.http.admin_model import model_in
 from deployments.gateway.http.errors import error_response
 from deployments.gateway.http.live_resources import resource_router, role_in
+from deployments.gateway.http.model_access import not_found
+from deployments.gateway.http.model_router import not_ready
 from deployments.gateway.http.reporting import tenants
 from deployments.gateway.http.reporting.page import exposition
 from deployments.gateway.http.reporting.peers import Peers
-from deployments.gateway.openai.usage import UsageReporter
+from deployments.gateway.spec import ModelSpec
 from deployments.gateway.tenants.tenancy import Tenancy
 
 _SCRAPE_TIMEOUT_S = 5
@@ -31,10 +34,8 @@ _NOT_FOR_SEVERAL_GROUPS = (
 
 
 def build_operator_app(
-    ranks: AllRanks,
-    usage: UsageReporter,
+    catalog: Catalog,
     controller: Any,
-    ack_timeout_s: float,
     gateways: Peers,
     tenancy: Tenancy | None = None,
 ) -> FastAPI:
@@ -43,17 +44,26 @@ def build_operator_app(
     @app.get("/health")
     @app.get("/ping")
     @app.post("/ping")
-    async def health() -> Response:
-        return Response() if ranks.decode.can_generate else error_response(503, NO_ENGINE)
+    async def health(request: Request) -> Response:
+        """Healthy while any model is, as the others need this Gateway to get traffic."""
+        if catalog.only or "model" not in request.query_params:
+            is_up = any(model.state == "ready" for model in catalog)
+            return Response() if is_up else error_response(503, NO_ENGINE)
+        if (model := catalog.find(name := request.query_params["model"])) is None:
+            return not_found(request.scope, name)
+        return Response() if model.state == "ready" else not_ready(request.scope, model)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        usage.flush()
-        by_rank, by_gateway, by_tenant = await asyncio.gather(
-            ranks.call(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S),
+        for each in catalog.apps():
+            each.usage.flush()
+        calls = (m.ranks.call(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S) for m in catalog)
+        by_model, by_gateway, by_tenant = await asyncio.gather(
+            asyncio.gather(*calls),
             gateways.metrics(_SCRAPE_TIMEOUT_S),
             tenants.usage_series(tenancy),
         )
+        by_rank = {member: reply for replies in by_model for member, reply in replies.items()}
         page = await asyncio.to_thread(exposition, by_rank, by_gateway, by_tenant)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
@@ -66,6 +76,9 @@ def build_operator_app(
     async def kv_event_sources(request: Request) -> Any:
         if isinstance(role := role_in(request), Response):
             return role
+        if isinstance(model := model_in(request, catalog), Response):
+            return model
+        ranks = model.ranks
         if (fleet := ranks.prefill if role == "prefill" else ranks.decode.fleet) is None:
             return error_response(404, NO_PREFILL_GROUPS, "role")
         replies = await fleet.call_all(EngineService.kv_event_source, timeout_s=_SCRAPE_TIMEOUT_S)
@@ -75,8 +88,11 @@ def build_operator_app(
         return {member.rank: source for member, source in sources.items()}
 
     @app.post("/admin/prefix-cache/reset")
-    async def reset_prefix_cache() -> Response:
-        replies = await ranks.call(EngineService.reset_prefix_cache, timeout_s=ack_timeout_s)
+    async def reset_prefix_cache(request: Request) -> Response:
+        if isinstance(model := model_in(request, catalog), Response):
+            return model
+        timeout_s = model.spec.ack_timeout_s
+        replies = await model.ranks.call(EngineService.reset_prefix_cache, timeout_s=timeout_s)
         rows = [
             {"id": member.id, "group": member.group, "rank": member.rank, "reset": reply is True}
             | member.role_field
@@ -91,7 +107,10 @@ def build_operator_app(
     async def read_tenants() -> Response:
         return await tenants.admin_reply(tenancy)
 
+    def spec_in(request: Request) -> ModelSpec | Response:
+        return model if isinstance(model := model_in(request, catalog), Response) else model.spec
+
     for each in RESOURCES:
-        router = resource_router(each.name, each.change_body, Handle(controller), ack_timeout_s)
+        router = resource_router(each.name, each.change_body, Handle(controller), spec_in)
         app.include_router(router)
     return app

@@ -11,19 +11,16 @@ from deployments.gateway.http.errors import api_error, unauthorized
 from deployments.gateway.http.intake import METER, TENANT
 from deployments.gateway.http.routes import Key, Kind, Route, route_for
 from deployments.gateway.openai.meter import Meter
-from deployments.gateway.openai.unfinished_thinking import ThinkingMarkers
 from deployments.gateway.tenants.account import TenantAccount
 from deployments.gateway.tenants.identity import Credentials, Stranger
 from deployments.gateway.tenants.tenancy import Tenancy
 from deployments.patches import choice_states
 from deployments.patches.route_path import get_route_path
 
-_COUNT_REASONING = ("/v1/chat/", "/v1/responses", "/v1/messages", "/cohere/", "/invocations")
-
 
 class TenantGate:
-    def __init__(self, tenancy: Tenancy, markers: ThinkingMarkers | None) -> None:
-        self._tenancy, self._markers = tenancy, markers
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
 
     def identify(
         self, scope: Scope, route: Route, digests: Sequence[bytes], plain_key: int | None
@@ -49,8 +46,7 @@ class TenantGate:
             send = _with_limit_headers(send, account)
             if why := await self._tenancy.limits.refusal(account):
                 return await api_error(scope, 429, why)(scope, receive, send)
-        markers = self._markers if path.startswith(_COUNT_REASONING) else None
-        meter = scope[METER] = Meter(account, markers)
+        meter = scope[METER] = Meter(account)
         scope["state"] = dict(scope.get("state", ()))  # A server may share one among requests.
         try:
             await app(scope, receive, send)

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from prometheus_fastapi_instrumentator.middleware import (
     PrometheusInstrumentatorMiddleware as VllmsHttpSeries,
 )
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -19,6 +19,7 @@ from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.startup import obstacles
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
 from deployments.gateway.all_ranks import AllRanks
+from deployments.gateway.config import GatewaySettings
 from deployments.gateway.early_exit.counted import Counted
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.openai import failures, large_replies, thinking_parser
@@ -29,7 +30,7 @@ from deployments.gateway.openai.logprob_chunks import ShortChunksCollector
 from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.usage import UsageReporter
 from deployments.gateway.openai.voting import Voting
-from deployments.gateway.spec import GatewaySpec
+from deployments.gateway.spec import ModelSpec
 from deployments.patches import (
     async_llm,
     decode_seed,
@@ -45,10 +46,12 @@ _TASKS = ("generate",)
 
 async def build_openai_app(
     args: argparse.Namespace,
-    spec: GatewaySpec,
+    spec: ModelSpec,
+    limits: GatewaySettings,
     source: TokenSource,
     ranks: AllRanks,
     usage: UsageReporter,
+    chunks: ChunkBudget,
 ) -> FastAPI:
     init_parser_plugin(args)
     parser_history.read_only_new_tokens()
@@ -57,25 +60,20 @@ async def build_openai_app(
     logprob_storage.store_compactly()
     pool = ranks.decode
     config = await pool.vllm_config()
-    _adapt_to_gateway(config, args, spec)
+    _adapt_to_gateway(config, args, limits)
 
     model = _served_model(config, args, pool.config_hash)
     loop = LiveLoop(AdaptiveSettings(), model)  # The Controller sends the real settings.
-    chunks = ChunkBudget(spec.settings.chunks_per_s)
     source = Counted(source, loop)
-    core = EveryRank(source, config.model_config.served_model_name, ranks, spec.settings)
+    core = EveryRank(source, config.model_config.served_model_name, ranks, limits)
     voting = Voting(source, config)
-    is_only_gateway = not spec.settings.may_be_several
+    is_only_gateway = not limits.may_be_several
     front_end = FrontEnd(
         config, core, pool, usage, chunks, args.enable_log_requests, is_only_gateway, voting
     )
     async_llm.collect_outputs_with(ShortChunksCollector)
     media_names.make_unique(front_end.renderer)
-    app = build_app(args, _TASKS, config.model_config)
-    app.root_path = ""  # `http/mounting.py` applies it, ahead of the route check.
-    # `http/reporting/` keeps the HTTP series, as it also sees what is refused before this app.
-    app.user_middleware = [m for m in app.user_middleware if m.cls is not VllmsHttpSeries]
-    app.state.server = SimpleNamespace(should_exit=False)
+    app = _build_app(args, config.model_config)
     await init_app_state(front_end, app.state, args, _TASKS)
     failures.install(app)
     thinking_parser.install(app.state, config, spec.starts_with_early_exit)
@@ -88,6 +86,24 @@ async def build_openai_app(
     return app
 
 
+def build_app_with_no_model(args: argparse.Namespace) -> FastAPI:
+    """For the routes and the middleware that a server with several models has only once."""
+    app = _build_app(args, None)
+    app.state.log_stats = False
+    app.state.enable_server_load_tracking = args.enable_server_load_tracking
+    app.middleware_stack = None
+    return app
+
+
+def _build_app(args: argparse.Namespace, model: ModelConfig | None) -> FastAPI:
+    app = build_app(args, _TASKS, model)
+    app.root_path = ""  # `http/mounting.py` applies it, ahead of the route check.
+    # `http/reporting/` keeps the HTTP series, as it also sees what is refused before this app.
+    app.user_middleware = [m for m in app.user_middleware if m.cls is not VllmsHttpSeries]
+    app.state.server = SimpleNamespace(should_exit=False)
+    return app
+
+
 def _served_model(config: VllmConfig, args: argparse.Namespace, config_hash: str) -> ServedModel:
     model, reasoning = config.model_config, config.reasoning_config
     conflict = obstacles.conflicting_option(
@@ -97,12 +113,14 @@ def _served_model(config: VllmConfig, args: argparse.Namespace, config_hash: str
     return ServedModel(name, reasoning is not None and reasoning.enabled, config_hash, conflict)
 
 
-def _adapt_to_gateway(config: VllmConfig, args: argparse.Namespace, spec: GatewaySpec) -> None:
+def _adapt_to_gateway(
+    config: VllmConfig, args: argparse.Namespace, limits: GatewaySettings
+) -> None:
     """`config` is one rank's. The Gateway serves all ranks, perhaps from a node with no GPU."""
     parallel = config.parallel_config
     parallel.data_parallel_external_lb = False
     parallel.data_parallel_size = parallel.data_parallel_size_local = args.data_parallel_size
-    config.scheduler_config.max_num_queued_reqs = spec.settings.max_requests
+    config.scheduler_config.max_num_queued_reqs = limits.max_requests
     for option, part in READ_ONLY_BY_A_GATEWAY.items():
         setattr(getattr(config, part), option, getattr(args, option))
     # vLLM copies this while it builds the config. Without it, reasoning goes unparsed.

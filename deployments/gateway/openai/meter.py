@@ -61,12 +61,12 @@ class _Prompt:
 class Meter:
     """The request holds one of its tenant's `max_requests` until its last choice has ended."""
 
-    def __init__(self, account: TenantAccount, markers: ThinkingMarkers | None) -> None:
-        """`markers` is None where a reply would have no reasoning tokens."""
+    def __init__(self, account: TenantAccount) -> None:
         self.account = account
         self.usage = Usage()
         """What this request has added to the account."""
-        self._markers = markers
+        self.markers: ThinkingMarkers | None = None
+        """Those of its model. None where a reply would have no reasoning tokens."""
         self._prompt_tokens = self._output_tokens = 0
         self._details = Usage()
         """The cached and reasoning tokens of the prompts that have been settled."""
@@ -178,7 +178,7 @@ class Meter:
             self._raise_to(own.plus(Usage(1, self._prompt_tokens, 0, self._output_tokens)))
 
     def _details_of(self, prompt: _Prompt) -> Usage:
-        markers = self._markers if self._stated is None else None
+        markers = self.markers if self._stated is None else None
         reasoning = prompt.reasoning_tokens(markers) if markers else 0
         return Usage(cached_tokens=prompt.cached_tokens(), reasoning_tokens=reasoning)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 from fastapi import FastAPI
@@ -12,7 +13,7 @@ from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.reading.task import Task
 from deployments.controller.fanout import FanoutContext
 from deployments.controller.records import Records
-from deployments.controller.resources import RESOURCES, LiveResources, StartingValues
+from deployments.controller.resources import RESOURCES, LiveResources, StartingValues, resources_of
 from deployments.engine.autopilot import PilotedRank
 from deployments.engine.prefill_time import PrefillTime
 from deployments.gateway.early_exit.live_loop import LiveLoop
@@ -132,7 +133,14 @@ class Cluster:
         self.ack_timeout_s = 60
         app = FastAPI()
         for each in RESOURCES:
-            app.include_router(resource_router(each.name, each.change_body, self, 60))
+            app.include_router(
+                resource_router(
+                    each.name,
+                    each.change_body,
+                    self,
+                    lambda _: SimpleNamespace(name="", ack_timeout_s=60),
+                )
+            )
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
 
     async def call(self, method, *args):
@@ -148,7 +156,9 @@ class Cluster:
         records = await Records.take_over(self.store, self.deployed_at)
         hashes = {name: self._hash_of(name) for name in fleets}
         context = FanoutContext(records, hashes, self.ack_timeout_s)
-        self.controller = LiveResources(start, fleets, context)
+        self.controller = LiveResources(
+            resources_of(start, fleets, context), fleets[GATEWAY], records
+        )
         self.scheduler, self.early_exit, self.autopilot = map(
             self.resource, (SCHEDULER, EARLY_EXIT, AUTOPILOT)
         )

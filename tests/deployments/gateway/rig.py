@@ -4,7 +4,6 @@ import asyncio
 import socket
 import time
 from contextlib import asynccontextmanager
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -14,16 +13,18 @@ from ray import cloudpickle
 from vllm import AsyncEngineArgs
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
+from cluster.config import RoutingSpec
 from cluster.messages import Versioned
 from cluster.routing.pool import EnginePool
 from cluster.stream import Delta
 from cluster.transport.fleet import Fleet
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
 from deployments.gateway.all_ranks import AllRanks
-from deployments.gateway.assembly import assemble
+from deployments.gateway.assembly import Assembly
+from deployments.gateway.catalog import Model
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.reporting.peers import Peers
-from deployments.gateway.spec import GatewaySpec
+from deployments.gateway.spec import GatewaySpec, ModelSpec
 from deployments.gateway.tenants.tenancy import Tenancy
 from deployments.settings import Settings, vllm_options
 from tests.cluster.stand_ins import Replicas, Scripted
@@ -84,6 +85,41 @@ def letter():
     return Tokenizer.from_file(f"{tiny_dense()}/tokenizer.json").token_to_id("a")
 
 
+def pickled_config(options):
+    engine_args = AsyncEngineArgs.from_cli_args(vllm_options.parse(options))
+    for option in READ_ONLY_BY_A_GATEWAY:
+        setattr(engine_args, option, getattr(AsyncEngineArgs, option))
+    return cloudpickle.dumps(engine_args.create_engine_config())
+
+
+def model_spec(options, name="", early_exit=False, ack_timeout_s=5, ranks=1, config_hash=""):
+    routing = RoutingSpec(config_hash, failover_wait_s=0, by_cache=False)
+    return ModelSpec(options, routing, early_exit, ack_timeout_s, ranks, name=name)
+
+
+async def with_one_model(spec, model, controller=None, peers=None):
+    parts = Assembly(spec, controller, ADMIN_KEY, peers or Peers("0", Fleet()))
+    await parts.start()
+    parts.catalog.wanted[""] = model
+    model.app = await parts.build(model)
+    return parts
+
+
+@asynccontextmanager
+async def serving(app):
+    """A client of `app`, over a real socket."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(app, interface="asgi3", log_config=None))
+    task = asyncio.create_task(server.serve([listener]))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    try:
+        async with httpx.AsyncClient(base_url=url, timeout=60, limits=httpx.Limits()) as http:
+            yield http
+    finally:
+        server.should_exit = server.force_exit = True
+        await task
+
+
 @asynccontextmanager
 async def gateway(
     settings=None,
@@ -98,12 +134,8 @@ async def gateway(
 
     `prefill` has the stand-ins for prefill ranks, by name.
     """
-    # Building a config writes into `args`, whose defaults the parser shares between calls.
-    args = deepcopy(vllm_options.parse({"model": tiny_dense(), **options}))
-    engine_args = AsyncEngineArgs.from_cli_args(args)
-    for option in READ_ONLY_BY_A_GATEWAY:
-        setattr(engine_args, option, getattr(AsyncEngineArgs, option))
-    config = cloudpickle.dumps(engine_args.create_engine_config())
+    options = {"model": tiny_dense(), **options}
+    config = pickled_config(options)
     replicas = Replicas()
     ranks = [await replicas.add(f"e{i}", engine_class(f"e{i}", config)) for i in range(engines)]
     for rank in ranks:
@@ -118,27 +150,17 @@ async def gateway(
     pool = EnginePool(await replicas.fleet())
     ours = Settings(**settings or {})
     early_exit = ours.adaptive_compute
-    spec = GatewaySpec(
-        ours.engine, ours.gateway, early_exit.enabled, ours.cluster.ack_timeout_s, engines
-    )
-    peers = peers or Peers("0", Fleet())
-    parts = await assemble(
-        args, spec, pool, AllRanks(pool, prefill_fleet), controller, ADMIN_KEY, peers
-    )
-    await parts.loop.configure_loop(Versioned(0, early_exit))
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    server = uvicorn.Server(uvicorn.Config(parts.app, interface="asgi3", log_config=None))
-    serving = asyncio.create_task(server.serve([listener]))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    only = model_spec(options, "", early_exit.enabled, ours.cluster.ack_timeout_s, engines)
+    model = Model(only, vllm_options.parse(options), AllRanks(pool, prefill_fleet), pool)
+    spec = GatewaySpec(options | ours.engine, ours.gateway, only)
+    parts = await with_one_model(spec, model, controller, peers)
+    await model.app.loop.configure_loop(Versioned(0, early_exit))
     try:
-        async with httpx.AsyncClient(base_url=url, timeout=60, limits=httpx.Limits()) as http:
+        async with serving(parts.open()) as http:
             yield Rig(http, ranks, replicas, pool, parts.drain, parts.tenancy, prefill_replicas)
     finally:
-        server.should_exit = server.force_exit = True
-        await serving
         if parts.tenancy:
             await parts.tenancy.close()
-        parts.front_end.shutdown()
+        model.app.front_end.shutdown()
         replicas.close()
         prefill_replicas.close()

@@ -29,7 +29,8 @@ def exposition(ranks: _Replies[Member], gateways: _Replies[str], shared: Iterabl
 
 
 def _labels_of(member: Member) -> dict[str, str]:
-    return {"group": member.group, "rank": str(member.rank), **member.role_field}
+    model = {"model_name": member.model} if member.model else {}
+    return {"group": member.group, "rank": str(member.rank), **member.role_field, **model}
 
 
 def _merge(

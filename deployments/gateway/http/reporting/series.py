@@ -1,6 +1,6 @@
 """The Prometheus series of one Gateway. It keeps them itself, because it outlives the engines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http import HTTPMethod
 from typing import get_args
 
@@ -34,6 +34,7 @@ _METHODS = frozenset(HTTPMethod)
 class GatewaySeries:
     def __init__(self) -> None:
         self.count_open: Callable[[], int] = lambda: 0
+        self.of_models: Callable[[], Iterable[tuple[str, Collector]]] = tuple
         self._registry = CollectorRegistry()
         # `vllm serve` gets its `http_*` series from this same call.
         count_http = instrumentator.default(registry=self._registry)
@@ -84,10 +85,22 @@ class GatewaySeries:
 
     async def metrics(self) -> list[Metric]:
         """Our series, and those that vLLM's tool parsers and renderer keep in this process."""
-        return [*self._registry.collect(), *vllm_metrics()]
+        of_models = (
+            _labelled(family, model)
+            for model, each in self.of_models()
+            for family in each.collect()
+        )
+        return [*self._registry.collect(), *of_models, *vllm_metrics()]
 
     async def open_requests(self) -> int:
         return self.count_open()
+
+
+def _labelled(family: Metric, model: str) -> Metric:
+    if model:
+        label = {"model_name": model}
+        family.samples = [each._replace(labels=each.labels | label) for each in family.samples]
+    return family
 
 
 def _handler(route: Route | None) -> str:

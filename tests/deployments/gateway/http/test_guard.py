@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import httpx
 import pytest
 from fastapi import FastAPI
@@ -5,8 +7,10 @@ from fastapi.openapi.utils import get_openapi
 from starlette.requests import Request
 from starlette.responses import Response
 
+from deployments.gateway.catalog import Catalog
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.guard import Guard
+from deployments.gateway.http.model_router import ModelRouter
 from deployments.gateway.http.operator_app import build_operator_app
 from deployments.gateway.http.routes import App, Key, route_for
 
@@ -23,7 +27,11 @@ async def echo(scope, receive, send):
 def client(api_keys=("user",), admin_key="admin"):
     app, limits = FastAPI(), GatewaySettings(max_body_bytes=1024)
     app.mount("", echo)
-    guard = Guard(app, echo, api_keys=api_keys, admin_key=admin_key, limits=limits)
+    catalog = Catalog()
+    catalog.wanted[""] = SimpleNamespace(app=SimpleNamespace(api=app, open_requests=0))
+    guard = Guard(
+        ModelRouter(catalog, app), echo, api_keys=api_keys, admin_key=admin_key, limits=limits
+    )
     return httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://gateway")
 
 
@@ -67,7 +75,7 @@ async def test_the_size_limit_holds_without_a_content_length():
 
 
 def test_every_route_of_the_operators_app_is_in_the_table_and_only_status_is_open():
-    paths = get_openapi(title="t", version="1", routes=build_operator_app(*[None] * 5).routes)
+    paths = get_openapi(title="t", version="1", routes=build_operator_app(*[None] * 4).routes)
     routes = {path: route_for(path) for path in paths["paths"]}
     assert "/admin/scheduler" in routes
     assert {route.app for route in routes.values()} == {App.OPERATOR}

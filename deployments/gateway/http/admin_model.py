@@ -1,0 +1,19 @@
+"""The model that an operator's request is for."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from deployments.gateway.catalog import Catalog, Model
+from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.model_router import name_one_of
+
+
+def model_in(request: Request, catalog: Catalog) -> Model | Response:
+    """The model that the query names. It need name none if there is only one."""
+    models = list(catalog)
+    if (name := request.query_params.get("model")) is None:
+        return models[0] if len(models) == 1 else error_response(422, name_one_of(catalog), "model")
+    if found := next((each for each in models if name in each.served_names), None):
+        return found
+    names = ", ".join(each.served_names[0] for each in models)
+    return error_response(404, f"model={name!r:.80}: this server has {names}.", "model")
