@@ -4,6 +4,7 @@ import copy
 import logging
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from deployments.local.applications import names_a_cluster
 from deployments.local.start import Start
 from deployments.patches import ray_start
 from deployments.problems import Problems, SettingsError
-from deployments.settings import Settings, load_what_is_valid
+from deployments.settings import Settings, model_names, models
 from ubatch import pins
 
 if TYPE_CHECKING:
@@ -53,17 +54,18 @@ def build(args: Mapping[str, Any], owns_serve: bool = False) -> Application:
     `owns_serve` means that the caller has no options of its own for starting Ray and Serve.
     """
     problems = Problems()
-    plan = review(args, problems)
+    plans = review(args, problems)
     problems.refuse()
     from deployments import graph
     from deployments.local import machine
 
     is_local = machine.is_local_start()
     key = admin_key.find_or_create() if is_local else admin_key.from_environment()
-    _announce(plan)
+    for plan in plans:
+        _announce(plan)
     if is_local and not ray.is_initialized():
-        _start_serve(plan, owns_serve)
-    return graph.bind([plan], key)
+        _start_serve(plans[0], owns_serve)
+    return graph.bind(plans, key)
 
 
 def review(
@@ -72,27 +74,51 @@ def review(
     is_elsewhere: bool = False,
     on_gpus: bool = False,
     may_listen: bool = False,
-) -> "Plan":
-    """Plan a start, and add all that stands in its way to `problems`. It starts nothing.
+) -> "list[Plan]":
+    """Plan a start of each model, and add all that stands in the way to `problems`.
 
     `is_elsewhere` plans for other machines than this one. Of those, `on_gpus` says that they have
     GPUs, and `may_listen` that thinkserve would start Ray there, and so choose the address.
     Raises `SettingsError` if the problems leave nothing to plan with.
     """
-    settings = load_what_is_valid(args, problems)
+    server = models.load_server(args, problems)
+    settings = server.settings
     wrong_versions = list(filter(None, map(pins.mismatch, ("ray", "vllm"))))
     problems.add(*wrong_versions)
     # With nothing for vLLM to check, a mistyped setting need not wait for it to import.
-    if wrong_versions or not (settings.model or settings.engine):
+    if wrong_versions or not (settings.model or settings.engine or server.models):
         problems.refuse()
     logger.info("Checking the settings.")
     from deployments.patches import offline_hub
 
     with offline_hub.undone_afterwards():  # This process may be the user's own program.
+        if server.models:
+            return _plans_of_models(server, problems, is_elsewhere, on_gpus, may_listen)
         if is_elsewhere:
             settings = _for_gpus(settings, problems) if on_gpus else settings
-            return _cluster_plan(settings, problems, may_listen)
-        return _best_plan(settings, problems)
+            return [_cluster_plan(settings, problems, may_listen)]
+        return [_best_plan(settings, problems)]
+
+
+def _plans_of_models(
+    server: models.Server, problems: Problems, is_elsewhere: bool, on_gpus: bool, may_listen: bool
+) -> "list[Plan]":
+    plans, found = [], {name: Problems() for name in server.models}
+    for name, settings in server.models.items():
+        try:
+            if is_elsewhere:
+                settings = _for_gpus(settings, found[name]) if on_gpus else settings
+                plan = _cluster_plan(settings, found[name], may_listen)
+            else:
+                plan = _checked_plan(settings, found[name], may_use_deep_ep=False)
+            plans.append(replace(plan, name=name, server_cluster=server.settings.cluster))
+        except SettingsError as error:
+            found[name].add(*error.problems)
+    model_names.report(found, problems)
+    if len(plans) < len(found):
+        problems.refuse()
+    problems.add(*model_names.collisions({plan.name: plan.args for plan in plans}))
+    return plans
 
 
 def _best_plan(settings: Settings, problems: Problems) -> "Plan":

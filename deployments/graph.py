@@ -180,7 +180,7 @@ def _gateways(
         # Running Gateways take a change of these, so no other model's streams are cut.
         user_config={"models": to_jsonable_python(models)} if models else None,
         max_queued_requests=front.max_requests,
-        **_scaling(front.replicas, front.max_replicas, first.settings.cluster),
+        **_scaling(front.replicas, front.max_replicas, first.server_cluster or first.spec.settings),
         **_shared_options(*plans),
     )
     return with_version(deployment, version_of(spec, admin_key)).bind(

@@ -63,6 +63,7 @@ class EngineSpec:
     """`vllm serve` options by their underscore names, `model` among them."""
     device: Literal["cpu", "gpu"]
     groups: int
+    """0 for a model that sleeps while it is idle. `max_ranks` is still at least one group."""
     group_size: int
     """Ranks that step together: the DP size of an MoE model, or 1."""
     gpus_per_rank: int

@@ -1,7 +1,7 @@
 """All settings, read from `serve run`'s flat strings or a Serve config's nested values."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -39,6 +39,23 @@ class Settings(BaseModel):
     gateway: GatewaySettings = GatewaySettings()
 
 
+class Written(NamedTuple):
+    """Settings by their dotted names, before they are checked."""
+
+    values: dict[str, Any]
+    places: dict[str, str]
+    """How a refusal begins, for those that a file gave."""
+
+    @classmethod
+    def in_file(cls, path: str, found: Mapping[str, tuple[Any, int]]) -> "Written":
+        places = {name: f"{path}, line {line}: " for name, (_, line) in found.items()}
+        return cls({name: value for name, (value, _) in found.items()}, places)
+
+    def under(self, given: Mapping[str, Any]) -> "Written":
+        return Written(self.values | dict(given), self.places)
+
+
+MODELS = "models"
 PREFILL_OPTIONS = "prefill.engine"
 VLLM_SECTIONS = ("engine", PREFILL_OPTIONS)
 """The sections whose keys are options of `vllm serve`."""
@@ -75,11 +92,20 @@ def load(args: Mapping[str, Any]) -> Settings:
 
 def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     """As `load`, but a bad setting is added to `problems` and keeps its default."""
-    given = flattened(args, problems)
-    path = given.pop("engine.config", None)
-    from_file = {} if path is None else _read_file(str(path), given, problems)
-    places = {name: f"{path}, line {line}: " for name, (_, line) in from_file.items()}
-    values = {name: value for name, (value, _) in from_file.items()} | given
+    return validated(with_its_file(flattened(args, problems), problems), problems)
+
+
+def with_its_file(given: Mapping[str, Any], problems: Problems) -> Written:
+    """The settings of the file in `engine.config`, overridden by the others that are `given`."""
+    given = dict(given)
+    if (path := given.pop("engine.config", None)) is None:
+        return Written(given, {})
+    return Written.in_file(str(path), _read_file(str(path), given, problems)).under(given)
+
+
+def validated(written: Written, problems: Problems, kind: type[Settings] = Settings) -> Settings:
+    """A bad setting is added to `problems` and keeps its default."""
+    values, places = written
     problems.add(*_prefill_settings_with_no_groups(values))
     tree: dict[str, Any] = {}
     for name, value in values.items():
@@ -97,7 +123,7 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     while True:
         try:
             # The scheduler's fields are otherwise strict, as they are also an HTTP body.
-            return Settings.model_validate(tree, strict=False)
+            return kind.model_validate(tree, strict=False)
         except ValidationError as error:
             for details in error.errors():
                 first, *inner = map(str, details["loc"])
@@ -108,12 +134,17 @@ def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
 
 def flattened(args: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """The settings that are not None, by their dotted names."""
+    flat = by_dotted_name([args], problems)
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def by_dotted_name(parts: Iterable[Mapping[str, Any]], problems: Problems) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in _entries(args):
+    for name, value in (entry for part in parts for entry in _entries(part)):
         if name in flat:
             problems.add(f"{name} is given twice.")
         flat[name] = value
-    return {name: value for name, value in flat.items() if value is not None}
+    return flat
 
 
 def _entries(args: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -152,6 +183,8 @@ def _read_file(path: str, given: Iterable[str], problems: Problems) -> dict[str,
 
 def _explain(name: str, details: ErrorDetails) -> str:
     if details["type"] != "extra_forbidden":
-        return f"{name}={details['input']!r}: {reason_in(details)}."
+        would_sleep = name == "groups" and str(details["input"]) == "0"
+        advice = " Only a model under `models` can scale to zero." if would_sleep else ""
+        return f"{name}={details['input']!r}: {reason_in(details)}.{advice}"
     advice = "" if "." in name else " Options of `vllm serve` go under `engine.`."
-    return not_a_setting(name, dict(declared_fields())) + advice
+    return not_a_setting(name, [*dict(declared_fields()), MODELS]) + advice

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.transformers_utils.config import get_config
 
-from cluster.config import Role
+from cluster.config import ClusterSettings, Role
 from deployments.adaptive.startup.thinking import Thinking, engine_conflict, plan_thinking
 from deployments.engine import boot
 from deployments.engine.spec import EngineSpec
@@ -46,6 +46,8 @@ class Plan:
     """How many the tenants file has. None if there is no file, or it was not read here."""
     name: str = ""
     """Its key under `models`, if there is such a section."""
+    server_cluster: ClusterSettings | None = None
+    """The `cluster` settings beside `models`, by which the Gateways scale."""
     prefill: "Plan | None" = None
     """The plan for the prefill groups, if there are any. This one is then for those that decode."""
 
@@ -138,14 +140,17 @@ def _checked_spec(
     options = options | thinking.options
     for name, value in engine_options.better_defaults(args, on_cpu, may_probe).items():
         options.setdefault(name, value)
+    groups_in_one, cluster = 1 if is_moe else args.data_parallel_size, settings.cluster
+    if settings.groups == 0 and cluster.max_groups < groups_in_one:
+        cluster = cluster.model_copy(update={"max_groups": groups_in_one})
     return EngineSpec(
         options=options,
         device="cpu" if on_cpu else "gpu",
-        groups=settings.groups * (1 if is_moe else args.data_parallel_size),
+        groups=settings.groups * groups_in_one,
         group_size=args.data_parallel_size if is_moe else 1,
         gpus_per_rank=0 if on_cpu else boot.workers_per_rank(args),
         scheduler=settings.scheduler,
-        settings=settings.cluster,
+        settings=cluster,
         role=role,
     )
 

@@ -28,7 +28,7 @@ def on_one_machine(args):
     from deployments.problems import Problems
 
     problems = Problems()
-    plan = builder.review(args | {"engine.port": free_port()}, problems)
+    [plan] = builder.review(args | {"engine.port": free_port()}, problems)
     if problems.found:
         return Outcome(problems.found, plan.spec.options)
     return _each_role(plan, gpus_per_node=8)

@@ -25,7 +25,7 @@ def run(settings: dict[str, Any], nodes: Nodes | None, chain_tokens: int | None)
             notes.append("Set `device: gpu` in the config, or a head with no GPU chooses the CPU.")
     is_elsewhere = bool(nodes or (config and config.is_manifest))
     starts_ray = not config and nodes is not None and nodes.size == 1
-    plan = review(settings, problems, is_elsewhere, on_gpus=bool(nodes), may_listen=starts_ray)
+    [plan] = review(settings, problems, is_elsewhere, on_gpus=bool(nodes), may_listen=starts_ray)
 
     # These import vLLM, for which a mistyped setting need not wait.
     from deployments.local import machine

@@ -55,7 +55,7 @@ def shard(hub):
 
 def review(model=MODEL):
     problems = Problems()
-    return builder.review({"model": model, "device": "cpu"}, problems), problems.found
+    return builder.review({"model": model, "device": "cpu"}, problems)[0], problems.found
 
 
 @pytest.mark.parametrize("status", [503, 429, HANG_UP])
