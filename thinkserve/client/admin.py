@@ -25,10 +25,14 @@ _TIMEOUT = httpx.Timeout(320, connect=5)  # Above the longest cluster.ack_timeou
 class AdminClient:
     """Talks to one server. Every failure is a `UserError` that names the cause."""
 
-    def __init__(self, url: str = DEFAULT_URL, key: str | None = None) -> None:
+    def __init__(
+        self, url: str = DEFAULT_URL, key: str | None = None, model: str | None = None
+    ) -> None:
+        """`model` names the one whose settings and series are meant, if the server has several."""
         self.url = server_root(url)
         self._key = admin_key.find() if key is None else key
         self._http = httpx.Client(timeout=_TIMEOUT)
+        self._query = {} if model is None else {"model": model}
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +81,8 @@ class AdminClient:
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         try:
-            response = self._http.request(method, self.url + path, **request)
+            url = httpx.URL(self.url + path).copy_merge_params(self._query)
+            response = self._http.request(method, url, **request)
         except httpx.LocalProtocolError:  # Its text would quote the key.
             raise UserError(f"{admin_key.VARIABLE} holds a character that HTTP forbids.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:

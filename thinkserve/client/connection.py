@@ -16,6 +16,10 @@ def add_url_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="NAME", help="Which model, if the server has several.")
+
+
 def add_api_key_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--api-key",

@@ -39,6 +39,8 @@ class Model:
     """The Hugging Face name or path that the server loaded. The presets are chosen by it."""
     context: int | None
     """The context length in tokens, if the server reports it."""
+    state: str | None = None
+    """Only a server with a `models` section reports this."""
 
 
 @dataclass(slots=True)
@@ -108,7 +110,7 @@ def choose_model(root: str, listing: bytes, name: str | None) -> Model:
         raise UserError(f"--model: {root} serves {', '.join(cards)}, not {name}")
     # A LoRA adapter has the source and the context length of its base model.
     card = cards.get(cards[name].get("parent"), cards[name])
-    return Model(name, card.get("root") or name, card.get("max_model_len"))
+    return Model(name, card.get("root") or name, card.get("max_model_len"), card.get("state"))
 
 
 async def chunks(stream: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:

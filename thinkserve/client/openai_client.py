@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 
@@ -38,8 +39,10 @@ def connect(args: argparse.Namespace) -> AbstractAsyncContextManager["Client"]:
 
 @asynccontextmanager
 async def connect_to_thinkserve(args: argparse.Namespace) -> AsyncIterator["Client"]:
-    """A client for the first model at `--url`, for commands that also use the admin routes."""
-    async with _open(args.url, args.api_key, None, _BOUNDED_TIMEOUT) as client:
+    """As `connect`, for commands that also use the admin routes."""
+    async with _open(args.url, args.api_key, args.model, _BOUNDED_TIMEOUT) as client:
+        if client.model.context is None and client.model.state:
+            raise UserError(f"{client.model.name} has not run yet. It is {client.model.state}.")
         if client.model.context is None:
             raise UserError(f"{server_root(args.url)} is not a thinkserve server.")
         yield client
@@ -82,8 +85,9 @@ class Client:
         await self._stream({**body, **openai_api.COUNTED_IN_EVERY_CHUNK}, reply, None)
 
     async def metrics(self) -> str:
-        """The server's metrics, in Prometheus's text format."""
-        async with _request(self._http, self._root + openai_api.METRICS) as response:
+        """The server's metrics, without those of other models, in Prometheus's text format."""
+        query = urlencode({"model": self.model.name})
+        async with _request(self._http, f"{self._root}{openai_api.METRICS}?{query}") as response:
             return (await response.aread()).decode(errors="replace")
 
     async def count_thinking(self, reply: Reply) -> None:

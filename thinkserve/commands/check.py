@@ -18,7 +18,7 @@ from rich.text import Text
 
 from thinkserve import reporting
 from thinkserve.client.admin import AdminClient, takes_requests
-from thinkserve.client.connection import add_api_key_argument, add_url_argument
+from thinkserve.client.connection import add_api_key_argument, add_model_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, harmless_change, restoring
 from thinkserve.client.openai_client import Client, connect_to_thinkserve, find_model
 from thinkserve.commands import agreement, findings
@@ -56,13 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tolerance", "The most that logprobs may differ on average, in nats.", positive)
     add_url_argument(parser)
+    add_model_argument(parser)
     add_api_key_argument(parser)
     reporting.add_output_arguments(parser, default=None)
 
 
 def run(args: argparse.Namespace) -> int:
     reporting.make_folder(args.output)
-    with AdminClient(args.url) as admin:
+    with AdminClient(args.url, model=args.model) as admin:
         ranks = findings.ranks(admin.metric("thinkserve_engine_up"))
         copies = _copies(admin, args.requests_per_rank)
         model = asyncio.run(find_model(connect_to_thinkserve(args)))

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from thinkserve.client.admin import LAGGING, REFUSED, AdminClient, lagging_replicas
-from thinkserve.client.connection import add_url_argument
+from thinkserve.client.connection import add_model_argument, add_url_argument
 from thinkserve.client.live_settings import split_pair
 from thinkserve.errors import UserError
 
@@ -41,6 +41,7 @@ def add_actions(
                 "--role", choices=("decode", "prefill"), help="With prefill groups: whose settings."
             )
         add_url_argument(action)
+        add_model_argument(action)
         output = action.add_mutually_exclusive_group()
         output.add_argument("--json", action="store_true", help="Print the server's reply.")
         output.add_argument(
@@ -62,7 +63,7 @@ def act(
     args: argparse.Namespace, resource: str, read_change: Callable[[], Mapping[str, Any]]
 ) -> dict[str, Any]:
     """Carry out the action, and return the server's reply."""
-    with AdminClient(args.url) as admin:
+    with AdminClient(args.url, model=args.model) as admin:
         if args.action == "set":
             return admin.set(resource, read_change(), args.if_version)
         if args.action == "reset":

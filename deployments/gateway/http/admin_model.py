@@ -13,7 +13,7 @@ def model_in(request: Request, catalog: Catalog) -> Model | Response:
     models = list(catalog)
     if (name := request.query_params.get("model")) is None:
         return models[0] if len(models) == 1 else error_response(422, name_one_of(catalog), "model")
-    if found := next((each for each in models if name in each.served_names), None):
+    if found := catalog.find(name):
         return found
     names = ", ".join(each.served_names[0] for each in models)
     return error_response(404, f"model={name!r:.80}: this server has {names}.", "model")

@@ -92,7 +92,8 @@ def not_ready(scope: Scope, model: Model) -> Response:
 
 
 def name_one_of(catalog: Catalog) -> str:
-    return f"This server has several models. Add ?model= with one of: {', '.join(catalog.wanted)}."
+    names = ", ".join(catalog.wanted)
+    return f"This server has several models: {names}. Name one with ?model= or --model."
 
 
 def _serving(app: ModelApp | None) -> ASGIApp:

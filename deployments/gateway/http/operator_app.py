@@ -54,17 +54,22 @@ def build_operator_app(
         return Response() if model.state == "ready" else not_ready(request.scope, model)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        models, only = list(catalog), None
+        if "model" in request.query_params and not catalog.only:
+            if isinstance(named := model_in(request, catalog), Response):
+                return named
+            models, only = [named], named.name
         for each in catalog.apps():
             each.usage.flush()
-        calls = (m.ranks.call(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S) for m in catalog)
+        calls = (m.ranks.call(EngineService.metrics, timeout_s=_SCRAPE_TIMEOUT_S) for m in models)
         by_model, by_gateway, by_tenant = await asyncio.gather(
             asyncio.gather(*calls),
             gateways.metrics(_SCRAPE_TIMEOUT_S),
             tenants.usage_series(tenancy),
         )
         by_rank = {member: reply for replies in by_model for member, reply in replies.items()}
-        page = await asyncio.to_thread(exposition, by_rank, by_gateway, by_tenant)
+        page = await asyncio.to_thread(exposition, by_rank, by_gateway, by_tenant, only)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/load")

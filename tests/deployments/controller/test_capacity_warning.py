@@ -16,7 +16,7 @@ async def test_enough_gpus_on_nodes_that_are_too_small_get_the_advice_to_span_th
     monkeypatch.setattr(deployment, "logger", logger)
     monkeypatch.setattr(deployment, "_CAPACITY_PERIOD_S", 0)
     layout = deployment.EngineLayout("", gpus=8, gpus_per_replica=8, gang_size=1)
-    await deployment._warn_while_short_of_gpus(SimpleNamespace(engines={"Engine": layout}))
+    await deployment._warn_while_short_of_gpus([layout])
     empty, too_small = warnings
     assert empty.endswith("the cluster has 0.")
     assert "largest node has 4. Set engine.nnodes" in too_small

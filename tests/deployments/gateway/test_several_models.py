@@ -12,6 +12,7 @@ from deployments.gateway import model_keeper
 from tests.cluster.stand_ins import eventually
 from tests.deployments.gateway.rig import ADMIN_KEY
 from tests.deployments.gateway.several import several_models
+from thinkserve import cli
 
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {
@@ -207,3 +208,22 @@ async def test_series_carry_the_models_name():
         assert len([line for line in lines if line.startswith("# TYPE")]) == len(
             {line for line in lines if line.startswith("# TYPE")}
         )
+        of_one = (await rig.http.get("/metrics?model=alias")).text
+        assert 'model_name="small"' in of_one and 'model_name="big"' not in of_one
+
+
+async def test_commands_name_their_model(capsys, monkeypatch):
+    asked = []
+
+    class Method:
+        async def remote(self, address):
+            asked.append(address)
+            return AdminReply(200, {"version": 1, "dropped": [], "replicas": [{"version": 1}]})
+
+    monkeypatch.setenv("THINKSERVE_ADMIN_KEY", ADMIN_KEY)
+    async with big_and_small(controller=type("Handle", (), {"read": Method()})) as rig:
+        get = ["scheduler", "get", "--json", "--url", str(rig.http.base_url)]
+        assert await asyncio.to_thread(cli.main, [*get, "--model=small", "--role=prefill"]) == 0
+        assert asked == [ResourceAddress("scheduler", "prefill", "small")]
+        assert await asyncio.to_thread(cli.main, get) == 2
+        assert "big, small. Name one with ?model= or --model" in capsys.readouterr().err

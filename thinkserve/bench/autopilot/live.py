@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reporting.make_folder(args.output)
-    with AdminClient(args.url) as admin, restoring(admin) as bounds:
+    with AdminClient(args.url, model=args.model) as admin, restoring(admin) as bounds:
         settings = admin.get("autopilot")["config"]
         try:
             admin.set("autopilot", {"enabled": False})

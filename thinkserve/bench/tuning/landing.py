@@ -16,7 +16,7 @@ import numpy as np
 from thinkserve import reporting
 from thinkserve.bench.common.running import traffic
 from thinkserve.client.admin import AdminClient
-from thinkserve.client.connection import add_api_key_argument, add_url_argument
+from thinkserve.client.connection import add_api_key_argument, add_model_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, harmless_change, restoring
 from thinkserve.client.openai_client import connect_to_thinkserve
 from thinkserve.errors import UserError
@@ -36,13 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--changes", "Time N changes.", count, 100)
     add("--streams", "Keep N requests in flight for each rank.", count, 4)
     add_url_argument(parser)
+    add_model_argument(parser)
     add_api_key_argument(parser)
     reporting.add_output_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     reporting.make_folder(args.output)
-    with AdminClient(args.url) as admin, restoring(admin) as original:
+    with AdminClient(args.url, model=args.model) as admin, restoring(admin) as original:
         result = asyncio.run(_measure(args, admin, original))
     reporting.publish("landing", result, args, _show, _plot)
     return 0

@@ -21,7 +21,7 @@ from thinkserve.bench.tuning.grid import THROUGHPUT, Point, Settings
 from thinkserve.bench.tuning.serve_load import ServeLoad, add_load_arguments
 from thinkserve.bench.tuning.sweep import add_grid_argument, sweep
 from thinkserve.client.admin import REFUSED, AdminClient
-from thinkserve.client.connection import add_url_argument, server_root
+from thinkserve.client.connection import add_model_argument, add_url_argument, server_root
 from thinkserve.client.live_settings import describe
 from thinkserve.client.openai_client import connect_to_thinkserve, find_model
 from thinkserve.errors import UserError
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--restarts", "Restart for the first N points only.", count, unset="all")
     add("--start-timeout", "Wait up to N seconds for each start.", count, 1800)
     add_url_argument(parser)
+    add_model_argument(parser)
     reporting.add_output_arguments(parser)
     add_load_arguments(parser)
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     reporting.make_folder(args.output)
     load, key = ServeLoad(args), admin_key.find() or secrets.token_urlsafe()
 
-    with _server(args, largest, key), AdminClient(args.url, key) as admin:
+    with _server(args, largest, key), AdminClient(args.url, key, args.model) as admin:
         model = asyncio.run(find_model(connect_to_thinkserve(args)))
         live = grid.measured(list(sweep(admin, model, load, points)))
     chosen = reporting.track(live[: args.restarts], "restarts")

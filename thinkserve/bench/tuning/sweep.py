@@ -15,7 +15,7 @@ from thinkserve.bench.tuning import grid, sweep_output
 from thinkserve.bench.tuning.grid import Point, Settings
 from thinkserve.bench.tuning.serve_load import ServeLoad, add_load_arguments
 from thinkserve.client.admin import REFUSED, AdminClient
-from thinkserve.client.connection import add_url_argument
+from thinkserve.client.connection import add_model_argument, add_url_argument
 from thinkserve.client.live_settings import apply_everywhere, describe, restoring
 from thinkserve.client.openai_api import Model
 from thinkserve.client.openai_client import connect_to_thinkserve, find_model
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-gain", meaning, non_negative, 3, metavar="PERCENT")
     add("--apply", "Keep the best point's settings, if it beats the baseline.", bool)
     add_url_argument(parser)
+    add_model_argument(parser)
     add_output_arguments(parser)
     add_load_arguments(parser)
 
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     points: list[Point] = []
     baseline_runs: list[Point] = []
     model = asyncio.run(find_model(connect_to_thinkserve(args)))
-    with AdminClient(args.url) as admin:
+    with AdminClient(args.url, model=args.model) as admin:
         original = admin.get_scheduler()["config"]
         load = ServeLoad(args)
         result = {"model": model.name, "load": load.summary, "original": original}

@@ -14,17 +14,24 @@ _Replica = TypeVar("_Replica")
 _Replies = Mapping[_Replica, list[Metric] | BaseException]
 
 
-def exposition(ranks: _Replies[Member], gateways: _Replies[str], shared: Iterable[Metric]) -> bytes:
+def exposition(
+    ranks: _Replies[Member],
+    gateways: _Replies[str],
+    shared: Iterable[Metric],
+    model: str | None = None,
+) -> bytes:
     """One Prometheus page: ranks' series labelled `group` and `rank`, and Gateways' `gateway`.
 
     Series are not summed over replicas, because the sum would fall whenever a replica ends.
-    Those in `shared` belong to no replica.
+    Those in `shared` belong to no replica. With `model`, other models' series are left out.
     """
     merged: dict[str, Metric] = {}
     by_rank = [(_labels_of(member), reply) for member, reply in ranks.items()]
     by_gateway = [({"gateway": name}, reply) for name, reply in gateways.items()]
     _merge(merged, "engine", "rank", by_rank)
     _merge(merged, "gateway", "Gateway", by_gateway)
+    for family in merged.values() if model else ():
+        family.samples = [s for s in family.samples if s.labels.get("model_name", model) == model]
     return generate_latest(_Collected([*merged.values(), *shared]))
 
 
