@@ -1,6 +1,6 @@
-"""Give `AsyncLLM` our core client, stat logger, output collector and processed inputs.
+"""Give `AsyncLLM` our core client, stat logger, renderer, output collector and processed inputs.
 
-It builds the first three itself, and processes a rendered prompt on the event loop. vLLM has no
+It builds the first four itself, and processes a rendered prompt on the event loop. vLLM has no
 hook for any of them.
 """
 
@@ -17,12 +17,13 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 _PROCESSED = "engine_request"
 
 
-def building_with(core_client: Any, stat_logger: Any) -> AbstractContextManager[Any]:
-    """An `AsyncLLM` that is constructed in this block gets these two in place of its own."""
+def building_with(core_client: Any, stat_logger: Any, renderer: Any) -> AbstractContextManager[Any]:
+    """An `AsyncLLM` that is constructed in this block gets these in place of its own."""
     return patch.multiple(
         async_llm,
         EngineCoreClient=SimpleNamespace(make_async_mp_client=lambda **_: core_client),
         StatLoggerManager=lambda **_: stat_logger,
+        renderer_from_config=lambda _: renderer,
     )
 
 

@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from dataclasses import dataclass
+from itertools import cycle, islice
 from statistics import fmean
 
 import aiohttp
@@ -63,10 +64,10 @@ def write_traces(folder):
     return path
 
 
-def measure(server, case):
+def measure(server, case, models=(None,)):
     processes = Started(int((server.folder / "server.pid").read_text()), start_s=0)
     before, began = processes.cpu_seconds_of(PARTS), time.perf_counter()
-    replies = asyncio.run(_send_all(server.url, case))
+    replies = asyncio.run(_send_all(server.url, case, models))
     seconds, after = time.perf_counter() - began, processes.cpu_seconds_of(PARTS)
     tokens = case.streams * case.chain_tokens
     assert sum(map(openai_api.tokens_delivered, replies)) == tokens, replies[0][-500:]
@@ -74,19 +75,22 @@ def measure(server, case):
     return Found(tokens / seconds, fmean(map(_probes_of, replies)), costs)
 
 
-async def _send_all(url, case):
-    async def send():
-        # The rehearsal's tokenizer makes a token of each of these characters.
-        text = (uuid.uuid4().hex * case.prompt_tokens)[: case.prompt_tokens]
-        question = text + script.prompt_for(_run_of(case.chain_tokens))
-        body = {"messages": [{"role": "user", "content": question}], **openai_api.STREAMED}
-        body |= {} if case.merges else {"stream_interval": 1}
-        async with http.post(openai_api.CHAT, json=body) as response:
+def chat_body(case, model=None):
+    # The rehearsal's tokenizer makes a token of each of these characters.
+    text = (uuid.uuid4().hex * case.prompt_tokens)[: case.prompt_tokens]
+    question = text + script.prompt_for(_run_of(case.chain_tokens))
+    body = {"model": model, "messages": [{"role": "user", "content": question}]}
+    return body | openai_api.STREAMED | ({} if case.merges else {"stream_interval": 1})
+
+
+async def _send_all(url, case, models):
+    async def send(model):
+        async with http.post(openai_api.CHAT, json=chat_body(case, model)) as response:
             return await response.read()
 
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http:
-        return await asyncio.gather(*(send() for _ in range(case.streams)))
+        return await asyncio.gather(*map(send, islice(cycle(models), case.streams)))
 
 
 def _probes_of(reply):

@@ -1,6 +1,7 @@
 """vLLM's own OpenAI app, over an EnginePool."""
 
 import argparse
+from functools import partial
 from types import SimpleNamespace
 
 from fastapi import FastAPI
@@ -8,10 +9,12 @@ from prometheus_fastapi_instrumentator.middleware import (
     PrometheusInstrumentatorMiddleware as VllmsHttpSeries,
 )
 from vllm.config import ModelConfig, VllmConfig
+from vllm.entrypoints.chat_utils import load_chat_template
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.platforms import current_platform
+from vllm.renderers import BaseRenderer, ChatParams, renderer_from_config
 
 from cluster.stream import TokenSource
 from deployments.adaptive.audit.served_model import ServedModel
@@ -31,6 +34,7 @@ from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.usage import UsageReporter
 from deployments.gateway.openai.voting import Voting
 from deployments.gateway.spec import ModelSpec
+from deployments.gateway.threads import SharedThread
 from deployments.patches import (
     async_llm,
     decode_seed,
@@ -39,9 +43,12 @@ from deployments.patches import (
     media_names,
     parser_history,
     platform_checks,
+    tokenizer_copies,
 )
 
 _TASKS = ("generate",)
+_builds = SharedThread("model-builds")
+"""A build takes seconds, and other models' streams must go on."""
 
 
 async def build_openai_app(
@@ -58,10 +65,12 @@ async def build_openai_app(
     decode_seed.shorten_decode_seeds()
     error_messages.shorten_messages()
     logprob_storage.store_compactly()
+    tokenizer_copies.share_vocabularies()
     pool = ranks.decode
     config = await pool.vllm_config()
     _adapt_to_gateway(config, args, limits)
 
+    renderer = await _builds.run("", partial(_warm_renderer, config, args))
     model = _served_model(config, args, pool.config_hash)
     loop = LiveLoop(AdaptiveSettings(), model)  # The Controller sends the real settings.
     source = Counted(source, loop)
@@ -69,11 +78,19 @@ async def build_openai_app(
     voting = Voting(source, config)
     is_only_gateway = not limits.may_be_several
     front_end = FrontEnd(
-        config, core, pool, usage, chunks, args.enable_log_requests, is_only_gateway, voting
+        config,
+        renderer,
+        core,
+        pool,
+        usage,
+        chunks,
+        args.enable_log_requests,
+        is_only_gateway,
+        voting,
     )
     async_llm.collect_outputs_with(ShortChunksCollector)
     media_names.make_unique(front_end.renderer)
-    app = _build_app(args, config.model_config)
+    app = await _builds.run("", partial(_build_app, args, config.model_config))
     await init_app_state(front_end, app.state, args, _TASKS)
     failures.install(app)
     thinking_parser.install(app.state, config, spec.starts_with_early_exit)
@@ -93,6 +110,12 @@ def build_app_with_no_model(args: argparse.Namespace) -> FastAPI:
     app.state.enable_server_load_tracking = args.enable_server_load_tracking
     app.middleware_stack = None
     return app
+
+
+def _warm_renderer(config: VllmConfig, args: argparse.Namespace) -> BaseRenderer:
+    renderer = renderer_from_config(config)
+    renderer.warmup(ChatParams(chat_template=load_chat_template(args.chat_template)))
+    return renderer
 
 
 def _build_app(args: argparse.Namespace, model: ModelConfig | None) -> FastAPI:

@@ -14,6 +14,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.exceptions import GracefulHTTPError, QueueOverflowError, VLLMValidationError
+from vllm.renderers import BaseRenderer
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -43,6 +44,7 @@ class FrontEnd(AsyncLLM):
     def __init__(
         self,
         config: VllmConfig,
+        renderer: BaseRenderer,
         core: RemoteCore,
         pool: EnginePool,
         usage: UsageReporter,
@@ -60,7 +62,7 @@ class FrontEnd(AsyncLLM):
         # token, where one merged chunk each lets the Gateway catch up.
         os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", str(sys.maxsize))
         async_llm.collect_outputs_with(PacedCollector)
-        with async_llm.building_with(core, usage):
+        with async_llm.building_with(core, usage, renderer):
             super().__init__(
                 config,
                 executor_class=None,

@@ -40,11 +40,11 @@ class SeveralModels:
             self._specs[name] = model_spec(options, name, config_hash=version_of(options))
         self.keeper.update(list(self._specs.values()))
 
-    async def start_engine(self, name, engine_class=LetterEngine):
+    async def start_engine(self, name, engine_class=LetterEngine, config=None):
         """Returns once the Gateway has tried to build the model's app."""
         spec, replicas = self._specs[name], self.replicas[name]
         id_ = f"{name}-{spec.routing.config_hash[:6]}"
-        engine = await replicas.add(id_, engine_class(id_, pickled_config(spec.options)))
+        engine = await replicas.add(id_, engine_class(id_, config or pickled_config(spec.options)))
         engine.running.set()
         labels = {"model": name, "config_hash": spec.routing.config_hash}
         replicas.members[id_] = replace(replicas.members[id_], **labels)
