@@ -14,10 +14,10 @@ from ray.serve import Application
 
 from deployments import collector
 from deployments.gateway import admin_key, ingress
-from deployments.local import loopback, ray_tuning
+from deployments.local import failed_models, loopback, ray_tuning
 from deployments.local.applications import names_a_cluster
 from deployments.local.start import Start
-from deployments.patches import ray_start
+from deployments.patches import ray_start, serve_run
 from deployments.problems import Problems, SettingsError
 from deployments.settings import Settings, model_names, models
 from ubatch import pins
@@ -38,6 +38,8 @@ def build_or_exit(args: Mapping[str, Any]) -> Application:
     start = Start() if is_serve_run and not names_a_cluster() else None
     if start:
         start.follow_serve_run()
+    if is_serve_run:
+        serve_run.deploy_with(failed_models.run)
     try:
         return build(args, owns_serve=_is_plain_serve_run())
     except SettingsError as error:
@@ -103,31 +105,40 @@ def review(
 def _plans_of_models(
     server: models.Server, problems: Problems, is_elsewhere: bool, on_gpus: bool, may_listen: bool
 ) -> "list[Plan]":
-    plans, found = [], {name: Problems() for name in server.models}
+    from deployments.local import preflight
+    from deployments.patches import offline_hub
+
+    plans, memory, found = [], {}, {name: Problems() for name in server.models}
     for name, settings in server.models.items():
+        own = found[name]
+        own.engine_is_valid = problems.engine_is_valid
         try:
-            if is_elsewhere:
-                settings = _for_gpus(settings, found[name]) if on_gpus else settings
-                plan = _cluster_plan(settings, found[name], may_listen)
-            else:
-                plan = _checked_plan(settings, found[name], may_use_deep_ep=False)
-            plans.append(replace(plan, name=name, server_cluster=server.settings.cluster))
+            # Left offline by one model, this would refuse the next, and not wait for the Hub.
+            with offline_hub.undone_afterwards():
+                if is_elsewhere:
+                    settings = _for_gpus(settings, own) if on_gpus else settings
+                    plan = _cluster_plan(settings, own, may_listen, name=name)
+                else:
+                    plan, memory[name] = _checked_plan(settings, own, False, name)
+            plans.append(replace(plan, server_cluster=server.settings.cluster))
         except SettingsError as error:
-            found[name].add(*error.problems)
+            own.add(*error.problems)
     model_names.report(found, problems)
+    problems.add(*model_names.collisions({plan.name: plan.args for plan in plans}))
     if len(plans) < len(found):
         problems.refuse()
-    problems.add(*model_names.collisions({plan.name: plan.args for plan in plans}))
+    if needs := {name: size for name, size in memory.items() if size is not None}:
+        problems.add(*preflight.problems_together(plans, needs))
     return plans
 
 
 def _best_plan(settings: Settings, problems: Problems) -> "Plan":
     found_so_far = copy.deepcopy(problems)
-    plan = _checked_plan(settings, problems, may_use_deep_ep=True)
+    plan, _ = _checked_plan(settings, problems, may_use_deep_ep=True)
     we_chose_deep_ep = "all2all_backend" in plan.spec.options.keys() - settings.engine.keys()
     if we_chose_deep_ep and problems.found != found_so_far.found:
         # A default must not be refused over a backend and microbatches that nobody asked for.
-        plainer = _checked_plan(settings, found_so_far, may_use_deep_ep=False)
+        plainer, _ = _checked_plan(settings, found_so_far, may_use_deep_ep=False)
         if found_so_far.found != problems.found and len(found_so_far.found) <= len(problems.found):
             plan, problems.found = plainer, found_so_far.found
     return plan
@@ -141,38 +152,44 @@ def _for_gpus(settings: Settings, problems: Problems) -> Settings:
     return settings.model_copy(update={"device": "gpu"})
 
 
-def _checked_plan(settings: Settings, problems: Problems, may_use_deep_ep: bool) -> "Plan":
+def _checked_plan(
+    settings: Settings, problems: Problems, may_use_deep_ep: bool, name: str = ""
+) -> "tuple[Plan, float | None]":
+    """The plan, and the bytes of this machine's memory that it takes. None on a cluster."""
     from deployments.local import machine, preflight
     from deployments.settings import prefill_names, wide_ranks
     from deployments.settings.plan import draft_plan
 
     if not machine.is_local_start():
-        plan = _cluster_plan(settings, problems, may_use_deep_ep=may_use_deep_ep)
+        plan = _cluster_plan(settings, problems, may_use_deep_ep=may_use_deep_ep, name=name)
         for each in plan.roles:
             with prefill_names.problems_of(each.spec.role, problems) as found:
                 found.add(*wide_ranks.too_wide_for_a_node(each.spec))
-        return plan
+        return plan, None
     starts_ray = not ray.is_initialized()
     if starts_ray:
         loopback.stay_on_this_machine()
         ray_start.reread_loopback_variable()
-    plan = draft_plan(settings, True, problems, may_use_deep_ep)
+    plan = draft_plan(settings, True, problems, may_use_deep_ep, name)
     if starts_ray:
         with problems.collecting():
             preflight.check_port(*address_of(plan))
     else:
         _refuse_an_address(plan, problems)
-    preflight.review_local_start(plan, problems)
-    return plan
+    return plan, preflight.review_local_start(plan.awake, problems)
 
 
 def _cluster_plan(
-    settings: Settings, problems: Problems, may_listen: bool = False, may_use_deep_ep: bool = True
+    settings: Settings,
+    problems: Problems,
+    may_listen: bool = False,
+    may_use_deep_ep: bool = True,
+    name: str = "",
 ) -> "Plan":
     from deployments.engine import boot
     from deployments.settings.plan import draft_plan
 
-    plan = draft_plan(settings, False, problems, may_use_deep_ep)
+    plan = draft_plan(settings, False, problems, may_use_deep_ep, name)
     if not may_listen:
         _refuse_an_address(plan, problems)
     problems.add(*boot.foreseen_problems(settings.scheduler, plan.args))
@@ -195,13 +212,15 @@ def _announce(plan: "Plan") -> None:
     sizes = (
         f"{spec.groups} group(s) of {spec.group_size} rank(s)"
         + ("" if spec.role == "both" else f" to {spec.role}")
-        for spec in (each.spec for each in plan.roles)
+        for spec in (each.spec for each in plan.awake.roles)
     )
-    device = plan.spec.device.upper()
-    logger.info("Starting %s on %s: %s.", plan.args.model, device, ", and ".join(sizes))
+    model, device = plan.args.model, plan.spec.device.upper()
+    what = model if plan.name in ("", model) else f"{plan.name} ({model})"
+    when = ", once a request asks for it" if plan.sleeps else ""
+    logger.info("Starting %s on %s: %s%s.", what, device, ", and ".join(sizes), when)
     if plan.settings.adaptive_compute.enabled:
         for warning in filter(None, [plan.thinking.why_off, plan.thinking.note]):
-            logger.warning(warning)
+            logger.warning(f"{plan.name}: {warning}" if plan.name else warning)
 
 
 def _start_serve(plan: "Plan", owns_serve: bool) -> None:

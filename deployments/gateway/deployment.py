@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -87,12 +88,19 @@ class Gateway:
         if not self._catalog.only:
             self._keeper.update(_MODELS.validate_python(config["models"]))
 
-    async def greeting(self) -> Greeting:
+    async def greeting(self, started: Sequence[str] = ()) -> Greeting:
+        """It waits until the `started` models are served, and is then about the first of them."""
         assert self._parts is not None
-        can_chat = all(app.can_chat for app in self._catalog.apps()[:1])
+        models = [model for model in self._catalog if not model.name or model.name in started]
+        await asyncio.gather(*(model.is_settled.wait() for model in models if model.name))
+        failures = {model.name: model.failure for model in models if model.failure}
+        first = next((model for model in models if model.app), None)
+        name, can_chat = "", True
+        if first and first.app:
+            name, can_chat = first.name or first.args.model, first.app.can_chat
         needs_key, settings = bool(api_keys(self._parts.args)), self._settings
         tenants = settings.tenants_file, settings.tenant_header
-        return Greeting(self._names(), self._way_in, needs_key, can_chat, *tenants)
+        return Greeting(name, self._way_in, needs_key, can_chat, *tenants, failures)
 
     async def check_health(self) -> None:
         """Where `vllm serve` would exit, Serve replaces the replica, unless others need it."""

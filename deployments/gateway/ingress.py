@@ -1,7 +1,7 @@
 """How requests reach a Gateway, and why, in the words of the ready message."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from deployments.patches import ray_start
 
@@ -23,6 +23,8 @@ class Greeting:
     has_chat_template: bool
     tenants_file: str | None = None
     tenant_header: str | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+    """The models whose engines run but which the Gateway cannot serve, each with the reason."""
 
 
 def announce_proxy(reason: str) -> None:

@@ -30,11 +30,11 @@ class ModelUnavailable(ValueError):
     """The Hub refused the model, or stayed down for as long as this process may wait."""
 
 
-def wait_for_files(repos: Sequence[Repo], token: Token) -> None:
+def wait_for_files(repos: Sequence[Repo], token: Token, may_wait: bool = True) -> None:
     """Call this before vLLM reads `repos`. If the Hub is down, it leaves this process offline."""
     if not repos or is_offline_mode() or envs.VLLM_USE_MODELSCOPE or envs.VLLM_MODEL_REDIRECT_PATH:
         return
-    pauses_s = iter(_pauses_s())
+    pauses_s = iter(_pauses_s() if may_wait else ())
     while fault := _fault_in_downloading(repos, token):
         down = f"The model hub at {constants.ENDPOINT} is not available ({fault})"
         if not (missing := [repo.name for repo in repos if not _is_cached(repo)]):

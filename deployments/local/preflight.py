@@ -2,8 +2,9 @@
 
 import argparse
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import ray
 from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed.nixl_utils import is_nixl_available
 from vllm.entrypoints.common.cli_args import init_parser_plugin, validate_api_server_args
@@ -11,11 +12,13 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from deployments.engine import boot
 from deployments.local import machine
+from deployments.patches import ray_start
 from deployments.problems import Problems, SettingsError, explain
 from deployments.settings import prefill_names
 from deployments.settings.engine_options import PARALLEL_SIZES
 from deployments.settings.model_shape import ModelShape
 from deployments.settings.plan import Plan
+from deployments.settings.sizing import sharing
 from ubatch.gpu.checks import host_problems
 from ubatch.gpu.config import expert_parallel_gpus, uses_deep_ep
 from ubatch.gpu.deepep_limits import LOW_LATENCY, budget_problems
@@ -28,7 +31,8 @@ _MOST_FOR_WEIGHTS = 0.95
 _ONLY_ON_A_CLUSTER = " One rank can span the nodes of a Ray cluster, if you set engine.nnodes."
 
 
-def review_local_start(plan: Plan, problems: Problems) -> None:
+def review_local_start(plan: Plan, problems: Problems) -> float:
+    """Check one model alone. Returns the bytes of memory that its CPU engines need, if known."""
     specs, present = [each.spec for each in plan.roles], machine.gpu_count()
     needed = sum(spec.gpus for spec in specs)
     if needed > present:
@@ -47,13 +51,31 @@ def review_local_start(plan: Plan, problems: Problems) -> None:
         init_parser_plugin(plan.args)
         validate_api_server_args(plan.args)
     if needed and not present:
-        return  # vLLM builds a config for GPUs only where there is one.
+        return 0  # vLLM builds a config for GPUs only where there is one.
+    if plan.is_recalled:
+        return 0  # The other checks need its files, and it passed them before.
     configs = []
     for each in plan.roles:
         with prefill_names.problems_of(each.spec.role, problems) as found:
             configs.append(_review_engines(each, found))
-    if not needed and all(configs):
-        problems.add(*_host_memory_problems(plan, list(filter(None, configs))))
+    if needed or not all(configs):
+        return 0
+    return _review_host_memory(plan, list(filter(None, configs)), problems)
+
+
+def problems_together(plans: Sequence[Plan], memory: Mapping[str, float]) -> Iterator[str]:
+    """Whether the models fit beside each other. `memory` is what each needs when it is awake."""
+    gpus = {plan.name: plan.awake.gpus for plan in plans}
+    yield from sharing.shortages(plans, gpus, machine.gpu_count(), "this machine", sharing.GPUS)
+    gibs = {name: size / _GIB for name, size in memory.items()}
+    present = _host_memory_bytes(plans[0]) / _GIB
+    yield from sharing.shortages(plans, gibs, present, "this machine", sharing.MEMORY)
+
+
+def _host_memory_bytes(plan: Plan) -> int:
+    """In a redeploy, the models that are already running hold part of what they are counted for."""
+    may_be_running = plan.name and ray.is_initialized()
+    return ray_start.memory_limit_bytes() if may_be_running else machine.free_memory_bytes()
 
 
 def _review_engines(plan: Plan, problems: Problems) -> VllmConfig | None:
@@ -92,18 +114,19 @@ def _budget_problems(args: argparse.Namespace) -> Iterator[str]:
         yield from budget_problems(expert_parallel_gpus(args), args.max_num_batched_tokens)
 
 
-def _host_memory_problems(plan: Plan, configs: list[VllmConfig]) -> Iterator[str]:
+def _review_host_memory(plan: Plan, configs: list[VllmConfig], problems: Problems) -> float:
     """CPU engines of every role share this machine's memory."""
     model, needed = configs[0].model_config, 0
     if (shape := _shape_of(model)) is None:
-        return
+        return 0
     for each, config in zip(plan.roles, configs, strict=True):
         weights = shape.bytes_per_rank(each.spec.group_size, model.dtype.itemsize)
         per_worker = config.cache_config.kv_cache_memory_bytes + _PROCESS_BYTES_PER_RANK
         needed += (weights + per_worker * config.parallel_config.world_size) * each.spec.ranks
-    if needed > (present := machine.free_memory_bytes()):
+    if needed > (present := _host_memory_bytes(plan)):
         shortage = _shortage(plan.roles, model, needed, "free memory", present)
-        yield f"{shortage} Choose a smaller model, or fewer ranks."
+        problems.add(f"{shortage} Choose a smaller model, or fewer ranks.")
+    return needed
 
 
 def _gpu_memory_problems(plan: Plan, config: VllmConfig) -> Iterator[str]:

@@ -3,24 +3,34 @@
 import json
 import shlex
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from deployments.gateway.ingress import Greeting
+from deployments.local.model_starts import ModelStarts
 
 _QUESTION = {"role": "user", "content": "What is the capital of Peru?"}
 _CHAT = "chat/completions", {"messages": [_QUESTION], "max_tokens": 32}
 _COMPLETION = "completions", {"prompt": "The capital of Peru is", "max_tokens": 32}
 
 
-def ready_message(greeting: Greeting, url: str, dashboard: str, seconds: float) -> str:
+def ready_message(
+    greeting: Greeting, url: str, dashboard: str, seconds: float, starts: ModelStarts | None = None
+) -> str:
+    """`starts` is None on a server with no `models` section."""
     path, fields = _CHAT if greeting.has_chat_template else _COMPLETION
+    subject, models = greeting.model or "The model", []
+    if starts:
+        subject, models = "thinkserve", list(_models(starts, greeting.failures))
+        usable = [greeting.model, *starts.named("ready"), *starts.named("asleep")]
+        fields = {"model": next(filter(None, usable))} | fields
     # The next start would take a tenant's key in VLLM_API_KEY for one of the server's own.
     variable = "OPENAI_API_KEY" if greeting.tenants_file else "VLLM_API_KEY"
     needs_key = greeting.needs_key or greeting.tenants_file
     key = f' -H "Authorization: Bearer ${variable}"' if needs_key else ""
     lines = [
-        f"\n{greeting.model} is ready at {url}, after {seconds:.0f} s.",
+        f"\n{subject} is ready at {url}, after {seconds:.0f} s.",
+        *models,
         greeting.way_in,
         *_tenants(greeting),
         *([dashboard] if dashboard else []),
@@ -28,6 +38,16 @@ def ready_message(greeting: Greeting, url: str, dashboard: str, seconds: float) 
         f"    -d {shlex.quote(json.dumps(fields))}\n",
     ]
     return "\n".join(lines)
+
+
+def _models(starts: ModelStarts, failures: Mapping[str, str]) -> Iterator[str]:
+    width = max(map(len, starts.models))
+    for name, start in starts.models.items():
+        state, cause = (
+            ("failed", failures[name]) if name in failures else (start.state, start.cause)
+        )
+        cause = "The first request starts it." if state == "asleep" else cause
+        yield f"  {name:{width}}  {state}" + (f". {cause}" if cause else "")
 
 
 def _tenants(greeting: Greeting) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.status import Status
 
-from deployments.local.start_log import StartLog
+from deployments.local.start_log import WARNING, StartLog
 
 VERBOSE_VARIABLE = "THINKSERVE_VERBOSE"
 
@@ -100,7 +100,9 @@ class Screen:
             self._printed_at = self._phase_began
             if not self._console.is_terminal:
                 self.say(f"{self._phase}...")
-        if message:
+        if message and not message.startswith(WARNING):
+            self.say(message)
+        elif message:
             self._messages += 1
             if self._messages <= _MAX_MESSAGES:
                 self.say(message)

@@ -14,6 +14,7 @@ from cluster.config import GATEWAY
 from deployments.gateway.ingress import Greeting
 from deployments.local import placement
 from deployments.local.applications import gateway_handle, names_a_cluster, our_applications
+from deployments.local.model_starts import ModelStarts
 from deployments.local.ready_message import dashboard_line, ready_message, url_of
 from deployments.local.screen import Screen
 from deployments.local.shutdown import Shutdown
@@ -26,7 +27,7 @@ _POLL_S = 0.5
 _LAST_LINES_S = 1.5
 """Time for the start's last lines to reach the log. Serve's own come from a poll each second."""
 _GREETING_TIMEOUT_S = 30
-_NO_GREETING = Greeting("The model", "The Gateways' log says how requests come in.", False, True)
+_NO_GREETING = Greeting("", "The Gateways' log says how requests come in.", False, True)
 _TAIL_LINES = 15
 
 
@@ -36,6 +37,7 @@ class Start:
     def __init__(self, verbose: bool = False) -> None:
         self.failure = ""
         self._is_reported = False
+        self._news: set[str] = set()
         self._screen = Screen()
         self._shutdown = Shutdown(self._screen)
         self._shutdown.handle_signals()
@@ -78,10 +80,20 @@ class Start:
             applications = our_applications()
             if self._shutdown.has_begun:
                 return None
-            statuses = {application["status"] for application in applications.values()}
+            starts = {name: ModelStarts.of(each) for name, each in applications.items()}
+            statuses = {_status_of(each, starts[name]) for name, each in applications.items()}
             if statuses == {"RUNNING"}:
                 return self._greet(applications)
-            messages = [m for each in applications.values() for m in _messages_of(each)]
+            for each in filter(None, starts.values()):
+                self._tell_of_models(each)
+            if failure := next((it.failure for it in starts.values() if it and it.failure), ""):
+                self.failure = failure
+                if is_only_application:
+                    self._exit_with_failure()
+                self._end_report()
+                return self._screen.say(self._failure_message())
+            plain = [each for name, each in applications.items() if not starts[name]]
+            messages = [message for each in plain for message in _messages_of(each)]
             cause = next(filter(None, map(cause_in, messages)), self.failure)
             # Serve tries a failed constructor again, whatever the cause.
             is_hopeless = any(WrongSetting.__name__ in message for message in messages)
@@ -94,12 +106,28 @@ class Start:
                 self._end_report()
                 return self._screen.say(self._failure_message())
 
+    def _tell_of_models(self, starts: ModelStarts) -> None:
+        """One model may be served, or have failed, long before the last has loaded."""
+        news = [f"A replica failed to start. {starts.shared.cause}"] if starts.shared.cause else []
+        for name, start in starts.models.items():
+            if start.state == "failed":
+                news.append(f"{name} failed to start. {start.cause}")
+            elif start.state == "ready":
+                news.append(f"{name} has started.")
+            elif start.cause:
+                news.append(f"A replica of {name} failed, and is tried again. {start.cause}")
+        for line in (line for line in news if line not in self._news and not starts.failure):
+            self._news.add(line)
+            self._screen.say(line)
+
     def _greet(self, applications: dict[str, Any]) -> None:
         address, greetings = ray_start.serve_details()["http_options"], []
         for name, application in applications.items():
             if GATEWAY in application["deployments"]:
                 url = url_of(address["host"], address["port"], application["route_prefix"] or "")
-                greetings.append((_greeting_of(name), url))
+                starts = ModelStarts.of(application)
+                greeting = _greeting_of(name, starts.named("ready") if starts else [])
+                greetings.append((greeting, url, starts))
         if self._screen.log_path:
             time.sleep(_LAST_LINES_S)
             ray_start.flush_repeated_logs()
@@ -107,8 +135,10 @@ class Start:
             return
         self._end_report()
         dashboard = dashboard_line(ray_start.dashboard_address(), ray_start.needs_token())
-        for greeting, url in greetings:
-            self._screen.say(ready_message(greeting, url, dashboard, self._screen.seconds))
+        for greeting, url, starts in greetings:
+            self._screen.say(ready_message(greeting, url, dashboard, self._screen.seconds, starts))
+            if starts and starts.named("failed") and self._screen.log_path:
+                self._screen.say(f"The details of what failed are in {self._screen.log_path}\n")
 
     def _on_exit(self) -> None:
         """The main thread has ended. If that cut the start short, say why."""
@@ -145,9 +175,17 @@ def runtime_env_hook(runtime_env: Any) -> Any:
     return runtime_env
 
 
-def _greeting_of(application: str) -> Greeting:
+def _status_of(application: dict[str, Any], starts: ModelStarts | None) -> str:
+    """Serve's status of an application, but that one model's failure does not count."""
+    if starts is None:
+        return application["status"]
+    return "RUNNING" if starts.is_over and not starts.failure else "DEPLOYING"
+
+
+def _greeting_of(application: str, started: list[str]) -> Greeting:
     with suppress(TimeoutError, ray.exceptions.RayError, RayServeException):
-        return gateway_handle(application).greeting.remote().result(timeout_s=_GREETING_TIMEOUT_S)
+        reply = gateway_handle(application).greeting.remote(started)
+        return reply.result(timeout_s=_GREETING_TIMEOUT_S * max(1, len(started)))
     return _NO_GREETING
 
 

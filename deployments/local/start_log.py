@@ -33,6 +33,7 @@ _NOTHING_TO_DO = re.compile(
 )
 """Warnings that a healthy start gives, and on which a user cannot act."""
 _LONGEST_MESSAGE = 400
+WARNING = "Warning: "
 
 
 def cause_in(message: str) -> str:
@@ -65,10 +66,10 @@ class StartLog:
             self.last_error = message
 
         if level == "INFO" and _SHOWN_INFO.match(message):
-            return self._unless_shown(message)
+            return message
         # Errors come as tracebacks. The one that ends the start is shown then.
         if level == "WARNING" and not _NOTHING_TO_DO.search(message):
-            return self._unless_shown(f"Warning: {message}")
+            return self._unless_shown(WARNING + message)
         return None
 
     def _follow_phase(self, line: str) -> None:

@@ -3,7 +3,9 @@
 It is part of the GCS, so it outlives every actor. With GCS fault tolerance it outlives the head.
 """
 
-from collections.abc import Awaitable
+import asyncio
+from collections.abc import Awaitable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ray.exceptions import RayError
@@ -39,6 +41,24 @@ class KvStore:
 
     def _full(self, key: str) -> bytes:
         return self._prefix + key.encode()
+
+
+class BlockingKvStore:
+    """`KvStore` for the builder, which may or may not be called from an event loop."""
+
+    def __init__(self, prefix: str, timeout_s: float) -> None:
+        self._store = KvStore(prefix, timeout_s)
+
+    def get(self, key: str) -> bytes | None:
+        return _wait_for(self._store.get(key))
+
+    def put(self, key: str, value: bytes) -> None:
+        _wait_for(self._store.put(key, value))
+
+
+def _wait_for(call: Coroutine[None, None, Reply]) -> Reply:
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, call).result()
 
 
 async def _reply(call: Awaitable[Reply]) -> Reply:

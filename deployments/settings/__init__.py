@@ -1,6 +1,6 @@
 """All settings, read from `serve run`'s flat strings or a Serve config's nested values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -46,13 +46,9 @@ class Written(NamedTuple):
     places: dict[str, str]
     """How a refusal begins, for those that a file gave."""
 
-    @classmethod
-    def in_file(cls, path: str, found: Mapping[str, tuple[Any, int]]) -> "Written":
-        places = {name: f"{path}, line {line}: " for name, (_, line) in found.items()}
-        return cls({name: value for name, (value, _) in found.items()}, places)
-
-    def under(self, given: Mapping[str, Any]) -> "Written":
-        return Written(self.values | dict(given), self.places)
+    def without(self, names: Container[str]) -> "Written":
+        kept = {name: value for name, value in self.values.items() if name not in names}
+        return Written(kept, self.places)
 
 
 MODELS = "models"
@@ -92,15 +88,24 @@ def load(args: Mapping[str, Any]) -> Settings:
 
 def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
     """As `load`, but a bad setting is added to `problems` and keeps its default."""
-    return validated(with_its_file(flattened(args, problems), problems), problems)
+    return validated(with_its_file(flattened(args, problems), problems)[0], problems)
 
 
-def with_its_file(given: Mapping[str, Any], problems: Problems) -> Written:
-    """The settings of the file in `engine.config`, overridden by the others that are `given`."""
+def with_its_file(
+    given: Mapping[str, Any], problems: Problems
+) -> tuple[Written, dict[str, Written] | None]:
+    """The settings that are `given`, over those in `engine.config`, and that file's `models`."""
     given = dict(given)
     if (path := given.pop("engine.config", None)) is None:
-        return Written(given, {})
-    return Written.in_file(str(path), _read_file(str(path), given, problems)).under(given)
+        return Written(given, {}), None
+    from deployments.settings import config_file  # It imports vLLM, which takes seconds.
+
+    try:
+        (values, places), models = config_file.read(str(path), given, problems)
+    except ValueError as error:
+        # Further checks would concern the default model, and not the one that the file names.
+        raise SettingsError(*problems.found, str(error)) from None
+    return Written(values | given, places), models
 
 
 def validated(written: Written, problems: Problems, kind: type[Settings] = Settings) -> Settings:
@@ -169,16 +174,6 @@ def _prefill_settings_with_no_groups(values: Mapping[str, Any]) -> Iterator[str]
                 yield f"{name} needs prefill groups. Set prefill.groups too."
     elif str(values["prefill.groups"]) == "0" != str(values.get("prefill.max_groups", 0)):
         yield "prefill.max_groups cannot add the first group. Set prefill.groups to 1 or more."
-
-
-def _read_file(path: str, given: Iterable[str], problems: Problems) -> dict[str, tuple[Any, int]]:
-    from deployments.settings import config_file  # It imports vLLM, which takes seconds.
-
-    try:
-        return config_file.read(path, given, problems)
-    except ValueError as error:
-        # Further checks would concern the default model, and not the one that the file names.
-        raise SettingsError(*problems.found, str(error)) from None
 
 
 def _explain(name: str, details: ErrorDetails) -> str:

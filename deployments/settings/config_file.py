@@ -9,10 +9,13 @@ from typing import Any
 from deployments import yaml_file
 from deployments.problems import Problems, not_a_setting
 from deployments.settings import (
+    MODELS,
     PREFILL_OPTIONS,
     SECTIONS,
     VLLM_SECTIONS,
+    Written,
     declared_fields,
+    model_names,
     prefill_names,
     section_and_key,
     vllm_options,
@@ -25,8 +28,10 @@ Found = dict[str, tuple[Any, int]]
 _OF_PREFILL = re.compile(r"^-*prefill[._-]engine[._-]")
 
 
-def read(path: str, given: Iterable[str], problems: Problems) -> Found:
-    """The value and line of each setting in the file that those `given` do not override."""
+def read(
+    path: str, given: Iterable[str], problems: Problems
+) -> tuple[Written, dict[str, Written] | None]:
+    """The file's settings that those `given` do not override, and its `models`, if it has any."""
     if not path:
         raise ValueError("engine.config is blank: expected the path of a YAML file.")
     document = yaml_file.read(path)
@@ -34,17 +39,70 @@ def read(path: str, given: Iterable[str], problems: Problems) -> Found:
         raise ValueError(f"{path} is a Serve config. Start it with `serve run {path}`.")
     if document.get(Scalar("kind")) == "RayService":
         raise ValueError(f"{path} is a RayService manifest, which only --dry-run takes.")
+    beside = {key: value for key, value in document.items() if not model_names.is_of_models(key)}
+    written = _settings_in(path, beside, given, problems)
+    if len(beside) == len(document):
+        return written, None
+    sections: dict[str, dict[Scalar, Any]] = {}
+    for key in (key for key in document if key not in beside):
+        for name, part in _sections_in(path, key, document[key], problems):
+            for twice in sections.setdefault(name, {}).keys() & part.keys():
+                problems.add(f"{path}, line {key.line}: {MODELS}.{name}.{twice} is given twice.")
+            sections[name] |= part
+    found = {name: Problems() for name in sections}
+    models = {name: _settings_in(path, sections[name], (), found[name], True) for name in sections}
+    model_names.report(found, problems)
+    return written, models
+
+
+def _sections_in(
+    path: str, key: Scalar, value: Any, problems: Problems
+) -> Iterator[tuple[str, dict[Scalar, Any]]]:
+    """Each model's name and its lines, in `models` or in one dotted key that begins so."""
+    if key == MODELS and isinstance(value, dict):
+        for name, own in value.items():
+            if isinstance(own, dict) or _text(own) is None:
+                yield str(name), own if isinstance(own, dict) else {}
+            else:
+                yield from _sections_in(path, _renamed(name, f"{MODELS}.{name}"), own, problems)
+    elif both := model_names.split(key.removeprefix(f"{MODELS}.")):
+        yield both[0], {_renamed(key, both[1]): value}
+    elif key != MODELS and isinstance(value, dict):
+        yield key.removeprefix(f"{MODELS}."), value
+    elif key != MODELS or _text(value) is not None:
+        problems.add(f"{path}, line {key.line}: {model_names.names_no_setting(key)}")
+
+
+def _renamed(key: Scalar, text: str) -> Scalar:
+    renamed = Scalar(text)
+    renamed.line = key.line
+    return renamed
+
+
+def _settings_in(
+    path: str,
+    document: dict[Scalar, Any],
+    given: Iterable[str],
+    problems: Problems,
+    is_of_a_model: bool = False,
+) -> Written:
+    """Under a model, `null` is kept as None, which unsets a default."""
     overrides = [_name_of(key) or key for key in given]
     found: Found = {}
     for key, written, line in _entries(document):
         section, option = _as_option(key)
         try:
+            if is_of_a_model and model_names.is_of_models(key):
+                found[MODELS] = written, line  # It is refused later, as in any other form.
+                continue
             if (name := _name_of(key)) is None:
                 raise ValueError(_unknown(key))
             if any(_is_within(name, other) for other in overrides):
                 continue
             is_option = section_and_key(name)[0] in VLLM_SECTIONS
             value = _option(option, written) if is_option else _text(written)
+            if is_of_a_model and _unsets(written, value):
+                found.setdefault(name, (None, line))
             if value is None or value == found.get(name, [None])[0]:
                 continue
             # Given both, vLLM would drop a whole JSON option in favour of one of its keys.
@@ -56,13 +114,19 @@ def read(path: str, given: Iterable[str], problems: Problems) -> Found:
             problems.add_for_engine(f"{path}, line {line}: {_worded_for(section, error)}")
     for section in VLLM_SECTIONS:
         _drop_bad_values(path, section, found, problems)
-    return found
+    places = {name: f"{path}, line {line}: " for name, (_, line) in found.items()}
+    return Written({name: value for name, (value, _) in found.items()}, places)
+
+
+def _unsets(written: Any, value: Any) -> bool:
+    """A blank may be a template's variable that was not set, and leaves the default alone."""
+    return value is None and isinstance(written, Scalar) and written != ""
 
 
 def _unknown(key: str) -> str:
     if (option := _as_option(key))[0] == PREFILL_OPTIONS:
         return not_a_setting(f"engine.{option[1]}", vllm_options.setting_names())
-    return not_a_setting(key, [*dict(declared_fields()), *vllm_options.setting_names()])
+    return not_a_setting(key, [*dict(declared_fields()), MODELS, *vllm_options.setting_names()])
 
 
 def _worded_for(section: str, error: ValueError) -> str:

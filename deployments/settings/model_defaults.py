@@ -7,7 +7,7 @@ from typing import Any
 from deployments.problems import SettingsError
 from deployments.settings import VLLM_SECTIONS, Written, section_and_key, vllm_options
 
-_THE_MODEL = ("model", "engine.model")
+THE_MODEL = ("model", "engine.model")
 
 
 def in_one_spelling(written: Written) -> Written:
@@ -28,8 +28,8 @@ def in_one_spelling(written: Written) -> Written:
 def merged(defaults: Written, own: Written) -> Written:
     """Both are in one spelling. None in `own` unsets a default, or a whole section of them."""
     values = dict(defaults.values)
-    if any(name in own.values for name in _THE_MODEL):
-        values = {name: value for name, value in values.items() if name not in _THE_MODEL}
+    if any(name in own.values for name in THE_MODEL):
+        values = {name: value for name, value in values.items() if name not in THE_MODEL}
     for name in own.values:
         values = {other: value for other, value in values.items() if not _is_within(other, name)}
     places = {name: place for name, place in defaults.places.items() if name in values}

@@ -16,11 +16,25 @@ _ANY_OTHER = "|".join(each for each in Settings.model_fields if each not in SECT
 _NAME_AND_KEY = re.compile(rf"(.*?)\.((?:{_ANY_SECTION})(?:\..*)?|{_ANY_OTHER})", re.DOTALL)
 _PLACE = r"(?:.*?, line \d+: )?"
 _BEGINS_WITH_A_SETTING = re.compile(
-    rf"({_PLACE})((?:{_ANY_SECTION})\.\w|(?:{_ANY_OTHER})=|\S+ is (?:not a setting|a section))"
+    rf"({_PLACE})((?:{_ANY_SECTION})\.\w|(?:{_ANY_OTHER})="
+    r"|\S+ is (?:not a setting|a section|given twice))"
 )
 _OF_THE_SERVER = re.compile(
     rf"{_PLACE}(?:gateway\.|Cannot listen |engine\.(?:{'|'.join(SERVER_OPTIONS)})\b)"
 )
+
+
+def is_of_models(key: object) -> bool:
+    return str(key).partition(".")[0] == MODELS
+
+
+def names_no_setting(key: str) -> str:
+    if key == MODELS:
+        return f"{MODELS} maps each name to its settings: set {MODELS}.NAME.model."
+    return (
+        f"{key} names no setting of a model. Write {MODELS}.NAME.model, {MODELS}.NAME.groups or "
+        f"{MODELS}.NAME.SECTION.KEY, with the options of `vllm serve` in the section engine."
+    )
 
 
 def split(dotted: str) -> tuple[str, str] | None:
@@ -57,10 +71,12 @@ def report(found: Mapping[str, Problems], problems: Problems) -> None:
     """Add each model's problems under its name. One that concerns all of them is added once."""
     lists = [each.found for each in found.values()]
     for name, own in found.items():
+        problems.engine_is_valid &= own.engine_is_valid
         for problem in own.found:
-            if problem in problems.found or _OF_THE_SERVER.match(problem):
+            is_of_all = all(problem in each for each in lists)
+            if problem in problems.found or (is_of_all and _OF_THE_SERVER.match(problem)):
                 problems.add(problem)
-            elif len(lists) > 1 and all(problem in each for each in lists):
+            elif is_of_all and len(lists) > 1:
                 problems.add(f"In every model: {problem}")
             else:
                 problems.add(of_model(name, problem))

@@ -1,6 +1,7 @@
 """Resolve the settings into what each deployment is given, or refuse them by name."""
 
 import argparse
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,13 +24,17 @@ from deployments.settings import (
     kv_transfer,
     prefill,
     prefill_names,
+    readings,
     vllm_options,
 )
 from deployments.settings.model_shape import ModelShape
+from deployments.settings.readings import Reading
 from deployments.settings.tenants import review_tenants
 from deployments.settings.wide_ranks import wide_rank_problems
 from ubatch.config import Microbatching
 from ubatch.gpu.config import option_problems
+
+logger = logging.getLogger("ray.serve")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Plan:
     """Its key under `models`, if there is such a section."""
     server_cluster: ClusterSettings | None = None
     """The `cluster` settings beside `models`, by which the Gateways scale."""
+    is_recalled: bool = False
+    """Whether the model cannot be read now, and is planned from what an earlier deploy read."""
     prefill: "Plan | None" = None
     """The plan for the prefill groups, if there are any. This one is then for those that decode."""
 
@@ -56,13 +63,26 @@ class Plan:
         """The plan for each kind of group, those that decode first."""
         return (self, self.prefill) if self.prefill else (self,)
 
+    @property
+    def sleeps(self) -> bool:
+        return self.spec.groups == 0
+
+    @property
+    def awake(self) -> "Plan":
+        """A model that sleeps wakes with one group."""
+        return replace(self, spec=replace(self.spec, groups=1)) if self.sleeps else self
+
+    @property
+    def gpus(self) -> int:
+        return sum(each.spec.gpus for each in self.roles)
+
 
 def draft_plan(
-    settings: Settings, is_local: bool, problems: Problems, may_use_deep_ep: bool
+    settings: Settings, is_local: bool, problems: Problems, may_use_deep_ep: bool, name: str = ""
 ) -> Plan:
     """Plan with the settings that are valid, and add the others to `problems`.
 
-    `may_use_deep_ep` concerns only the default model's options.
+    `may_use_deep_ep` concerns only the default model's options. `name` is a key under `models`.
     """
     gateway, tenants = review_tenants(settings.gateway, is_local, problems)
     settings = settings.model_copy(update={"gateway": gateway})
@@ -82,24 +102,46 @@ def draft_plan(
         options = prefill.decode_options(given, own)
     args = vllm_options.parse(options)
 
-    shape, thinking = None, Thinking()
-    try:
-        wait_for_files(without_weights(args), args.hf_token)
-        shape = _read_shape(args, is_local)
-    except (ModelUnavailable, SettingsError) as error:
-        problems.add_for_engine(str(error))
-    else:
-        # A bad option has been reported, and would only make this fail in a second way.
-        with problems.collecting() if problems.engine_is_valid else suppress(Exception):
-            thinking = plan_thinking(args, settings.adaptive_compute.enabled)
+    key = readings.key_of(options, settings.adaptive_compute.enabled) if name else None
+    (shape, thinking), is_recalled = _read_or_recall(settings, args, is_local, key, problems)
     role: Role = "decode" if has_prefill else "both"
     spec = _checked_spec(settings, options, args, shape, thinking, on_cpu, role, problems)
     with problems.collecting():
         settings.adaptive_compute.check_method()
     if settings.adaptive_compute.enabled and (conflict := engine_conflict(args)):
         problems.add(conflict)
-    plan = Plan(settings, spec, args, shape, thinking, tenants)
+    plan = Plan(settings, spec, args, shape, thinking, tenants, name, is_recalled=is_recalled)
     return replace(plan, prefill=_prefill_plan(plan, given, own, problems)) if has_prefill else plan
+
+
+def _read_or_recall(
+    settings: Settings,
+    args: argparse.Namespace,
+    is_local: bool,
+    key: str | None,
+    problems: Problems,
+) -> tuple[Reading, bool]:
+    """What the model's files say, and whether that is only recalled from an earlier deploy."""
+    earlier = readings.recall(key) if key else None
+    found = Problems() if earlier else problems
+    before, reading = len(found.found), Reading(None, Thinking())
+    try:
+        wait_for_files(without_weights(args), args.hf_token, may_wait=not earlier)
+        reading = reading._replace(shape=_read_shape(args, is_local))
+    except (ModelUnavailable, SettingsError) as error:
+        found.add_for_engine(str(error))
+    else:
+        # A bad option has been reported, and would only make this fail in a second way.
+        with found.collecting() if found.engine_is_valid else suppress(Exception):
+            thinking = plan_thinking(args, settings.adaptive_compute.enabled)
+            reading = reading._replace(thinking=thinking)
+    if earlier and (found.found or (earlier.shape and not reading.shape)):
+        why = " ".join(found.found) or "Its folder is not there."
+        logger.warning("%s is planned as it was in an earlier deploy. %s", args.model, why)
+        return earlier, True
+    if key and found.engine_is_valid and len(found.found) == before:
+        readings.remember(key, reading)
+    return reading, False
 
 
 def _prefill_plan(

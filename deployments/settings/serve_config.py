@@ -9,6 +9,7 @@ from ray.serve.schema import ServeDeploySchema
 from deployments import yaml_file
 from deployments.problems import Problems, SettingsError, reason_in
 from deployments.settings import flattened
+from deployments.settings.model_names import is_of_models
 
 _OUR_APPLICATION = ("deployments:app", "deployments.app")
 
@@ -22,7 +23,9 @@ class ServeConfig(NamedTuple):
 
     def under(self, flags: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
         """The file's settings, overridden by those of the command line."""
-        own, given = flattened(self.args, problems), flattened(flags, problems)
+        models = {key: value for key, value in self.args.items() if is_of_models(key)}
+        beside = {key: value for key, value in self.args.items() if key not in models}
+        own, given = flattened(beside, problems) | models, flattened(flags, problems)
         if "engine.model" in given:
             own.pop("model", None)
         return {name: value for name, value in own.items() if name not in given} | given

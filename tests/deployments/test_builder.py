@@ -1,6 +1,7 @@
 """What the builder refuses, and what it asks Serve for. Nothing here starts Ray."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from ray.serve._private.build_app import build_app
 from deployments import builder, graph
 from deployments.builder import build
 from deployments.local import machine
-from deployments.problems import SettingsError
+from deployments.problems import Problems, SettingsError
 from deployments.settings import load
 from tests.deployments.settings.reading import checked_plan
 from tests.support.models import tiny_dense, tiny_moe
@@ -80,6 +81,29 @@ def test_an_impossible_start_is_refused_by_name(model, args, message):
         pytest.skip("This machine has GPUs.")
     with pytest.raises(SettingsError, match=message):
         build({"model": model(), "engine.port": free_port(), **args})
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        (
+            (2, 2),
+            r"never sleep need 8.\d GiB of memory \(m0 4.\d, m1 4.\d\), and this machine has 7.0",
+        ),
+        ((3, 0), r"models.m1 could never wake. It needs 2.\d GiB of memory, the models that never"),
+        ((2, 0, 0, 0), None),
+    ],
+)
+def test_a_local_start_counts_the_models_together_and_those_that_sleep_one_by_one(
+    monkeypatch, groups, message
+):
+    """A rank of the tiny model counts for little more than its processes' 2 GiB."""
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 7 * 2**30)
+    args = {"model": tiny_dense(), "device": "cpu", "engine.port": free_port()}
+    args["engine.kv_cache_memory_bytes"] = 2**24
+    args["models"] = {f"m{index}": {"groups": count} for index, count in enumerate(groups)}
+    builder.review(args, problems := Problems())
+    assert [bool(re.search(message, each)) for each in problems.found] == [True] * bool(message)
 
 
 BAD_OPTIONS = {

@@ -12,8 +12,9 @@ from ray.serve._private.replica import ReplicaMetricsManager
 from ray.serve._private.version import DeploymentVersion
 from ray.serve.config import AutoscalingConfig
 
-from deployments import graph, versions
+from deployments import builder, graph, versions
 from deployments.patches import serve_autoscaling
+from deployments.problems import Problems
 from deployments.settings import load
 from tests.deployments.settings.reading import checked_plan
 from tests.support.models import tiny_dense, tiny_moe
@@ -33,9 +34,12 @@ def context(monkeypatch):
 def deployed(settings, serves_version, admin_key="key"):
     """The version that Serve's controller would hold for each deployment."""
     base = {"model": tiny_moe(), "device": "gpu", "groups": 2, "engine.data_parallel_size": 2}
-    plan = checked_plan(load(base | settings))
+    return versions_of([checked_plan(load(base | settings))], serves_version, admin_key)
+
+
+def versions_of(plans, serves_version, admin_key="key"):
     found = {}
-    for each in build_app(graph.bind([plan], admin_key), name="app").deployments:
+    for each in build_app(graph.bind(plans, admin_key), name="app").deployments:
         sent = get_deploy_args(
             each.name,
             each._replica_config,
@@ -79,6 +83,54 @@ def replaced(before, after):
 )
 def test_a_redeploy_replaces_only_the_deployments_that_need_the_change(change, expected):
     assert replaced(deployed({}, "before"), deployed(change, "after")) == expected
+
+
+def with_models(changes, serves_version):
+    """A change of None removes that model."""
+    models = {
+        "first": {"model": tiny_dense()},
+        "a/moe": {"model": tiny_moe(), "engine.data_parallel_size": 2, "cluster.max_groups": 2},
+    }
+    for name, change in changes.items():
+        models[name] = None if change is None else models.get(name, {}) | change
+    args = {"device": "gpu", "gateway.max_replicas": 3, "cluster.upscale_delay_s": 7}
+    args["models"] = {name: each for name, each in models.items() if each}
+    plans = builder.review(args, problems := Problems(), is_elsewhere=True)
+    problems.refuse()
+    return versions_of(plans, serves_version)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"first": None},
+        {"new": {"model": "/on/the/workers", "engine.reasoning_parser": "qwen3", "groups": 8}},
+        {"first": {"groups": 0}},
+        {"first": {"device": "cpu", "cluster.cpu_threads": 3}},
+        {"first": {"engine.max_model_len": 64, "engine.served_model_name": "alias"}},
+        {"first": {"engine.chat_template": "{{ messages }}", "prefill.groups": 1}},
+        {
+            "first": {
+                "cluster": {"upscale_delay_s": 1, "downscale_delay_s": 1, "drain_timeout_s": 9}
+            }
+        },
+    ],
+    ids=str,
+)
+def test_a_change_of_one_model_replaces_neither_the_gateways_nor_another_model(change):
+    before, after = with_models({}, "before"), with_models(change, "after")
+    others = [name for name in before if "moe" in name]
+    assert len(others) == 2
+    assert not any(
+        before[name].requires_actor_restart(after[name]) for name in [*others, "Gateway"]
+    )
+    assert not any(before[name].requires_actor_reconfigure(after[name]) for name in others)
+    assert after["Gateway"].deployment_config.autoscaling_config.upscale_delay_s == 7
+
+
+def test_a_change_of_one_model_replaces_its_own_engines():
+    before, after = with_models({}, ""), with_models({"first": {"engine.seed": 1}}, "")
+    assert before["Engine-first"].requires_actor_restart(after["Engine-first"])
 
 
 def test_more_replicas_of_a_dense_model_leave_the_running_ones():

@@ -32,9 +32,9 @@ def _fit(words, nodes):
     from tests.deployments.settings.reading import checked_plan, served
 
     plan, problems = checked_plan(served("--device=gpu", *words.split())), Problems()
-    fits = review_fits(plan, Nodes.parse(nodes), problems)
+    fits = review_fits([plan], Nodes.parse(nodes), problems)
     assert fits, problems.found
-    return plan, fits[plan.spec.role]
+    return plan, fits[plan.name][plan.spec.role]
 
 
 def weights(words):

@@ -15,6 +15,7 @@ def rows(plan: Plan, fit: Fit, chain_tokens: int | None) -> dict[str, list[str]]
     used = sum(len(share.gpus) for rank in fit.ranks for share in rank.shares)
     others = f", {used} by these groups" if fit.layout.other.gpus else ""
     used += fit.layout.other.gpus
+    others += ", while it is awake" if plan.sleeps else ""
     found = {
         "Nodes": [f"{nodes}, with {gib(nodes.gpu.bytes)} on each GPU"],
         "Placement": [*_placement(fit), f"{used} of {nodes.gpus} GPUs are used{others}"],
@@ -28,7 +29,7 @@ def rows(plan: Plan, fit: Fit, chain_tokens: int | None) -> dict[str, list[str]]
     if not fit.ranks:
         found["Placement"] = ["none: the ranks do not fit these nodes"]
     elif fit.memory:
-        tokens = chain_tokens or min(_DEFAULT_CHAIN_TOKENS, fit.context)
+        tokens = min(chain_tokens or _DEFAULT_CHAIN_TOKENS, fit.context)
         found["On each GPU"] = list(_memory(fit.memory))
         found["Context"] = [f"{fit.context:,} tokens"]
         if not fit.problems:
@@ -93,7 +94,7 @@ def _chains(plan: Plan, fit: Fit, memory: GpuMemory, tokens: int) -> Iterator[st
 def _notes(plan: Plan, fit: Fit) -> Iterator[str]:
     if fit.is_tight:
         yield "This is tight: the start fails if the GPUs need much more to work in than guessed."
-    most = plan.settings.cluster.max_groups
+    most = plan.spec.settings.max_groups
     if fit.ranks and most > fit.layout.groups:
         try:
             fit.layout.changed(most).placed_on(fit.nodes)

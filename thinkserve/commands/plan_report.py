@@ -17,12 +17,13 @@ _LABEL_WIDTH = 18
 
 def rows(plan: Plan) -> dict[str, list[str]]:
     """The rows for one kind of group. What concerns the whole server stands only in the first."""
-    spec = plan.spec
+    spec = plan.awake.spec
     most, slots = spec.settings.max_groups, spec.settings.probe_slots
     groups = f"{spec.groups}" + (f", growing to {most}" if most > spec.groups else "")
+    groups = f"0 while idle, and awake {groups}" if plan.sleeps else groups
     sizes = {
         "Ranks": [f"{spec.group_size} in each group, {spec.ranks} in all"],
-        "GPUs": [_gpus(plan)],
+        "GPUs": [_gpus(plan.awake)],
     }
     engines = {
         "vLLM options": list(_options(plan)),
@@ -33,12 +34,13 @@ def rows(plan: Plan) -> dict[str, list[str]]:
         prompts = f"for prompts with {plan.settings.prefill.min_tokens:,} or more uncached tokens"
         return {"Prefill groups": [groups, prompts], **sizes, **engines, "Scheduler": ["live"]}
     return {
+        "Served as": [", ".join(plan.args.served_model_name)] if plan.name else [],
         "Model": [plan.args.model],
         "Decode groups" if plan.prefill else "Groups": [groups],
         **sizes,
         "Reasoning parser": [_parser(plan)],
         "Adaptive compute": list(_adaptive_compute(plan)),
-        "Tenants": list(_tenants(plan)),
+        "Tenants": [] if plan.name else list(tenants(plan)),
         **engines,
     }
 
@@ -76,7 +78,7 @@ def _adaptive_compute(plan: Plan) -> Iterator[str]:
         yield from filter(None, [thinking.note])
 
 
-def _tenants(plan: Plan) -> Iterator[str]:
+def tenants(plan: Plan) -> Iterator[str]:
     gateway = plan.settings.gateway
     if gateway.tenants_file:
         count = "those" if plan.tenants is None else plan.tenants

@@ -81,6 +81,7 @@ def _serve(args: argparse.Namespace) -> int:
     from ray import serve
 
     from deployments.builder import build
+    from deployments.local import failed_models
     from deployments.local.start import Start
 
     start = Start(args.verbose)
@@ -92,7 +93,7 @@ def _serve(args: argparse.Namespace) -> int:
     try:
         serve.start()
         start.follow()
-        serve.run(application, blocking=True)  # On a signal, `start` ends the process.
+        failed_models.run(application, blocking=True)  # On a signal, `start` ends the process.
     except RuntimeError as error:
         start.failure = start.failure or str(error)  # It is printed last, once Ray has stopped.
         return 1

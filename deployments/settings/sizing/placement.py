@@ -21,7 +21,7 @@ class PlacedRank(NamedTuple):
 
 
 class OtherRole(NamedTuple):
-    """What the other kind of group takes of the same nodes."""
+    """What the other kind of group, and any other models, take of the same nodes."""
 
     gpus: int = 0
     placed: Sequence[PlacedRank] = ()
@@ -29,6 +29,7 @@ class OtherRole(NamedTuple):
 
 
 ALONE = OtherRole()
+TOO_FEW_GPUS = "The ranks need"
 
 
 def place(
@@ -39,7 +40,7 @@ def place(
     Raises a `ValueError` that gives the reason if they do not all fit.
     """
     if (needed := sum(map(sum, groups)) + other.gpus) > nodes.gpus:
-        raise ValueError(f"The ranks need {needed} GPUs in all, and {nodes} has {nodes.gpus}.")
+        raise ValueError(f"{TOO_FEW_GPUS} {needed} GPUs in all, and {nodes} has {nodes.gpus}.")
     used, placed = [0] * nodes.size, []
     for share in (share for each in other.placed for share in each.shares):
         used[share.node] += len(share.gpus)

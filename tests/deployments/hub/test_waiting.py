@@ -1,6 +1,7 @@
 """A start against a hub on loopback that fails, refuses or is gone."""
 
 import json
+import shutil
 import time
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from deployments.hub.repos import Repo
 from deployments.hub.waiting import ModelUnavailable, wait_for_files
 from deployments.patches import offline_hub
 from deployments.problems import Problems
-from deployments.settings import vllm_options
+from deployments.settings import readings, vllm_options
 from tests.support.hub import COMMIT, HANG_UP, MODEL, serving_hub
 from tests.support.models import tiny_dense
 
@@ -64,6 +65,42 @@ def test_the_builder_waits_out_a_passing_fault(hub, status):
     plan, problems = review()
     assert (problems, len(hub.pauses)) == ([], 3)
     assert plan.shape.replicated_parameters > 0
+
+
+@pytest.fixture
+def cluster_store(monkeypatch):
+    """Stands in for the key-value store of a cluster that the builder has joined."""
+    stored = {}
+    store = SimpleNamespace(get=stored.get, put=stored.__setitem__)
+    monkeypatch.setattr(readings, "_store", lambda: store)
+    monkeypatch.setattr(readings, "ray", SimpleNamespace(is_initialized=lambda: True))
+
+
+def review_models(**models):
+    problems = Problems()
+    return builder.review({"device": "cpu", "models": models}, problems), problems.found
+
+
+@pytest.mark.parametrize("status", [503, 403])
+def test_a_model_that_can_no_longer_be_read_does_not_stop_a_redeploy(hub, cluster_store, status):
+    old = {"model": MODEL, "adaptive_compute.enabled": True}
+    (before,), _ = review_models(old=old)
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.fault = lambda _: status
+    (after, _), problems = review_models(old=old, new={"model": tiny_dense()})
+    assert (problems, hub.pauses, after.is_recalled) == ([], [], True)
+    assert (after.spec, after.shape, after.thinking) == (before.spec, before.shape, before.thinking)
+
+    (problem,) = review_models(old=old | {"engine.revision": "next"})[1]
+    assert problem.startswith("models.old")
+
+
+def test_one_model_that_starts_from_the_cache_does_not_end_the_wait_for_the_next(hub):
+    review()
+    hub.fault = lambda _: 503
+    (problem,) = review_models(cached={"model": MODEL}, new={"model": "some/other"})[1]
+    assert problem.startswith(f"models.new: The model hub at {hub.url} is not available")
+    assert hub.pauses
 
 
 def test_a_command_gives_up_soon_and_blames_the_hub(hub):
