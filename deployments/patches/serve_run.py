@@ -7,4 +7,4 @@ from ray import serve
 
 def deploy_with(run: Callable[..., None]) -> None:
     """The command looks `serve.run` up after it has called the builder, and ignores its result."""
-    serve.run = run  # type: ignore[assignment]
+    serve.run = run

@@ -24,7 +24,8 @@ class Settings(BaseModel):
     """What the engines run on. Only auto looks at the machine that builds the application."""
 
     groups: int = Field(default=1, ge=1, le=1024)
-    """Data-parallel groups, or independent replicas of a dense model."""
+    """Data-parallel groups, or independent replicas of a dense model. Under `models`, 0 lets an
+    idle model sleep."""
 
     engine: dict[str, Any] = {}
     """Any option of `vllm serve`."""

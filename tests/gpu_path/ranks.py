@@ -28,17 +28,17 @@ def on_one_machine(args):
     from deployments.problems import Problems
 
     problems = Problems()
-    [plan] = builder.review(args | {"engine.port": free_port()}, problems)
+    plans = builder.review(args | {"engine.port": free_port()}, problems)
     if problems.found:
-        return Outcome(problems.found, plan.spec.options)
-    return _each_role(plan, gpus_per_node=8)
+        return Outcome(problems.found, plans[0].spec.options)
+    return _each_role(plans, gpus_per_node=8)
 
 
 def on_a_cluster(args, gpus_per_node):
-    from deployments.settings import load
-    from tests.deployments.settings.reading import checked_plan
+    from tests.deployments.settings.reading import checked_plan, each_model
 
-    return _each_role(checked_plan(load(args), is_local=False), gpus_per_node)
+    plans = [checked_plan(settings, name=name) for name, settings in each_model(args).items()]
+    return _each_role(plans, gpus_per_node)
 
 
 def vllm_serve(words):
@@ -56,9 +56,10 @@ def vllm_serve(words):
     return Outcome(problems, options, [_summary(config)])
 
 
-def _each_role(plan, gpus_per_node):
-    outcome, gpus_used = Outcome(options=plan.spec.options), 0
-    for each in plan.roles:
+def _each_role(plans, gpus_per_node):
+    """A model that sleeps is taken as awake."""
+    outcome, gpus_used = Outcome(options=plans[0].spec.options), 0
+    for each in (each for plan in plans for each in plan.awake.roles):
         of_role = _each_rank(each.spec, gpus_per_node, gpus_used)
         outcome.problems += of_role.problems
         outcome.ranks += [rank | {"role": each.spec.role} for rank in of_role.ranks]

@@ -14,7 +14,7 @@ ON_GPUS = [start for start in STARTS if start not in ON_CPUS]
 ADVICE = re.compile(r"\b(set|drop|use|change|spread|choose) ", re.IGNORECASE)
 
 # The least that docs/guides/kubernetes.md allows. A new overlay gets the largest.
-OVERLAY_GPUS = {"one-gpu": "A10", "tensor-parallel": "A100-40GB"}
+OVERLAY_GPUS = {"one-gpu": "A10", "tensor-parallel": "A100-40GB", "several-models": "H100"}
 
 
 def each(starts):
@@ -58,7 +58,8 @@ def test_an_overlay_passes_on_the_pods_that_it_asks_for(hosts, name):
     outcome = hosts.run(ranks.on_a_cluster, application["args"], gpus or 1, kind=kind, gpus=gpus)
     check_passes(outcome)
     given = sorted(gpu for rank in outcome.ranks for gpu in rank["gpus"] or ())
-    assert given == sorted(list(range(gpus)) * overlay.workers.count)
+    added_on_waking = sum(each.groups == 0 for each in overlay.models.values())
+    assert given == sorted(list(range(gpus)) * (overlay.workers.count + added_on_waking))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`--dry-run --nodes`, against published sizes and vLLM's own planning of the KV cache."""
 
+import json
 import re
 
 import pytest
@@ -213,3 +214,44 @@ def test_every_recipe_for_sixteen_h100s_passes_on_them(hosts):
         outcome = hosts.run(start.function, *start.arguments)
         assert outcome.problems == []
         assert sum(len(rank["gpus"]) for rank in outcome.ranks) == 16
+
+
+@pytest.fixture
+def plan_models(no_gpu, tmp_path):
+    def plan(nodes, **models):
+        (path := tmp_path / "models.yaml").write_text(json.dumps({"models": models}))
+        return no_gpu(plans.dry_run, f"--config {path} --max-model-len 8192 --nodes {nodes}")
+
+    return plan
+
+
+def test_models_are_placed_together_and_each_that_sleeps_beside_those_that_never_do(plan_models):
+    small, big = {"model": R1_7B}, {"model": QWEN3_MOE, "tp": 4}
+    sleeper = {"model": QWEN3_8B, "groups": 0, "tp": 2}
+    run = plan_models("2x4xH100", small=small, big=big, a=sleeper, b=sleeper)
+    assert run.exit_code == 0, run.errors
+    assert re.findall(r"Served as (\w+) .*? (node \d: group 0 on GPUs? [\d-]+)", run.plan) == [
+        ("small", "node 1: group 0 on GPU 0"),
+        ("big", "node 0: group 0 on GPUs 0-3"),
+        ("a", "node 1: group 0 on GPUs 1-2"),
+        ("b", "node 1: group 0 on GPUs 1-2"),
+    ]
+    assert run.plan.count("of 8,192 tokens fit") == 4
+    assert "5 always, and 9 with all awake" in run.plan
+    assert "b fits beside those that never sleep They do not fit all at once" in run.plan
+
+
+@pytest.mark.parametrize(
+    ("nodes", "b", "message"),
+    [
+        ("1x2xH100", {}, "never sleep need 3 GPUs (a 2, b 1), and 1x2xH100 has 2 GPUs"),
+        ("1x2xH100", {"groups": 0}, "models.b could never wake. It needs 1 GPUs"),
+        ("2x3xH100", {"groups": 0, "tp": 4}, "models.b: A rank needs 4 GPUs"),
+        ("1x4xA10", {"groups": 0, "model": QWEN3_MOE}, "models.b: Each GPU needs"),
+    ],
+)
+def test_models_that_do_not_fit_together_are_refused_by_name(plan_models, nodes, b, message):
+    run = plan_models(nodes, a={"model": R1_7B, "groups": 2}, b={"model": R1_7B} | b)
+    assert run.exit_code == 1
+    assert message in run.errors
+    assert "problems:" not in run.errors

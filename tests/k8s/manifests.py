@@ -5,7 +5,7 @@ from functools import cache
 
 import yaml
 
-from deployments.settings import load
+from tests.deployments.settings.reading import each_model
 from tests.k8s.tools import ROOT, run
 
 K8S = ROOT / "k8s"
@@ -69,6 +69,11 @@ class Overlay:
         self.pods = [self.head, self.workers]
 
     @property
-    def settings(self):
+    def models(self):
         (application,) = self.serve_config["applications"]
-        return load(application["args"])
+        return each_model(application["args"])
+
+    @property
+    def settings(self):
+        """The first model's. Those of the server as a whole are the same in each."""
+        return next(iter(self.models.values()))

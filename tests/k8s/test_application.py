@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 
+from tests.deployments.settings.reading import checked_plan
 from tests.k8s.manifests import Overlay
 
 GPU = "nvidia.com/gpu"
@@ -16,20 +17,25 @@ PROMISED = {
     "tensor-parallel": ("deepseek-ai/DeepSeek-R1-Distill-Qwen-32B", 4, 0),
     "expert-parallel": ("deepseek-ai/DeepSeek-R1", 16, 2),
     "prefill-groups": ("deepseek-ai/DeepSeek-R1", 24, 2),
+    "several-models": ("Qwen/Qwen3-30B-A3B and Qwen/Qwen3-8B", 1, 0),
 }
 
 
 def planned(overlay):
-    """The builder's plan on a head that cannot read the model, so that nothing is downloaded."""
-    from tests.deployments.settings.reading import checked_plan
-
-    settings = overlay.settings.model_copy(update={"model": "/models/only-on-the-workers"})
-    engine = {"reasoning_parser": "deepseek_r1"} | settings.engine  # Or it reads the tokenizer.
-    return checked_plan(settings.model_copy(update={"engine": engine}), is_local=False)
+    """The builder's plans on a head that cannot read the models, so that nothing is downloaded."""
+    plans = []
+    for name, settings in overlay.models.items():
+        engine = {"reasoning_parser": "deepseek_r1"} | settings.engine  # Or it reads the tokenizer.
+        changes = {"model": "/models/only-on-the-workers", "engine": engine}
+        plans.append(checked_plan(settings.model_copy(update=changes), name=name))
+    return plans
 
 
 def reservations(overlay):
-    """For each deployment, its most replicas and what each asks Ray for."""
+    """For each deployment, its most replicas and what each asks Ray for.
+
+    A model that sleeps counts for none, as the autoscaler adds its pods.
+    """
     from ray.serve._private.build_app import build_app
 
     from deployments.graph import bind
@@ -39,6 +45,7 @@ def reservations(overlay):
     for deployment in built.deployments:
         scaling = deployment._deployment_config.autoscaling_config
         most = scaling.max_replicas if scaling else deployment.num_replicas
+        most = 0 if scaling and scaling.min_replicas == 0 else most
         found[deployment.name] = most, deployment.ray_actor_options
     return found
 
@@ -55,16 +62,16 @@ def test_ray_accepts_the_serve_config_and_ignores_none_of_it(overlay):
 
 
 def test_no_setting_depends_on_the_machine_that_runs_the_builder(overlay):
-    assert overlay.settings.model is not None
-    assert overlay.settings.device == ("gpu" if overlay.workers.limit(GPU) else "cpu")
+    for settings in overlay.models.values():
+        assert settings.model is not None
+        assert settings.device == ("gpu" if overlay.workers.limit(GPU) else "cpu")
 
 
 @pytest.mark.parametrize("name", PROMISED)
 def test_the_overlay_serves_what_the_manual_says(name):
     overlay = Overlay(name)
-    plan = planned(overlay)
-    gpus = sum(each.spec.gpus for each in plan.roles)
-    assert (overlay.settings.model, gpus, plan.args.ubatch_size) == PROMISED[name]
+    plans, models = planned(overlay), " and ".join(it.model for it in overlay.models.values())
+    assert (models, sum(plan.gpus for plan in plans), plans[0].args.ubatch_size) == PROMISED[name]
 
 
 def test_the_engines_fill_the_workers_gpus_with_each_rank_in_one_pod(overlay):
@@ -82,7 +89,7 @@ def test_the_workers_have_the_cpus_that_the_deployments_reserve(overlay):
 @pytest.mark.parametrize("name", ["expert-parallel", "prefill-groups"])
 def test_deepep_and_nixl_span_nodes_over_rdma(name):
     overlay = Overlay(name)
-    workers, plan = overlay.workers, planned(overlay)
+    workers, (plan,) = overlay.workers, planned(overlay)
     assert plan.args.all2all_backend.startswith("deepep_")
     assert plan.spec.group_size > workers.limit(GPU) == 8
     assert workers.limit("rdma/ib") == 1
@@ -100,5 +107,6 @@ def test_rays_autoscaler_may_add_the_pods_of_eight_groups(overlay):
     config = autoscaling_config._derive_autoscaling_config_from_ray_cr(deepcopy(cluster))
     pods = config["available_node_types"]["engines"]
     gpus = pods["max_workers"] * pods["resources"]["GPU"]
-    assert gpus >= 8 * sum(each.spec.gpus // each.spec.groups for each in planned(overlay).roles)
+    specs = [each.spec for plan in planned(overlay) for each in plan.roles]
+    assert gpus >= 8 * sum(spec.group_size * spec.gpus_per_rank for spec in specs)
     assert pods["min_workers"] == overlay.workers.count

@@ -40,7 +40,7 @@ def test_keys_come_from_secrets_and_no_pod_starts_without_them(overlay):
         for name in (admin_key.VARIABLE, "VLLM_API_KEY"):
             assert not pods.environment[name]["secretKeyRef"].get("optional")
         assert pods.environment["HF_TOKEN"]["secretKeyRef"]["optional"]
-    assert not {"api_key", "hf_token"} & overlay.settings.engine.keys()
+    assert not any({"api_key", "hf_token"} & each.engine.keys() for each in overlay.models.values())
     assert render(overlay.folder, "Secret") == []
 
 
@@ -123,7 +123,8 @@ def test_a_stopping_pod_outlasts_its_streams(overlay):
     for pods in overlay.pods:
         ray_drains_for = int(pods.environment["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         killed_after = pods.spec["terminationGracePeriodSeconds"]
-        assert overlay.settings.cluster.drain_timeout_s < ray_drains_for < killed_after
+        longest = max(each.cluster.drain_timeout_s for each in overlay.models.values())
+        assert longest < ray_drains_for < killed_after
 
 
 def test_an_upgrade_never_needs_twice_the_gpus(overlay):

@@ -3,7 +3,7 @@
 Each folder is named for its commit. That commit's benchmarks ran on `problems.jsonl` with the flags
 below, against the rehearsal (eb4b8c2) or a scripted server (5b9f325). `configs.json` holds what
 5b9f325 read from the files in `configs/`, for each command line. `tenants/` holds a tenants file
-and an unfinished batch, in the first formats of each.
+and an unfinished batch, and `models/` a config file with that section, in their first formats.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from deployments.gateway.tenants.file import read_tenants
 from deployments.problems import Problems
 from deployments.settings import load, vllm_options
 from deployments.settings.engine_options import valid_options
+from deployments.settings.models import load_server
 from tests.deployments.settings.reading import checked_plan, served
 from tests.thinkserve.batch_server import stand_in
 from tests.thinkserve.scripted_openai import run_json, scripted_openai
@@ -94,6 +95,23 @@ def test_a_config_file_gives_the_same_settings(line, monkeypatch):
     if compilation := changed.get("compilation_config"):  # Its other fields are vLLM's business.
         changed["compilation_config"] = {"mode": compilation.mode}
     assert (to_jsonable_python(changed), problems.found) == (CONFIGS[line]["vllm"], [])
+
+
+def test_a_models_section_gives_the_same_models():
+    problems, found = Problems(), {}
+    server = load_server({"engine.config": HERE / "models/models.yaml"}, problems)
+    for name, settings in server.models.items():
+        args = vllm_options.parse(valid_options(settings, problems))
+        found[name] = (
+            (args.model, args.served_model_name, settings.groups, args.data_parallel_size),
+            (args.max_model_len, args.hf_overrides, settings.adaptive_compute.enabled),
+        )
+    small = "Qwen/Qwen3.5-9B"
+    assert problems.found == []
+    assert found == {
+        "big": (("Qwen/Qwen3-30B-A3B", ["big", "large"], 1, 4), (8192, {"a": 3, "b": 2}, True)),
+        small: ((small, [small], 0, 1), (None, {"a": 1, "b": 2}, False)),
+    }
 
 
 def test_a_tenants_file_gives_the_same_tenants():
