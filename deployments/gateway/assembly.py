@@ -30,13 +30,13 @@ from deployments.gateway.http.reporting.access_log import AccessLog
 from deployments.gateway.http.reporting.observer import Observer
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.http.reporting.tenants import TenantSeries
-from deployments.gateway.http.stored_responses import store_responses_by_tenant
 from deployments.gateway.http.tenant_gate import TenantGate
 from deployments.gateway.openai import tenant_hooks
 from deployments.gateway.openai.app import build_app_with_no_model, build_openai_app
 from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.unfinished_thinking import ThinkingMarkers
 from deployments.gateway.openai.usage import UsageReporter
+from deployments.gateway.responses.stored import StoredResponses
 from deployments.gateway.spec import GatewaySpec
 from deployments.gateway.tenants.tenancy import NoTenants, Tenancy, has_tenants
 from deployments.settings import vllm_options
@@ -53,6 +53,7 @@ class Assembly:
         self.catalog = Catalog()
         self.tenancy: Tenancy | None = None
         self._spec, self._controller, self._admin_key = spec, controller, admin_key
+        self.responses = StoredResponses(spec.settings, peers)
         self._peers = peers
         self._chunks = ChunkBudget(spec.settings.chunks_per_s)
         self._middleware: list[Middleware] = []
@@ -75,13 +76,13 @@ class Assembly:
         )
         loop, front_end = api.state.live_loop, api.state.engine_client
         front_end.count_background_refusal = self._peers.own.background_refusals.inc
+        add_intake(api, settings)
+        self.responses.store_for(api)
         if self.tenancy:
             tenant_hooks.install(api.state)
             directory = self.tenancy.directory
             loop.listed_tenants = lambda: map(directory.tenant, directory.names)
-        add_intake(api, settings)
         unify_vllms_503s(api)
-        store_responses_by_tenant(api, settings.max_stored_bytes)
         self._leave_to_the_guard(api)
         self._peers.endpoint.by_model[model.name] = loop
         # A tokenizer with no such attribute, as Mistral's, formats chats in code.
@@ -97,6 +98,8 @@ class Assembly:
             front = only.app.api
         else:
             self._leave_to_the_guard(front := build_app_with_no_model(args))
+        if self.responses.is_on or not only:
+            self.responses.serve_from(front)
         operator_app = build_operator_app(self.catalog, self._controller, peers, self.tenancy)
         operator_app.state = front.state
         guard = Guard(

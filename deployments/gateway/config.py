@@ -88,8 +88,11 @@ class GatewaySettings(BaseModel):
     """The most logprobs in one reply, over all its choices. A Gateway holds four times as many."""
 
     max_stored_bytes: int = Field(default=2**30, ge=1024)
-    """The size of the Responses API's store. Beyond it, the tenant that has stored most loses its
-    oldest responses."""
+    """The size of each Gateway's store of responses, for all models. Beyond it, the tenant that
+    has stored most loses its oldest."""
+
+    max_stored_age_s: float = Field(default=7 * 86_400, gt=0, le=365 * 86_400)
+    """How long a stored response is kept after it has finished. The default is a week."""
 
     @property
     def may_be_several(self) -> bool:

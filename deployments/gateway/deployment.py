@@ -130,6 +130,8 @@ class Gateway:
 
     async def __del__(self) -> None:
         """Serve calls this once the last request has ended."""
+        if self._parts:
+            await self._parts.responses.close()
         if self._parts and self._parts.tenancy:
             await self._parts.tenancy.close()
 

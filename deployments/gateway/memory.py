@@ -51,7 +51,10 @@ class SharedMemory:
             del self._holdings[holding.tenant], self._sizes[holding.tenant]
 
     def _next_to_evict(self) -> Holding:
-        ((tenant, size),) = self._sizes.most_common(1)
+        ((tenant, _),) = self._sizes.most_common(1)
+        return self._first_to_go(tenant)
+
+    def _first_to_go(self, tenant: str) -> Holding:
         holdings = self._holdings[tenant]
-        least = size // len(holdings) if self._spares_small else 0
+        least = self._sizes[tenant] // len(holdings) if self._spares_small else 0
         return next(each for each in holdings if each.size >= least)

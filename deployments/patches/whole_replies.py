@@ -51,7 +51,6 @@ def wrap_repliers(state: Any, wrap: Callable[[Handler], Handler]) -> None:
         (state.openai_serving_chat_batch, "create_batch_chat_completion"),
         (state.openai_serving_completion, "create_completion"),
         (state.openai_serving_responses, "create_responses"),
-        (state.openai_serving_responses, "retrieve_responses"),
         (state.serving_tokens, "serve_tokens"),
     ):
         setattr(serving, method, wrap(getattr(serving, method)))

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 import yaml
 
@@ -33,6 +34,7 @@ SETTINGS = (
     "cluster.upscale_delay_s=0",
     "cluster.downscale_delay_s=0",
 )
+RESPONSES = "/v1/responses"
 DEPLOYMENTS = ("Gateway", "AdaptiveCompute", "Controller", "Engine")
 
 
@@ -41,9 +43,35 @@ def started(tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("gateways")
     command = [*SERVE_RUN, "deployments:app", f"engine.port={port}", *SETTINGS]
     variables = {failing_starts.VARIABLE: str(folder / "failing-starts")}
+    variables["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     with rehearsing(Rehearsal(speed=5), command, port, folder, **variables) as server:
         wait_until(lambda: "is ready at" in server.log)
         yield server
+
+
+@pytest.fixture(scope="module")
+def conversation():
+    """The responses so far, which outlive the Gateways that made them."""
+    return []
+
+
+def responses_of(server):
+    """A client whose each request takes a new connection, and so reaches any Gateway."""
+    options = {"api_key": "none", "max_retries": 0, "default_headers": {"Connection": "close"}}
+    return openai.OpenAI(base_url=f"{server.url}/v1", **options).responses
+
+
+def take_a_turn(server, conversation):
+    previous = {"previous_response_id": conversation[-1].id} if conversation else {}
+    response = responses_of(server).create(input="Go on.", max_output_tokens=4, **previous)
+    assert responses_of(server).retrieve(response.id) == response
+    assert not conversation or response.usage.input_tokens > conversation[-1].usage.input_tokens
+    conversation.append(response)
+
+
+def assert_goes_on(server, conversation):
+    assert [responses_of(server).retrieve(each.id) for each in conversation] == conversation
+    take_a_turn(server, conversation)
 
 
 def log_file_of(replica, deployment):
@@ -94,22 +122,30 @@ def test_a_killed_gateway_comes_back_on_the_same_port(started):
     assert len(complete(started, "again", 8)["token_ids"]) == 8
 
 
-def test_load_adds_a_gateway_and_its_end_removes_it(started):
+def test_load_adds_a_gateway_and_its_end_removes_it(started, conversation):
     def gateways():
         return len(processes_titled(started, "default:Gateway"))
+
+    def each_has_stored_a_response():
+        take_a_turn(started, conversation)
+        samples = started.admin.metric("http_requests_total")
+        return len({each["gateway"] for each, _ in samples if each["handler"] == RESPONSES}) == 2
 
     before = started.log.count("thinkserve is ready")
     with traffic(started, 5, ENDLESS, hold_at=1) as streams:
         wait_until(lambda: started.log.count("thinkserve is ready") > before, START_TIMEOUT_S)
         assert gateways() == 2
+        wait_until(each_has_stored_a_response)
         assert all(stream.is_alive() for stream in streams)
 
     wait_until(lambda: gateways() == 1, START_TIMEOUT_S)
     assert len(complete(started, "quiet", 8)["token_ids"]) == 8
+    assert_goes_on(started, conversation)
 
 
-def test_a_redeploy_hands_the_port_to_the_new_gateway(started):
+def test_a_redeploy_hands_the_port_to_the_new_gateway(started, conversation):
     old = replica_process(started, "Gateway")
+    take_a_turn(started, conversation)
     args = {"model": R1_1_5B, "engine": {"max_model_len": 32768}}
     args |= {"adaptive_compute": {"enabled": True}, "scheduler": {"max_num_seqs": 1}}
     config = started.folder / "config.yaml"
@@ -121,6 +157,7 @@ def test_a_redeploy_hands_the_port_to_the_new_gateway(started):
     wait_until(started.is_healthy)
     assert started.http.get("/v1/models").json()["data"][0]["max_model_len"] == 32768
     assert len(complete(started, "new", 8)["token_ids"]) == 8
+    assert_goes_on(started, conversation)
 
 
 def test_sigterm_lets_the_loop_finish_and_a_second_signal_ends_the_rest(started):

@@ -9,7 +9,6 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm import envs
 
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http.body_reader import BodyReader
@@ -25,7 +24,6 @@ from deployments.patches.route_path import get_route_path
 _NEEDS_ADMIN_KEY = (
     "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
 )
-_SEVERAL_STORES = "each Gateway stores only its own responses. Run one Gateway."
 _RETRY_AFTER = (b"retry-after", b"1")
 
 
@@ -45,7 +43,6 @@ class Guard:
         self._models, self._operator_app = models, operator_app
         self._api_keys = [_digest(key.encode()) for key in api_keys]
         self._admin_keys = [_digest(admin_key.encode())] if admin_key else []
-        self._limits = limits
         self._tenants = tenants
         self._bodies = BodyReader(limits)
 
@@ -89,7 +86,7 @@ class Guard:
             return refusal
         if route.key is Key.ADMIN and not _which_key(self._admin_keys, scope):
             return error_response(401, _NEEDS_ADMIN_KEY, headers={"WWW-Authenticate": "Bearer"})
-        if why := route.refusal or self._why_no_stored_responses(route):
+        if why := route.refusal:
             return error_response(501, f"thinkserve does not serve {route.path}: {why}")
         return self._models if route.app is App.OPENAI else self._operator_app
 
@@ -106,10 +103,6 @@ class Guard:
     def _vllm_offers(self, scope: Scope) -> bool:
         routes = self._models.front.routes
         return any(route.matches(scope)[0] is not Match.NONE for route in routes)
-
-    def _why_no_stored_responses(self, route: Route) -> str:
-        has_several_stores = envs.VLLM_ENABLE_RESPONSES_API_STORE and self._limits.may_be_several
-        return _SEVERAL_STORES if has_several_stores and "{response_id}" in route.path else ""
 
 
 def _digest(key: bytes) -> bytes:

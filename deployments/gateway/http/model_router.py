@@ -45,6 +45,8 @@ class ModelRouter:
         route = route_for(get_route_path(scope))
         if route and route.key is Key.NONE and route.kind is not Kind.HEALTH:
             return self.front
+        if route and "{response_id}" in route.path:
+            return self.front
         if route and (route.path, scope["method"]) == ("/v1/models", "GET"):
             return await self._listing(scope)
         name = await _name_in(scope, body)
@@ -59,14 +61,14 @@ class ModelRouter:
         return self._catalog.find(name) if _may_use(scope, name) else None
 
     def _default(self, scope: Scope) -> Model | None:
-        """The first model that the tenant may use. Any that is up can find a stored response."""
+        """The first model that the tenant may use."""
         allowed = [
             model
             for model in self._catalog
             if any(_may_use(scope, name) for name in model.served_names + model.adapter_names)
         ]
         route = route_for(get_route_path(scope))
-        if route and (route.kind is Kind.HEALTH or "{response_id}" in route.path):
+        if route and route.kind is Kind.HEALTH:
             allowed.sort(key=lambda model: model.state != "ready")
         return allowed[0] if allowed else None
 

@@ -47,7 +47,7 @@ def serialise_in_a_thread(state: Any) -> None:
     """Call this last, as later wrappers would get a large reply without its choices."""
     whole_replies.wrap_repliers(state, _serialising)
     whole_replies.respond_with(_json_response)
-    whole_replies.stream_responses_with(_as_text)
+    whole_replies.stream_responses_with(as_text)
 
 
 async def _build(request: Any, outputs: Sequence[RequestOutput], make: Make) -> Any:
@@ -95,7 +95,7 @@ def _serialising(handler: Handler) -> Handler:
         reply = await handler(*args, **kwargs)
         if not isinstance(reply, BaseModel) or isinstance(reply, ErrorResponse):
             return reply
-        if (cost := _cost.get() or _cost_of_a_response(reply)) <= INLINE_COST:
+        if (cost := _cost.get() or cost_of_a_response(reply)) <= INLINE_COST:
             return reply
         _parts.set(await _in_a_thread(cost, partial(reply_json.parts_of, reply)))
         long = (name for name in reply_json.LONG_FIELDS if isinstance(vars(reply).get(name), list))
@@ -104,26 +104,29 @@ def _serialising(handler: Handler) -> Handler:
     return handle
 
 
-async def _as_text(events: AsyncGenerator[Any, None]) -> AsyncGenerator[str | bytes, None]:
+async def as_text(events: AsyncGenerator[Any, None]) -> AsyncGenerator[str | bytes, None]:
     async for event in events:
+        if isinstance(event, bytes):  # The store keeps a background response's events as text.
+            yield event
+            continue
         head = f"event: {event.type}\ndata: "
-        if event.type in _CLOSING_EVENTS and (cost := _cost_of_a_response(event)) > INLINE_COST:
+        if event.type in _CLOSING_EVENTS and (cost := cost_of_a_response(event)) > INLINE_COST:
             parts = await _in_a_thread(cost, partial(reply_json.parts_of, event))
             yield b"".join([head.encode(), *parts, b"\n\n"])
         else:
             yield f"{head}{event.model_dump_json(by_alias=True)}\n\n"
 
 
-def _cost_of_a_response(value: Any) -> int:
+def cost_of_a_response(value: Any) -> int:
     """That of the logprobs in a reply or an event of the Responses API."""
     if isinstance(value, list):
-        return sum(map(_cost_of_a_response, value))
+        return sum(map(cost_of_a_response, value))
     if not isinstance(value, BaseModel):
         return 0
     if logprobs := getattr(value, "logprobs", None):
         return _COST_OF_A_LOGPROB * len(logprobs) * (1 + len(logprobs[0].top_logprobs))
     parts = ("response", "output", "item", "content", "part")
-    return sum(_cost_of_a_response(vars(value).get(name)) for name in parts)
+    return sum(cost_of_a_response(vars(value).get(name)) for name in parts)
 
 
 def _json_response(

@@ -24,6 +24,7 @@ from deployments.gateway.assembly import Assembly
 from deployments.gateway.catalog import Model
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.reporting.peers import Peers
+from deployments.gateway.responses.stored import StoredResponses
 from deployments.gateway.spec import GatewaySpec, ModelSpec
 from deployments.gateway.tenants.tenancy import Tenancy
 from deployments.settings import Settings, vllm_options
@@ -76,6 +77,7 @@ class Rig:
     drain: Drain
     tenancy: Tenancy | None
     prefill: Replicas
+    responses: StoredResponses
 
 
 @cache
@@ -157,7 +159,8 @@ async def gateway(
     await model.app.loop.configure_loop(Versioned(0, early_exit))
     try:
         async with serving(parts.open()) as http:
-            yield Rig(http, ranks, replicas, pool, parts.drain, parts.tenancy, prefill_replicas)
+            ends = parts.drain, parts.tenancy, prefill_replicas, parts.responses
+            yield Rig(http, ranks, replicas, pool, *ends)
     finally:
         if parts.tenancy:
             await parts.tenancy.close()

@@ -18,17 +18,22 @@ class Peers:
     def __init__(self, own_id: str, gateways: Fleet[GatewayService]) -> None:
         self.own = GatewaySeries()
         self.endpoint = Endpoint[GatewayService](self.own)
-        self._own_id = own_id
-        self._gateways = gateways
+        self.own_id = own_id
+        self.fleet = gateways
 
     async def offer(self, host: str) -> Member:
         """Serve our series to the other Gateways, and return the address that they need."""
         await self.endpoint.start(host)
-        return Member(self._own_id, self.endpoint.address)
+        return Member(self.own_id, self.endpoint.address)
 
     def others(self) -> dict[str, Peer[Any]]:
-        linked = self._gateways.linked.items()
-        return {name: peer for name, (_, peer) in linked if name != self._own_id}
+        linked = self.fleet.linked.items()
+        return {name: peer for name, (_, peer) in linked if name != self.own_id}
+
+    def has_unlinked(self) -> bool:
+        """Whether a Gateway that may be alive is missing from `others`."""
+        fleet = self.fleet
+        return bool({*fleet.listed, *fleet.relinking} - {*fleet.linked, self.own_id})
 
     async def metrics(self, timeout_s: float) -> dict[str, list[Metric] | BaseException]:
         """Each Gateway's series, never cached: a stale copy could make a counter seem to fall."""
@@ -42,11 +47,11 @@ class Peers:
         self, method: Callable[[GatewayService], Awaitable[Reply]], timeout_s: float
     ) -> dict[str, Reply | BaseException]:
         """Each Gateway's reply, by its id. One that fails or is late answers with the exception."""
-        calls = {self._own_id: getattr(self.own, method.__name__)()} | {
+        calls = {self.own_id: getattr(self.own, method.__name__)()} | {
             name: peer.call(method) for name, peer in self.others().items()
         }
         replies = await asyncio.gather(
             *(asyncio.wait_for(call, timeout_s) for call in calls.values()), return_exceptions=True
         )
-        unlinked = dict.fromkeys(self._gateways.listed, PeerLost())
+        unlinked = dict.fromkeys(self.fleet.listed, PeerLost())
         return unlinked | dict(zip(calls, replies, strict=True))

@@ -106,13 +106,6 @@ async def test_a_route_that_cannot_be_right_says_why_only_where_vllm_has_it(monk
             assert route_for(path).refusal in reply.json()["error"]["message"]
 
 
-async def test_stored_responses_are_not_offered_where_another_gateway_may_hold_them(monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
-    for replicas, status in ((1, 404), (2, 501)):
-        async with gateway({"gateway": {"max_replicas": replicas}}) as rig:
-            assert (await rig.http.get("/v1/responses/resp_1")).status_code == status
-
-
 async def test_a_plugins_route_is_served_behind_the_key(monkeypatch):
     class Plugin:
         def attach_router(self, app):

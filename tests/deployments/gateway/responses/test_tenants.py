@@ -1,41 +1,21 @@
 """To a tenant, another's stored response does not exist."""
 
-import pytest
-
 from tests.cluster.stand_ins import eventually
+from tests.deployments.gateway.responses.rig import RESPONSES, A, B, create, every_use_of, gateways
 from tests.deployments.gateway.rig import gateway
-
-RESPONSES = "/v1/responses"
-A, B = ({"x-api-key": key} for key in "ab")
-
-
-@pytest.fixture(autouse=True)
-def _with_the_store(monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
-
-
-async def create(rig, tenant, **fields):
-    body = {"input": "Hi", "max_output_tokens": 2} | fields
-    return await rig.http.post(RESPONSES, json=body, headers=tenant)
-
-
-async def every_use_of(rig, tenant, name):
-    replies = [
-        await rig.http.get(f"{RESPONSES}/{name}", headers=tenant),
-        await rig.http.get(f"{RESPONSES}/{name}?stream=true", headers=tenant),
-        await rig.http.post(f"{RESPONSES}/{name}/cancel", headers=tenant),
-        await create(rig, tenant, previous_response_id=name),
-    ]
-    return [(each.status_code, each.text) for each in replies]
 
 
 async def test_another_tenants_response_is_as_unknown_as_one_that_was_never_made():
-    async with gateway(api_key=["a", "b"]) as rig:
-        unknown = await every_use_of(rig, B, "mine")
+    async with gateways(2, api_key=["a", "b"]) as (_, first, second):
+        unknown = await every_use_of(first, B, "mine")
         assert {status for status, _ in unknown} == {404}
-        await create(rig, A, request_id="mine", background=True, stream=True)
-        assert await every_use_of(rig, B, "mine") == unknown
-        assert [status for status, _ in await every_use_of(rig, A, "mine")] == [200, 200, 400, 200]
+        await create(first, A, request_id="mine", background=True, stream=True)
+        for rig in (first, second):
+            assert await every_use_of(rig, B, "mine") == unknown
+        await create(second, B, request_id="mine")
+        for rig in (first, second):
+            statuses = [status for status, _ in await every_use_of(rig, A, "mine")]
+            assert statuses == [200, 200, 400, 200]
 
 
 async def test_two_tenants_may_choose_the_same_id():
@@ -56,7 +36,7 @@ async def test_two_tenants_may_choose_the_same_id():
 
 
 async def test_a_tenant_that_fills_the_store_loses_only_its_own_oldest_responses():
-    async with gateway({"gateway": {"max_stored_bytes": 100_000}}, api_key=["a", "b"]) as rig:
+    async with gateway({"gateway": {"max_stored_bytes": 60_000}}, api_key=["a", "b"]) as rig:
         await create(rig, A, request_id="0")
         for number in range(30):
             assert (await create(rig, B, request_id=str(number))).is_success
