@@ -9,12 +9,12 @@ from prometheus_fastapi_instrumentator.middleware import (
     PrometheusInstrumentatorMiddleware as VllmsHttpSeries,
 )
 from vllm.config import ModelConfig, VllmConfig
-from vllm.entrypoints.chat_utils import load_chat_template
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.platforms import current_platform
 from vllm.renderers import BaseRenderer, ChatParams, renderer_from_config
+from vllm.renderers.chat_utils import load_chat_template
 
 from cluster.stream import TokenSource
 from deployments.adaptive.audit.served_model import ServedModel
