@@ -19,7 +19,7 @@ spec:
           expr: |
             count by (namespace) (up{job="thinkserve"})
             unless on (namespace)
-            min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve"}) == 1
+            min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve", role!="prefill"}) == 1
           for: 2m
           labels: {severity: critical}
           annotations:
@@ -34,11 +34,36 @@ spec:
             summary: Rank {{ $labels.rank }} of group {{ $labels.group }} does not answer.
             description: Serve lists the rank, but a Gateway cannot reach it. Check its node and the network.
 
+        # Only a server with prefill groups has the role label.
+        - alert: ThinkservePrefillGroupsDown
+          expr: |
+            count by (namespace, instance) (thinkserve_engine_up{job="thinkserve", role="decode"})
+            unless on (namespace, instance)
+            min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve", role="prefill"}) == 1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: No prefill group in {{ $labels.namespace }} is up.
+            description: Requests are served, but long prompts slow the other streams. Look at the PrefillEngine logs and at pending pods.
+
+        # One death of a prefill group sends its prompts back at once, and passes before this fires.
+        - alert: ThinkservePrefillsRecomputed
+          expr: |
+            sum by (namespace) (rate(thinkserve_prefills_total{job="thinkserve", where="recomputed"}[5m]))
+            /
+            sum by (namespace) (rate(thinkserve_prefills_total{job="thinkserve", where!="local"}[5m]))
+            > 0.1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the prompts that go to prefill groups in {{ $labels.namespace }} are computed again."
+            description: A prefill or its transfer fails. The dashboard shows NIXL's failures. Check the network between the groups.
+
         - alert: ThinkserveRankBehind
           expr: |
             thinkserve_scheduler_config_version{job="thinkserve"}
-            < on (namespace, instance) group_left ()
-            max by (namespace, instance) (thinkserve_scheduler_config_version{job="thinkserve"})
+            < on (namespace, instance, role) group_left ()
+            max by (namespace, instance, role) (thinkserve_scheduler_config_version{job="thinkserve"})
           for: 2m
           labels: {severity: warning}
           annotations:

@@ -156,6 +156,22 @@ def test_tokens_logprobs_and_usage_are_those_of_one_engine(deployment):
     wait_until(lambda: deployment.held == 0, LEASE_S / 2)
 
 
+def test_the_operator_sees_each_role_apart_and_each_prompt_once(deployment):
+    server, own = deployment.server, "scheduler?role=prefill"
+    changed = server.admin.set(own, {"max_num_seqs": 3})
+    assert [row["config"]["max_num_seqs"] for row in changed["replicas"]] == [3] * deployment.ranks
+    assert server.admin.get_scheduler()["config"]["max_num_seqs"] == 8
+    server.admin.reset(own)
+
+    counters = "vllm:prompt_tokens_total", "thinkserve_prompt_cache_tokens_total"
+    rising = "thinkserve_prefill_busy_seconds_total", "vllm:nixl_bytes_transferred_sum"
+    before = {name: server.metric(name) for name in counters + rising}
+    complete(server, deployment.new_prompt(), 1)
+    wait_until(lambda: all(server.metric(name) > before[name] for name in before))
+    assert [server.metric(name) - before[name] for name in counters] == [PROMPT_TOKENS] * 2
+    wait_until(lambda: server.admin.get("autopilot")["observed"]["prefill"]["busy"] > 0)
+
+
 def test_many_prompts_and_their_choices_take_one_transfer_each(deployment):
     server, remote = deployment.server, deployment.prefills("remote")
     prompts = [deployment.new_prompt() for _ in range(4)]

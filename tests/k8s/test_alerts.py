@@ -93,6 +93,12 @@ def probes(generated, prefilled):
     return [each for name, n in counts.items() for each in group(name, "a", *[f"0+{n}x30"] * 2)]
 
 
+def prefills(**by_place):
+    name = "thinkserve_prefills_total"
+    return [series(name, values, where=where) for where, values in by_place.items()]
+
+
+DECODE_UP = group(UP, "a", "1x30", role="decode")
 ANSWERED = requests("2xx", "0+100x30")
 REFUSED = requests("4xx", "0+9000x30") + errors("invalid", "0+9000x30")
 NO_ROOM = [
@@ -115,6 +121,30 @@ CASES = [
         "Down",
         "an upgrade's second cluster is loading",
         [*SCRAPED, *group(UP, "a", "1x30"), series("up", "0x30", instance="new")],
+        None,
+    ),
+    ("Down", "only prefill groups", SCRAPED + group(UP, "p", "1x30", role="prefill"), PROD),
+    ("Down", "only groups that decode", SCRAPED + DECODE_UP, None),
+    ("PrefillGroupsDown", "none is listed", DECODE_UP, PROD | {"instance": "old"}),
+    (
+        "PrefillGroupsDown",
+        "none is whole",
+        DECODE_UP + group(UP, "p", "1x30", "0x30", role="prefill"),
+        PROD | {"instance": "old"},
+    ),
+    ("PrefillGroupsDown", "one is up", DECODE_UP + group(UP, "p", "1x30", role="prefill"), None),
+    ("PrefillGroupsDown", "none is configured", group(UP, "a", "1x30"), None),
+    (
+        "PrefillsRecomputed",
+        "among many short prompts",
+        prefills(local="0+900x30", remote="0+8x30", recomputed="0+2x30"),
+        PROD,
+    ),
+    ("PrefillsRecomputed", "one death", prefills(remote="0+8x30", recomputed="0x24 30x5"), None),
+    (
+        "RankBehind",
+        "each role has its own version",
+        group(VERSION, "a", "9x30", role="decode") + group(VERSION, "p", "0x30", role="prefill"),
         None,
     ),
     ("RankDown", "silent", group(UP, "a", "1x30", "0x30"), A | {"rank": "1", "job": "thinkserve"}),

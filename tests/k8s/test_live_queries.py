@@ -1,6 +1,7 @@
 """A real Prometheus scrapes the live application and evaluates every query that we ship.
 
 That application has no tenants. Their series come from a Gateway in this process, which has.
+Nor has it prefill groups, whose series are made up here.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import yaml
 
 from tests.deployments.gateway.tenants.rig import complete, deployed
 from tests.k8s import monitoring
+from tests.k8s.prefill_series import PrefillSeries
 from tests.k8s.tools import in_background
 from tests.support.server import EXIT_AT_FIRST_PROBE, free_port, wait_until
 from tests.thinkserve.scripted_openai import scripted_openai
@@ -112,17 +114,19 @@ def prometheus(_shared_server, tmp_path_factory):
     page = asyncio.run(tenants_series(folder))
     with ExitStack() as stack:
         url, _ = stack.enter_context(scripted_openai(None, metrics=lambda: page))
-        config = configuration([_shared_server.url, url], folder)
+        with_prefill, _ = stack.enter_context(scripted_openai(None, metrics=PrefillSeries().page))
+        config = configuration([_shared_server.url, url, with_prefill], folder)
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         check_alive = stack.enter_context(in_background(folder, "prometheus", *options))
         http = stack.enter_context(httpx.Client(base_url=f"http://{address}", timeout=60))
         prometheus = Prometheus(http, check_alive)
-        prometheus.wait_for("thinkserve_engine_up")
+        prometheus.wait_for('thinkserve_engine_up{role=""}')
         think_and_exit_early(_shared_server)
         for counter in RAISED_BY_THE_REQUEST:
             prometheus.wait_for(f"sum(increase({counter}[10m])) > 0")
         prometheus.wait_for("rate(http_requests_total[10m])")
         prometheus.wait_for("rate(thinkserve_tenant_requests_total[10m])")
+        prometheus.wait_for("rate(vllm:nixl_xfer_time_seconds_count[10m]) > 0")
         prometheus.hold_at_a_whole_scrape()
         yield prometheus
 
@@ -168,11 +172,13 @@ def test_prometheus_evaluates_every_alert_and_none_fires_on_a_healthy_deployment
     assert states == dict.fromkeys(monitoring.alerts(), ("ok", False))
 
 
-@pytest.mark.parametrize("alert", ["NotScraped", "Down", "RankDown", "RankBehind", "GatewayDown"])
+@pytest.mark.parametrize(
+    "alert", ["NotScraped", "Down", "PrefillGroupsDown", "RankDown", "RankBehind", "GatewayDown"]
+)
 def test_a_healthy_deployment_does_not_even_meet_the_condition(prometheus, alert):
     assert prometheus.rows(monitoring.alerts()[f"Thinkserve{alert}"]) == []
 
 
 def test_each_rank_is_counted_once(prometheus, server):
     ranks = len(server.admin.get_scheduler()["replicas"])
-    assert prometheus.values("count(vllm:num_requests_running)") == [ranks]
+    assert prometheus.values('count(vllm:num_requests_running{role=""})') == [ranks]
