@@ -19,10 +19,11 @@ class _JumpingSelector(selectors.SelectSelector):
 
 
 def run_on_virtual_clock(coroutine):
-    """Meanwhile `time.monotonic` and `time.time` give the virtual time, in the whole process."""
+    """Meanwhile the clocks of `time` give the virtual time, in the whole process."""
     clock = _JumpingSelector()
+    steady = dict.fromkeys(("monotonic", "perf_counter"), lambda: clock.now)
     with (
-        patch.multiple(time, monotonic=lambda: clock.now, time=lambda: _EPOCH + clock.now),
+        patch.multiple(time, time=lambda: _EPOCH + clock.now, **steady),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner,
     ):
         return runner.run(coroutine)

@@ -38,11 +38,13 @@ class Assumptions(NamedTuple):
     """The same with no graph, for each microbatch."""
     link_bytes_per_s: float
     """What a GPU can send in the experts' all-to-all."""
+    kv_bytes_per_s: float
+    """What a GPU can read of another's KV cache."""
 
 
 ASSUMED = {
-    "low": Assumptions(0.85, 0.6, 0.001, 0.0001, 0.0003, 150e9),
-    "high": Assumptions(0.6, 0.35, 0.003, 0.0003, 0.001, 40e9),
+    "low": Assumptions(0.85, 0.6, 0.001, 0.0001, 0.0003, 150e9, 40e9),
+    "high": Assumptions(0.6, 0.35, 0.003, 0.0003, 0.001, 40e9, 10e9),
 }
 
 _ALL_TO_ALL_BYTES = 3
@@ -56,6 +58,10 @@ def step_timer(config, kind, timing):
     if kind not in PUBLISHED:
         raise ValueError(f"timing={timing} needs one of {', '.join(PUBLISHED)}, not {kind}.")
     return Roofline(config, PUBLISHED[kind], ASSUMED[timing]).seconds
+
+
+def kv_bytes_per_s(timing):
+    return ASSUMED["low" if timing == "fitted" else timing].kv_bytes_per_s
 
 
 def _fitted(batch, descriptor):

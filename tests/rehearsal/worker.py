@@ -8,12 +8,14 @@ import json
 import os
 import time
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from vllm.distributed import init_distributed_environment
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
 from vllm.platforms import current_platform
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput
 from vllm.v1.worker.gpu import dp_utils
@@ -23,7 +25,8 @@ from tests.rehearsal import memory, script
 from tests.rehearsal.dispatch import GraphDispatch
 from tests.rehearsal.scripted_model import RankBatch, ScriptedModel, script_for
 from tests.rehearsal.settings import Rehearsal
-from tests.rehearsal.timing import step_timer
+from tests.rehearsal.timing import kv_bytes_per_s, step_timer
+from tests.rehearsal.transfers import Transfers
 
 
 class _NeedsCuda(Exception):
@@ -33,19 +36,34 @@ class _NeedsCuda(Exception):
 class _StepOutput(AsyncModelRunnerOutput):
     """As on a GPU, the engine schedules its next step while this one runs."""
 
-    def __init__(self, output, ready_at):
-        self._output, self._ready_at = output, ready_at
+    def __init__(self, worker, output, ready_at):
+        self._worker, self._output, self._ready_at = worker, output, ready_at
 
     def get_output(self):
         time.sleep(max(0, self._ready_at - time.monotonic()))
-        return self._output
+        return self._worker.with_transfers(self._output)
 
     def get_kv_connector_output(self):
         return None
 
 
 class Weightless:
-    """The answers that an engine core needs from its worker while it starts."""
+    """What an engine core needs from its worker, apart from running a batch."""
+
+    transfers = None
+    """Set if the engine has a KV connector."""
+
+    def begin_step(self, step):
+        """Returns the batch to run, or None if it is empty."""
+        if self.transfers:
+            self.transfers.begin_step(step)
+        return self._model.begin_step(step)
+
+    def with_transfers(self, output, now=None):
+        if self.transfers and (ended := self.transfers.results(now or time.perf_counter())):
+            output = copy(output)
+            output.kv_connector_output = ended
+        return output
 
     def get_kv_cache_layer_configs(self):
         return memory.kv_cache_layers(self.vllm_config)
@@ -54,7 +72,7 @@ class Weightless:
         return memory.bytes_for_kv_cache(self.vllm_config)
 
     def get_supported_kv_cache_layouts(self):
-        return ["LBNHC"]
+        return ["LBNHC", "LBHNC"]  # NIXL asks for the second.
 
     def extensible_kv_cache_unsupported_reason(self):
         return "the GPUs are pretended"
@@ -68,7 +86,7 @@ class Weightless:
     def _nothing(self, *args, **kwargs):
         return None
 
-    initialize_from_config = update_max_model_len = set_kv_cache_layout = _nothing
+    notify_kv_cache_ready = update_max_model_len = set_kv_cache_layout = _nothing
     disable_extensible_kv_cache = reset_mm_cache = reset_encoder_cache = shutdown = _nothing
     next_kv_transfer_poll_time = probe_forward = _nothing
 
@@ -93,20 +111,30 @@ class Scripted(Weightless):
         self._step_seconds = step_timer(config, rehearsal.kind, rehearsal.timing)
         self._leave_report()
 
+    def initialize_from_config(self, kv_cache):
+        if self.vllm_config.kv_transfer_config:
+            bytes_per_s = kv_bytes_per_s(self._rehearsal.timing) * self._rehearsal.speed
+            self.transfers = Transfers(self.vllm_config, kv_cache, bytes_per_s, self.rank)
+
+    def get_kv_connector_handshake_metadata(self):
+        """With this the scheduler opens its side channel, so two that share a port collide."""
+        position = divmod(self.rank, self.parallel_config.tensor_parallel_size)
+        return {position: NixlHandshakePayload("", b"")}
+
     def execute_model(self, step):
         for new in step.scheduled_new_reqs:
             self._note_adapter(new)
-        if (batch := self._model.begin_step(step)) is None:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+        if (batch := self.begin_step(step)) is None:
+            return self.with_transfers(EMPTY_MODEL_RUNNER_OUTPUT)
         self._run(batch)
         return None
 
     def execute_dummy_batch(self):
         self._run(RankBatch.dummy(self.vllm_config))
-        _StepOutput(None, self._busy_until).get_output()
+        time.sleep(max(0, self._busy_until - time.monotonic()))
 
     def sample_tokens(self, grammar_output):
-        return _StepOutput(self._model.sample(), self._busy_until)
+        return _StepOutput(self, self._model.sample(), self._busy_until)
 
     def take_draft_token_ids(self):
         return self._model.drafts()
