@@ -38,7 +38,7 @@ class Bench:
         rehearsal = Rehearsal.from_environment()
         adaptive = setup.settings.get("adaptive_compute", {}) | {"enabled": True}
         self._settings = load(setup.settings | {"device": "gpu", "adaptive_compute": adaptive})
-        self._config = config = first_ranks_config(self._settings)
+        self._config = config = first_ranks_config(checked_plan(self._settings).spec)
         runs = script.read_runs(rehearsal.traces)
         self.workload = Workload(setup, config, runs, seed)
         if setup.kv_fill:
@@ -81,9 +81,8 @@ def collecting_garbage_last():
         gc.collect()
 
 
-def first_ranks_config(settings):
+def first_ranks_config(spec):
     """vLLM's config, as an Engine builds it and as loading the model leaves it."""
-    spec = checked_plan(settings).spec
     arrivals = [
         gang.Arrival(f"node-{rank // 8}", [rank % 8], f"{rank:03}", "127.0.0.1", 29550)
         for rank in range(spec.group_size)
@@ -92,6 +91,14 @@ def first_ranks_config(settings):
     config = boot.engine_config(spec.rank, placement)
     memory.add_state_layers(config)
     return config
+
+
+def cache_output(rank, request):
+    """Put a request's prompt and its tokens so far in a rank's prefix cache. Returns how many."""
+    cached, _ = rank.engine.preprocess_add_request(remainder(request).core)
+    rank.scheduler.kv_cache_manager.allocate_slots(cached, cached.num_tokens)
+    rank.scheduler.kv_cache_manager.free(cached)
+    return cached.num_tokens
 
 
 class _Clients:
@@ -123,9 +130,7 @@ class _Clients:
         """Requests that are under way, each with its tokens so far in its rank's prefix cache."""
         ranks = itertools.cycle(enumerate(self._group.ranks))
         for request, (index, rank) in zip(self._under_way, ranks, strict=False):
-            cached, _ = rank.engine.preprocess_add_request(remainder(request).core)
-            rank.scheduler.kv_cache_manager.allocate_slots(cached, cached.num_tokens)
-            rank.scheduler.kv_cache_manager.free(cached)
+            cache_output(rank, request)
             self._silent.add(request.id)
             yield replace(request, engine=str(index))
 

@@ -58,3 +58,27 @@ class Comparison:
     @property
     def compute_saved(self):
         return 1 - self.on.computed / self.off.computed
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Of one layout under a steady load."""
+
+    gap_s: float
+    """The median time between two tokens of a stream."""
+    gap_p99_s: float
+    gap_p999_s: float
+    longest_gap_s: float
+    short_first_token_s: float | None
+    """The median."""
+    long_first_token_s: float | None
+    short_prompts: int
+    long_prompts: int
+    prefills: dict[str, int]
+    """By where they ran, if there are prefill groups."""
+    full_graph_share: float
+    """Of the steps of the groups that decode."""
+    tokens_per_s: float
+    preemptions: int
+    kv_tokens: int
+    """What the ranks that decode have room for."""

@@ -13,6 +13,18 @@ def capacity_on(hosts, setup, traces=None, timing="low"):
     return hosts.run(_capacity, setup, timing, kind=KIND, traces=traces and str(traces))
 
 
+def latency_on(hosts, setup, seconds, traces=None, timing="low", seed=0, **variables):
+    """`latency.measure`, likewise."""
+    args = setup, seconds, timing, seed
+    return hosts.run(_latency, *args, kind=KIND, traces=traces and str(traces), **variables)
+
+
+def _latency(*args):
+    from tests.group.latency import measure
+
+    return measure(*args)
+
+
 def _capacity(*args):
     from tests.group.capacity import measure
 

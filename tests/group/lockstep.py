@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import time
+import uuid
 from collections import Counter
 from contextlib import suppress
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from deployments.engine.core import Core
 from scheduler_plugin.hints import Lane, read_hints
 from tests.rehearsal.dispatch import GraphDispatch
 from tests.rehearsal.scripted_model import RankBatch, ScriptedModel
+from tests.rehearsal.transfers import Transfers
 from tests.rehearsal.worker import Weightless
 from ubatch.patches.handshake import watch_handshake
 
@@ -32,7 +34,7 @@ class _SampledStep(AsyncModelRunnerOutput):
     def get_output(self):
         """A real core would block here. This one goes on, and the group holds its outputs back."""
         self._worker.awaited = self
-        return self._output
+        return self._worker.with_transfers(self._output, self.ends_at)
 
     def get_kv_connector_output(self):
         return None
@@ -41,11 +43,18 @@ class _SampledStep(AsyncModelRunnerOutput):
 class _LockstepWorker(Weightless):
     """Leaves each batch for the group to time, and counts whom its tokens were computed for."""
 
-    def __init__(self, config, script, counts):
-        self.vllm_config = config
+    def __init__(self, config, script, counts, kv_bytes_per_s):
+        self.vllm_config, self._kv_bytes_per_s = config, kv_bytes_per_s
         self.batch = self.sampled = self.awaited = None
         self._model, self._counts = ScriptedModel(config, script), counts
         self._lanes, self._preempted = {}, set()
+
+    def initialize_from_config(self, kv_caches):
+        if self.vllm_config.kv_transfer_config:
+            self.transfers = Transfers(self.vllm_config, kv_caches[0], self._kv_bytes_per_s)
+
+    def get_kv_connector_handshake_metadata(self):
+        return None
 
     def execute_model(self, step):
         self._counts["preemptions"] += sum(
@@ -54,9 +63,9 @@ class _LockstepWorker(Weightless):
         self._preempted.update(step.preempted_req_ids or ())
         for new in step.scheduled_new_reqs:
             self._lanes[new.req_id] = read_hints(new.sampling_params.extra_args).lane
-        self.batch = self._model.begin_step(step)
+        self.batch = self.begin_step(step)
         if self.batch is None:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+            return self.with_transfers(EMPTY_MODEL_RUNNER_OUTPUT)
         self._count(step.num_scheduled_tokens, self.batch.prefills)
         return None
 
@@ -83,16 +92,19 @@ class _LockstepWorker(Weightless):
 class LockstepRank:
     """An engine core, and the client through which our `Core` reaches it."""
 
-    def __init__(self, config, script, counts):
+    def __init__(self, config, script, counts, kv_bytes_per_s):
         self.vllm_config = config
-        self.worker = worker = _LockstepWorker(config, script, counts)
+        if transfer := config.kv_transfer_config:
+            transfer.engine_id = uuid.uuid4().hex
+        self.worker = worker = _LockstepWorker(config, script, counts, kv_bytes_per_s)
 
         class Executor(UniProcExecutor):
             def _init_executor(self):
                 self.driver_worker = worker
 
         with patch("vllm.v1.engine.core.freeze_gc_heap"):  # It is slow, and would leak the core.
-            self.engine = EngineCore(config, Executor, collect_stats=False)
+            # A decode rank times prefills by the events that come with the statistics.
+            self.engine = EngineCore(config, Executor, collect_stats=bool(transfer))
         self.scheduler = self.engine.scheduler
         self._outputs = asyncio.Queue()
         self._counts = counts
@@ -103,6 +115,9 @@ class LockstepRank:
 
     async def abort_requests_async(self, request_ids):
         self.engine.abort_requests(request_ids)
+
+    async def call_utility_async(self, method, *args):
+        return getattr(self.engine, method)(*args)
 
     async def get_output_async(self):
         return await self._outputs.get()
@@ -130,17 +145,20 @@ class _NeedsOtherRanks(Exception):
 class LockstepGroup:
     """A `TokenSource`. A request goes to the rank that it names, or to the one with the fewest."""
 
-    def __init__(self, config, script, step_seconds):
+    def __init__(self, config, script, step_seconds, kv_bytes_per_s=None, name=""):
         self.counts = Counter()
         """Tokens by what they were computed for, and probes and preemptions."""
         self.steps = Counter()
         """By CUDA graph and number of microbatches."""
         size = config.parallel_config.data_parallel_size
-        self.ranks = [LockstepRank(copy.deepcopy(config), script, self.counts) for _ in range(size)]
-        self._cores = {str(i): Core(rank, str(i)) for i, rank in enumerate(self.ranks)}
-        self._streams = Counter(dict.fromkeys(self._cores, 0))
+        self.ranks = [
+            LockstepRank(copy.deepcopy(config), script, self.counts, kv_bytes_per_s)
+            for _ in range(size)
+        ]
+        self.cores = {f"{name}{i}": Core(rank, f"{name}{i}") for i, rank in enumerate(self.ranks)}
+        self._streams = Counter(dict.fromkeys(self.cores, 0))
         self._dispatch, self._dummy = GraphDispatch(config), RankBatch.dummy(config)
-        self._step_seconds = step_seconds
+        self._step_seconds, self._descriptors = step_seconds, {}
         self._prefill_interval = config.scheduler_config.prefill_schedule_interval
         self._steps_in_wave = 0
         self._busy_until = 0
@@ -151,14 +169,14 @@ class LockstepGroup:
         is_stream = request.lane is not Lane.PROBE
         self._streams[engine] += is_stream
         try:
-            await self._cores[engine].generate(request, deliver)
+            await self.cores[engine].generate(request, deliver)
         finally:
             self._streams[engine] -= is_stream
 
     async def run(self, after_step):
         """Step until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for core in self._cores.values():
+            for core in self.cores.values():
                 tasks.create_task(core.run(lambda stats: None))
             while True:
                 await self._step()
@@ -186,7 +204,10 @@ class LockstepGroup:
             rank.send(each)
 
     def _run(self, batches):
-        descriptor = agree_in_turn(self._dispatch, batches)
+        # The handshake is slow here, and most steps have the shapes of the one before.
+        shapes = tuple((len(b.sizes), sum(b.sizes), max(b.sizes), b.is_like_decode) for b in batches)
+        if (descriptor := self._descriptors.get(shapes)) is None:
+            descriptor = self._descriptors[shapes] = agree_in_turn(self._dispatch, batches)
         self.steps[descriptor.cg_mode.name.lower(), descriptor.num_ubatches] += 1
         seconds = max(self._step_seconds(batch, descriptor) for batch in batches)
         self._busy_until = max(self._busy_until, time.monotonic()) + seconds

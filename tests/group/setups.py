@@ -32,6 +32,8 @@ class Setup:
     """If not, the model is never sure of a probe's answer."""
     longest_run: int | None = None
     """Leave out the recorded runs with more tokens than this."""
+    long_every: int = 0
+    """One request in this many has a long prompt."""
 
     def scaled(self, scale):
         """The same load, for `scale` times as long."""

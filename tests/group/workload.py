@@ -17,13 +17,13 @@ from tests.rehearsal import memory, script
 from tests.rehearsal.scripted_model import script_for
 from thinkserve.bench.traces.scoring import score
 
-_PROMPT_TOKENS = 100
+_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 100, 16_000
 _UNSURE = -0.7
 
 
 class Workload:
     def __init__(self, setup, config, runs, seed):
-        self._config, self._seed = config, seed
+        self._config, self._seed, self._long_every = config, seed, setup.long_every
         self._tokenizer = cached_tokenizer_from_config(config.model_config)
         runs = [run for run in runs if run.tokens <= (setup.longest_run or run.tokens)]
         self.runs = runs if setup.settles else list(map(never_sure, runs))
@@ -33,7 +33,7 @@ class Workload:
         """Requests without end, the same ones whatever `options` are."""
         draw = random.Random(self._seed)
         for index in itertools.count():
-            yield self.request(f"{index:x}", draw.choice(self.runs), options)
+            yield self.request(f"{index:x}", draw.choice(self.runs), options, self._length(index))
 
     def requests_under_way(self, count, options):
         """What a server that has run for long holds, with early exit on or off as `options` say.
@@ -48,7 +48,7 @@ class Workload:
         ends = list(zip(self.runs, exits, strict=True))
         lengths = [at + run.answer_tokens if at else run.tokens for run, at in ends]
         for index, (run, at) in enumerate(draw.choices(ends, lengths, k=count)):
-            request = self.request(f"begun-{index:x}", run, options)
+            request = self.request(f"begun-{index:x}", run, options, self._length(index))
             prompt = request.core.prompt_token_ids
             output = [token for token, _ in self.script.reply_to(prompt)]
             if at:
@@ -71,7 +71,7 @@ class Workload:
         layers = memory.kv_cache_layers(self._config).values()
         return sum(blocks(layer) * layer.spec.page_size_bytes for layer in layers)
 
-    def request(self, name, run, options):
+    def request(self, name, run, options, length=_PROMPT_TOKENS):
         def rendered(text):
             chat = [{"role": "user", "content": text}]
             return self._tokenizer.apply_chat_template(
@@ -79,7 +79,7 @@ class Workload:
             )
 
         text = f"{name}{script.prompt_for(run)}"
-        prompt = rendered(text + "." * (_PROMPT_TOKENS - len(rendered(text))))
+        prompt = rendered(text + "." * (length - len(rendered(text))))
         params = SamplingParams(max_tokens=self._config.model_config.max_model_len - len(prompt))
         params.update_from_generation_config({}, self._tokenizer.eos_token_id)
         core = EngineCoreRequest(
@@ -94,6 +94,10 @@ class Workload:
             data_parallel_rank=None,
         )
         return GenerationRequest(core, adaptive=options)
+
+    def _length(self, index):
+        is_long = self._long_every and index % self._long_every == self._long_every - 1
+        return LONG_PROMPT_TOKENS if is_long else _PROMPT_TOKENS
 
 
 def never_sure(run):
