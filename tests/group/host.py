@@ -13,10 +13,10 @@ def capacity_on(hosts, setup, traces=None, timing="low"):
     return hosts.run(_capacity, setup, timing, kind=KIND, traces=traces and str(traces))
 
 
-def latency_on(hosts, setup, seconds, traces=None, timing="low", seed=0, **variables):
+def latency_on(hosts, setup, seconds, traces=None, timing="low", seed=0, counts_attention=True):
     """`latency.measure`, likewise."""
-    args = setup, seconds, timing, seed
-    return hosts.run(_latency, *args, kind=KIND, traces=traces and str(traces), **variables)
+    args = setup, seconds, timing, seed, counts_attention
+    return hosts.run(_latency, *args, kind=KIND, traces=traces and str(traces))
 
 
 def _latency(*args):

@@ -20,12 +20,13 @@ from tests.group.layout import Layout
 from tests.group.workload import LONG_PROMPT_TOKENS, Workload
 from tests.rehearsal import script
 from tests.rehearsal.settings import Rehearsal
+from tests.rehearsal.timing import kv_bytes_per_s, step_timer
 
-_SETTLING_S = 3
+_SETTLING_S = 2
 """Between the last first token of the chains that were under way, and the window."""
 
 
-def measure(setup, seconds, timing, seed):
+def measure(setup, seconds, timing, seed, counts_attention):
     """Early exit is on if the settings of `setup` enable it."""
     rehearsal = Rehearsal.from_environment()
     plan = checked_plan(load(setup.settings | {"device": "gpu"}))
@@ -36,8 +37,11 @@ def measure(setup, seconds, timing, seed):
     workload = Workload(setup, config, runs, seed)
     options = adaptive.enabled and options_for(adaptive, runs[0].model, task=Task(runs[0].kind))
 
+    def speeds_of(config):
+        return step_timer(config, rehearsal.kind, timing, counts_attention), kv_bytes_per_s(timing)
+
     async def serve():
-        layout = Layout(plan, configs, workload.script, rehearsal.kind, timing)
+        layout = Layout(plan, configs, workload.script, speeds_of)
         source = AdaptiveLoop.from_vllm_config(layout.decode.pool(), config, adaptive)
         clients = _Clients(layout, source, workload.new_requests(options or None))
         under_way = workload.requests_under_way(setup.chains, options or None)

@@ -9,7 +9,6 @@ from cluster.routing.remote_prefill import RemotePrefill
 from cluster.transport.fleet import Fleet, Member
 from scheduler_plugin.client import release_prefill
 from tests.group.lockstep import LockstepGroup
-from tests.rehearsal.timing import kv_bytes_per_s, step_timer
 
 _REPORT_EVERY_S = 0.1
 
@@ -44,10 +43,10 @@ class _LinkedRank:
 
 
 class Deployment:
-    """The groups of one role."""
+    """The groups of one role. `speeds_of` gives a config's step timer and its KV bandwidth."""
 
-    def __init__(self, spec, config, script, kind, timing, with_prefill=lambda core: None):
-        speeds = step_timer(config, kind, timing), kv_bytes_per_s(timing)
+    def __init__(self, spec, config, script, speeds_of, with_prefill=lambda core: None):
+        speeds = speeds_of(config)
         self.groups, self.ranks, self._members = [], {}, []
         for number in range(spec.groups):
             name = f"{spec.role}-{number}-"

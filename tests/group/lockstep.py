@@ -53,9 +53,6 @@ class _LockstepWorker(Weightless):
         if self.vllm_config.kv_transfer_config:
             self.transfers = Transfers(self.vllm_config, kv_caches[0], self._kv_bytes_per_s)
 
-    def get_kv_connector_handshake_metadata(self):
-        return None
-
     def execute_model(self, step):
         self._counts["preemptions"] += sum(
             self._lanes[each] is not Lane.PROBE for each in step.preempted_req_ids or ()
@@ -92,8 +89,8 @@ class _LockstepWorker(Weightless):
 class LockstepRank:
     """An engine core, and the client through which our `Core` reaches it."""
 
-    def __init__(self, config, script, counts, kv_bytes_per_s):
-        self.vllm_config = config
+    def __init__(self, config, script, counts, kv_bytes_per_s, new_request):
+        self.vllm_config, self._new_request = config, new_request
         if transfer := config.kv_transfer_config:
             transfer.engine_id = uuid.uuid4().hex
         self.worker = worker = _LockstepWorker(config, script, counts, kv_bytes_per_s)
@@ -102,6 +99,9 @@ class LockstepRank:
             def _init_executor(self):
                 self.driver_worker = worker
 
+            def get_kv_connector_handshake_metadata(self):
+                return None  # So the scheduler opens no side channel.
+
         with patch("vllm.v1.engine.core.freeze_gc_heap"):  # It is slow, and would leak the core.
             # A decode rank times prefills by the events that come with the statistics.
             self.engine = EngineCore(config, Executor, collect_stats=bool(transfer))
@@ -109,7 +109,12 @@ class LockstepRank:
         self._outputs = asyncio.Queue()
         self._counts = counts
 
+    @property
+    def has_work(self):
+        return self.scheduler.has_requests() or bool(self.engine.batch_queue)
+
     async def add_request_async(self, request):
+        self._new_request.set()
         self._counts["probes"] += read_hints(request.sampling_params.extra_args).lane is Lane.PROBE
         self.engine.add_request(*self.engine.preprocess_add_request(copy.copy(request)))
 
@@ -151,8 +156,9 @@ class LockstepGroup:
         self.steps = Counter()
         """By CUDA graph and number of microbatches."""
         size = config.parallel_config.data_parallel_size
+        self._new_request = wake = asyncio.Event()
         self.ranks = [
-            LockstepRank(copy.deepcopy(config), script, self.counts, kv_bytes_per_s)
+            LockstepRank(copy.deepcopy(config), script, self.counts, kv_bytes_per_s, wake)
             for _ in range(size)
         ]
         self.cores = {f"{name}{i}": Core(rank, f"{name}{i}") for i, rank in enumerate(self.ranks)}
@@ -202,6 +208,9 @@ class LockstepGroup:
             await asyncio.sleep(_IDLE_S)
         for rank, each in zip(self.ranks, outputs, strict=True):
             rank.send(each)
+        if not running and not any(rank.has_work for rank in self.ranks):
+            self._new_request.clear()
+            await self._new_request.wait()
 
     def _run(self, batches):
         # The handshake is slow here, and most steps have the shapes of the one before.

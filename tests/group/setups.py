@@ -42,7 +42,7 @@ class Setup:
         return replace(self, requests=max(self.chains, round(self.requests * scale)))
 
 
-def _overlay(name):
+def overlay_args(name):
     service = yaml.safe_load((ROOT / "k8s/overlays" / name / "serve.yaml").read_text())
     return yaml.safe_load(service["spec"]["serveConfigV2"])["applications"][0]["args"]
 
@@ -70,7 +70,7 @@ _DP2 = _DP8 | {"data_parallel_size": 2, "ubatch_size": 2, "dbo_decode_token_thre
 _MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 SETUPS = {
-    "expert-parallel": Setup(_overlay("expert-parallel"), chains=2048, window=300),
+    "expert-parallel": Setup(overlay_args("expert-parallel"), chains=2048, window=300),
     "dp8": Setup({"model": _R1, "engine": _DP8}, chains=512, window=800),
     "dp8-mtp": Setup({"model": _R1, "engine": _DP8 | _MTP}, chains=512, window=500),
     "dense": _one_rank(_DENSE),

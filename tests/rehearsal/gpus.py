@@ -58,7 +58,8 @@ def _driver():
 
 def _libcuda():
     """vLLM's kernels load only if the driver's functions exist. Each of these fails if called."""
-    libraries = sorted(Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so"))
+    vllm = Path(importlib.util.find_spec("vllm").origin).parent
+    libraries = sorted([*vllm.rglob("*.so"), *vllm.parent.glob("nixl_ep*/*.so")])
     symbols = subprocess.check_output(["nm", "-D", "--undefined-only", *libraries], text=True)
     names = {word for word in symbols.split() if word[:2] == "cu" and word[2:3].isupper()}
     functions = sorted(names | {"cuInit"})

@@ -51,13 +51,17 @@ _ALL_TO_ALL_BYTES = 3
 """For each value of a token's hidden state: it goes to an expert in 8 bits, and returns in 16."""
 
 
-def step_timer(config, kind, timing):
-    """The function from a rank's batch and its agreed descriptor to the step's seconds."""
+def step_timer(config, kind, timing, long_prompts=False):
+    """The function from a rank's batch and its agreed descriptor to the step's seconds.
+
+    With `long_prompts` it counts the arithmetic of their attention, which short ones lack.
+    """
     if timing == "fitted":
         return _fitted
     if kind not in PUBLISHED:
         raise ValueError(f"timing={timing} needs one of {', '.join(PUBLISHED)}, not {kind}.")
-    return Roofline(config, PUBLISHED[kind], ASSUMED[timing]).seconds
+    roofline = LongPromptRoofline if long_prompts else Roofline
+    return roofline(config, PUBLISHED[kind], ASSUMED[timing]).seconds
 
 
 def kv_bytes_per_s(timing):
@@ -98,7 +102,7 @@ class Roofline:
 
     def seconds(self, batch, descriptor):
         parts, tokens = descriptor.num_ubatches, descriptor.num_tokens
-        work = parts * self._products_s(tokens / parts) + self._kv_bytes(batch) / self._bytes_per_s
+        work = parts * self._products_s(tokens / parts) + self._attention_s(batch)
         sending = tokens * self._send_token_s
         on_gpu = max(work, sending) if parts > 1 else work + sending
         return self._assumed.step_s + max(on_gpu, self._launch_s(descriptor))
@@ -110,6 +114,9 @@ class Roofline:
         read = shape.replicated_parameters + touched * shape.expert_parameters / self._ranks
         used = shape.replicated_parameters + self._chosen_share * shape.expert_parameters
         return max(read * self._read_weight_s, tokens * used * self._use_weight_s)
+
+    def _attention_s(self, batch):
+        return self._kv_bytes(batch) / self._bytes_per_s
 
     def _kv_bytes(self, batch):
         total = self._state_bytes * len(batch.contexts)
@@ -125,3 +132,21 @@ class Roofline:
             CUDAGraphMode.NONE: self._assumed.eager_layer_s,
         }[descriptor.cg_mode]
         return layer_s * self._layers * descriptor.num_ubatches
+
+
+class LongPromptRoofline(Roofline):
+    """Each prompt token multiplies by the keys and values before it, as if no layer had a window."""
+
+    def __init__(self, config, peaks, assumed):
+        super().__init__(config, peaks, assumed)
+        model, text = config.model_config, config.model_config.hf_text_config
+        width = 2 * model.get_head_size()
+        if model.use_mla:
+            width = text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim
+        heads = self._layers * model.get_num_attention_heads(config.parallel_config)
+        self._pair_s = 2 * heads * width / (peaks.flops * assumed.flops_share)
+
+    def _attention_s(self, batch):
+        chunks = zip(batch.sizes, batch.contexts, strict=True) if batch.prefills else ()
+        pairs = sum(size * (context - size / 2) for size, context in chunks if size > 1)
+        return super()._attention_s(batch) + pairs * self._pair_s

@@ -179,6 +179,7 @@ class Scripted(Weightless):
             "gpu": self.device.index,
             "given": parallel.assigned_physical_gpu_ids,
             "rank": parallel.data_parallel_rank,
+            "backend": parallel.all2all_backend,
             "adapters": sorted(self._adapters.values()),
             "worker": type(self).__name__,
             "async_scheduling": self.scheduler_config.async_scheduling,
