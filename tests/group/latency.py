@@ -17,7 +17,8 @@ from tests.group.clock import run_on_virtual_clock
 from tests.group.driver import cache_output, collecting_garbage_last, first_ranks_config
 from tests.group.figures import Latencies
 from tests.group.layout import Layout
-from tests.group.workload import LONG_PROMPT_TOKENS, Workload
+from tests.group.setups import LONG_PROMPT_TOKENS
+from tests.group.workload import Workload
 from tests.rehearsal import script
 from tests.rehearsal.settings import Rehearsal
 from tests.rehearsal.timing import kv_bytes_per_s, step_timer
@@ -26,29 +27,38 @@ _SETTLING_S = 2
 """Between the last first token of the chains that were under way, and the window."""
 
 
-def measure(setup, seconds, timing, seed, counts_attention):
-    """Early exit is on if the settings of `setup` enable it."""
-    rehearsal = Rehearsal.from_environment()
-    plan = checked_plan(load(setup.settings | {"device": "gpu"}))
-    specs = [each.spec for each in (plan, plan.prefill) if each]
-    configs = {spec.role: first_ranks_config(spec) for spec in specs}
-    config, adaptive = configs[plan.spec.role], plan.settings.adaptive_compute
-    runs = script.read_runs(rehearsal.traces)
-    workload = Workload(setup, config, runs, seed)
-    options = adaptive.enabled and options_for(adaptive, runs[0].model, task=Task(runs[0].kind))
+class LayoutBench:
+    """A set-up's configs and workload. Early exit is on if its settings enable it."""
 
-    def speeds_of(config):
-        return step_timer(config, rehearsal.kind, timing, counts_attention), kv_bytes_per_s(timing)
+    def __init__(self, setup, timing, seed=0, counts_attention=True):
+        self._rehearsal, self._timing = Rehearsal.from_environment(), (timing, counts_attention)
+        self._plan = plan = checked_plan(load(setup.settings | {"device": "gpu"}))
+        specs = [each.spec for each in (plan, plan.prefill) if each]
+        self._configs = {spec.role: first_ranks_config(spec) for spec in specs}
+        runs, adaptive = script.read_runs(self._rehearsal.traces), plan.settings.adaptive_compute
+        self.workload = Workload(setup, self._configs[plan.spec.role], runs, seed)
+        options = options_for(adaptive, runs[0].model, task=Task(runs[0].kind))
+        self.options = options if adaptive.enabled else None
 
-    async def serve():
-        layout = Layout(plan, configs, workload.script, speeds_of)
-        source = AdaptiveLoop.from_vllm_config(layout.decode.pool(), config, adaptive)
-        clients = _Clients(layout, source, workload.new_requests(options or None))
-        under_way = workload.requests_under_way(setup.chains, options or None)
-        return await clients.measure(under_way, seconds)
+    def start(self):
+        """A layout, and early exit over it."""
+        plan = self._plan
+        layout = Layout(plan, self._configs, self.workload.script, self._speeds_of)
+        config, settings = self._configs[plan.spec.role], plan.settings.adaptive_compute
+        return layout, AdaptiveLoop.from_vllm_config(layout.decode.pool(), config, settings)
 
+    def _speeds_of(self, config):
+        step_seconds = step_timer(config, self._rehearsal.kind, *self._timing)
+        return step_seconds, kv_bytes_per_s(self._timing[0])
+
+
+def measure(setup, seconds, *how):
+    """`how` is as for `LayoutBench`."""
+    bench = LayoutBench(setup, *how)
+    clients = _Clients(*bench.start(), bench.workload.new_requests(bench.options))
+    under_way = bench.workload.requests_under_way(setup.chains, bench.options)
     with collecting_garbage_last():
-        return run_on_virtual_clock(serve())
+        return run_on_virtual_clock(clients.measure(under_way, seconds))
 
 
 class _Clients:

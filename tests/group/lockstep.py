@@ -214,7 +214,9 @@ class LockstepGroup:
 
     def _run(self, batches):
         # The handshake is slow here, and most steps have the shapes of the one before.
-        shapes = tuple((len(b.sizes), sum(b.sizes), max(b.sizes), b.is_like_decode) for b in batches)
+        shapes = tuple(
+            (len(b.sizes), sum(b.sizes), max(b.sizes), b.is_like_decode) for b in batches
+        )
         if (descriptor := self._descriptors.get(shapes)) is None:
             descriptor = self._descriptors[shapes] = agree_in_turn(self._dispatch, batches)
         self.steps[descriptor.cg_mode.name.lower(), descriptor.num_ubatches] += 1

@@ -7,6 +7,8 @@ import yaml
 from tests.rehearsal.gpus import ROOT
 from tests.rehearsal.models import HYBRID, QWEN3_MOE, SLIDING_WINDOW
 
+LONG_PROMPT_TOKENS = 16_000
+
 
 @dataclass(frozen=True)
 class Setup:

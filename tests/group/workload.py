@@ -13,11 +13,12 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from cluster.messages import LoopProgress
 from cluster.stream import GenerationRequest
 from deployments.adaptive.methods import method_for
+from tests.group.setups import LONG_PROMPT_TOKENS
 from tests.rehearsal import memory, script
 from tests.rehearsal.scripted_model import script_for
 from thinkserve.bench.traces.scoring import score
 
-_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 100, 16_000
+_PROMPT_TOKENS = 100
 _UNSURE = -0.7
 
 

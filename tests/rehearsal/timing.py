@@ -135,7 +135,7 @@ class Roofline:
 
 
 class LongPromptRoofline(Roofline):
-    """Each prompt token multiplies by the keys and values before it, as if no layer had a window."""
+    """Each prompt token is multiplied by all keys and values before it, whatever the window."""
 
     def __init__(self, config, peaks, assumed):
         super().__init__(config, peaks, assumed)
