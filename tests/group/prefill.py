@@ -59,7 +59,7 @@ _LONGER = 1.6
 _NOT_CANDIDATES = "8+8/min-64", "8+8/early-exit", "8/ll-256"
 CASES = {
     "tuning": Case(10, 12, 0, [name for name in LAYOUTS if name not in _NOT_CANDIDATES]),
-    "long": Case(10, 45, 1, ["8+8", "8+8/min-64"]),
+    "long": Case(10, 45, 1, ["8+8", "16/ht-16384", "16/ll-508", "8+8/min-64"]),
     "short": Case(0, 15, 1, ["8+8", "8+8/min-64", "8/ll-256", "16/ll-256"]),
 }
 
