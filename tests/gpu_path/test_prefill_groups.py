@@ -121,6 +121,7 @@ class TestOnAHybridModel:
             )
         hybrid.admin.reset("scheduler")
 
+    @pytest.mark.wide
     def test_a_busy_prefill_group_gets_another(self, hybrid):
         def ranks(role):
             return hybrid.metric("thinkserve_engine_up", role=role)
