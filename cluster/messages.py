@@ -46,6 +46,8 @@ class RankLoad(NamedTuple):
     """The tokens of the requests that have no token yet."""
     room: RankRoom | None = None
     """None if the model has no KV cache."""
+    missing_adapters: frozenset[int] = frozenset()
+    """The ids of the adapters that it could not load."""
 
 
 @dataclass(frozen=True)

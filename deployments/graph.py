@@ -28,6 +28,7 @@ from cluster.config import (
     engine_kind,
 )
 from deployments.adaptive.deployment import AdaptiveCompute, AdaptiveSpec
+from deployments.controller.adapters.service import AdapterSetup
 from deployments.controller.deployment import ControlledModel, Controller, EngineLayout
 from deployments.controller.resources import StartingValues
 from deployments.engine.deployment import Engine
@@ -35,6 +36,7 @@ from deployments.engine.spec import EngineSpec, RankLimits
 from deployments.gateway.deployment import Gateway
 from deployments.gateway.spec import SERVER_OPTIONS, GatewaySpec, ModelSpec
 from deployments.patches.serve_versions import with_version
+from deployments.settings import vllm_options
 from deployments.settings.plan import Plan
 from deployments.versions import version_of
 
@@ -96,7 +98,8 @@ def _controlled(plan: Plan) -> ControlledModel:
     start = StartingValues(
         settings.scheduler, settings.adaptive_compute, settings.autopilot, prefill_start
     )
-    return ControlledModel(start, settings.cluster.ack_timeout_s, engines)
+    adapters = AdapterSetup.of(vllm_options.parse(plan.spec.options))
+    return ControlledModel(start, settings.cluster.ack_timeout_s, engines, adapters)
 
 
 def _layout_of(spec: EngineSpec) -> EngineLayout:

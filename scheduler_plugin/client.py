@@ -20,6 +20,7 @@ UTILITY_METHOD = "live_scheduler_call"
 STEPS_METHOD = "live_scheduler_steps"
 RELEASE_METHOD = "live_scheduler_release_media"
 RELEASE_PREFILL_METHOD = "live_scheduler_release_prefill"
+ADD_ADAPTER_METHOD = "add_lora_on_all_workers_or_none"
 NOT_INSTALLED = (
     "This engine does not run the live scheduler. "
     "Start it with scheduler_cls='scheduler_plugin.LiveScheduler'."
@@ -65,6 +66,12 @@ async def release_media(client: Any, key: bytes) -> None:
 async def release_prefill(client: Any, request_id: str) -> None:
     """Tell one core that nobody is going to read the blocks that it holds for a request."""
     await client.call_utility_async(RELEASE_PREFILL_METHOD, request_id)
+
+
+async def add_adapter(client: Any, request: Any) -> None:
+    """As `client.add_lora_async(request)`, but a failure leaves the core as it was."""
+    if failure := await client.call_utility_async(ADD_ADAPTER_METHOD, request):
+        raise RuntimeError(failure)
 
 
 def _call(engine: Any, *args: Any) -> Any:

@@ -37,7 +37,8 @@ class CacheView:
             return request
         if core.sampling_params.skip_reading_prefix_cache:
             return replace(request, keys=None)
-        adapter, salt = core.lora_request and core.lora_request.lora_name, core.cache_salt
+        # A name may be loaded again with other weights, which then have another id.
+        adapter, salt = core.lora_request and core.lora_request.lora_int_id, core.cache_salt
         if core.mm_features:  # All images of one size have the same tokens.
             salt = ascii((salt, core.mm_features[0].identifier))
         return replace(request, keys=keys_of(core.prompt_token_ids, salt, adapter))

@@ -113,6 +113,8 @@ class EnginePool:
         self, request: GenerationRequest, groups: Container[str] | None = None
     ) -> list[KnownRank]:
         ranks = [m for m in self._routable if groups is None or m.group in groups]
+        if adapter := request.core.lora_request:
+            ranks = [m for m in ranks if not self._lacks(m, adapter.lora_int_id)] or ranks
         asked_for = [m for m in ranks if m.data_parallel_rank == request.core.data_parallel_rank]
         caches, linked = self._caches, self.fleet.linked
         return [
@@ -121,6 +123,10 @@ class EnginePool:
             )
             for m in asked_for or ranks
         ]
+
+    def _lacks(self, rank: Member, adapter_id: int) -> bool:
+        load = self.fleet.linked[rank.id][1].notice
+        return load is not None and adapter_id in load.missing_adapters
 
     def _place(
         self, request: GenerationRequest, groups: Container[str] | None = None

@@ -33,7 +33,7 @@ def prefix_length(keys: int) -> int:
     return _FIRST_ENDS[keys] if beyond < 0 else 1024 + beyond * _LAST_STEP
 
 
-def keys_of(token_ids: Sequence[int], cache_salt: str | None, adapter: str | None) -> PromptKeys:
+def keys_of(token_ids: Sequence[int], cache_salt: str | None, adapter: int | None) -> PromptKeys:
     """Hash a prompt's prefixes.
 
     Python's hash of integers, unlike that of text, is the same in every process.

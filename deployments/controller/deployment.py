@@ -14,6 +14,9 @@ from cluster.services import ControllerService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet
 from deployments.controller.abandoned_gangs import free_abandoned_gangs
+from deployments.controller.adapters.keeper import AdapterKeeper
+from deployments.controller.adapters.model import ModelAdapters
+from deployments.controller.adapters.service import AdapterSetup, AdapterStore
 from deployments.controller.fanout import FanoutContext
 from deployments.controller.records import STORE_TIMEOUT_S, Records
 from deployments.controller.resources import LiveResources, StartingValues, resources_of
@@ -45,6 +48,7 @@ class ControlledModel:
     ack_timeout_s: float
     engines: dict[str, EngineLayout]
     """By the kind of their deployment."""
+    adapters: AdapterSetup
 
 
 class Controller(LiveResources):
@@ -56,13 +60,15 @@ class Controller(LiveResources):
         application = serve.get_replica_context().app_name
         store = KvStore(f"live/{quote(application, safe='')}/", STORE_TIMEOUT_S)
         records = await Records.take_over(store, await first_deployed_at())
-        resources = []
+        resources, adapters = [], {}
         for name, model in models.items():
             hashes = {kind: each.config_hash for kind, each in model.engines.items()}
             hashes[GATEWAY] = hashes[ENGINE]
             context = FanoutContext(records, hashes, model.ack_timeout_s, name)
             resources += resources_of(model.start, fleets[name], context)
-        super().__init__(resources, gateways, records)
+            ranks = {kind: fleets[name][kind] for kind in model.engines}
+            adapters[name] = ModelAdapters(model.adapters, ranks, gateways, context)
+        super().__init__(resources, gateways, records, AdapterKeeper(adapters))
         await self.start()
 
         self._running = asyncio.create_task(self.run())
@@ -85,6 +91,7 @@ class Controller(LiveResources):
 if TYPE_CHECKING:  # Has mypy check that the Controller offers all of its service.
     _service: type[ControllerService] = Controller
     _tenant_store: type[TenantStore] = Controller
+    _adapter_store: type[AdapterStore] = Controller
 
 
 def _fleets_of(name: str, model: ControlledModel) -> dict[str, Fleet[Any]]:

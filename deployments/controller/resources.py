@@ -20,6 +20,8 @@ from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.controller import fanout
+from deployments.controller.adapters.keeper import AdapterKeeper
+from deployments.controller.adapters.service import ADAPTERS, Adapter, Refusal
 from deployments.controller.autopilot.config import AutopilotSettings
 from deployments.controller.autopilot.fanout import AutopilotFanout, DesiredAutopilot
 from deployments.controller.early_exit.fanout import DesiredEarlyExit, EarlyExitFanout
@@ -70,15 +72,17 @@ def resources_of(
 
 
 class LiveResources:
-    """Implements `ControllerService` and `TenantStore`."""
+    """Implements `ControllerService`, `TenantStore` and `AdapterStore`."""
 
     def __init__(
         self,
         resources: Iterable[ResourceFanout[Any, Any, Any]],
         gateways: Fleet[Any],
         records: Records,
+        adapters: AdapterKeeper | None = None,
     ) -> None:
         self.by_address = {each.address: each for each in resources}
+        self.adapters = adapters or AdapterKeeper({})
         self._records = records
         self._tenants = TenantKeeper(gateways, records)
 
@@ -86,6 +90,7 @@ class LiveResources:
         await self._records.keep_only({address.model for address in self.by_address})
         await asyncio.gather(*(each.start() for each in self.by_address.values()))
         await self._tenants.start()
+        await self.adapters.start()
 
     async def run(self) -> None:
         """Keep the replicas up to date. Fails when a newer Controller has taken over."""
@@ -93,6 +98,7 @@ class LiveResources:
             for each in self.by_address.values():
                 tasks.create_task(each.converge())
             tasks.create_task(self._tenants.run())
+            tasks.create_task(self.adapters.run())
             tasks.create_task(self._fail_once_replaced())
 
     async def admit(self, deployment: str, member: Member) -> str | None:
@@ -101,13 +107,15 @@ class LiveResources:
             for at, each in self.by_address.items()
             if (each.deployment, at.model) == (deployment, member.model)
         ]
-        if not resources:  # A redeploy has added it, and has yet to replace this Controller.
+        if not resources and deployment != ADAPTERS:
+            # A redeploy has added it, and has yet to replace this Controller.
             return (
                 f"This Controller has no settings for {deployment_name(deployment, member.model)}."
             )
         try:
             for each in resources:
                 await each.admit(member)
+            await self.adapters.admit(deployment, member)
         except (OSError, GenerationFailed) as error:
             return str(error) or "The Controller's call to this replica got no answer."
         return None
@@ -121,6 +129,12 @@ class LiveResources:
     ) -> AdminReply:
         found = self.by_address.get(resource)
         return await found.change(change, if_version) if found else self._missing(resource)
+
+    async def load_adapter(self, model: str, adapter: Adapter, in_place: bool) -> Refusal | None:
+        return await self.adapters.load(model, adapter, in_place)
+
+    async def unload_adapter(self, model: str, name: str) -> Refusal | None:
+        return await self.adapters.unload(model, name)
 
     async def tenants_overview(self) -> Overview:
         return await self._tenants.overview()

@@ -12,13 +12,17 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from cluster.stream import Deliver, Delta, GenerationRequest, Receiver
 from deployments.engine.core_media import CoreMedia
+from deployments.engine.rank_adapters import RankAdapters
 from deployments.patches.group_state import follow_group_state
 from scheduler_plugin.hints import Lane, with_hints
 
 
 class Core:
-    def __init__(self, client: AsyncMPClient, engine_id: str) -> None:
+    def __init__(
+        self, client: AsyncMPClient, engine_id: str, adapters: RankAdapters | None = None
+    ) -> None:
         self.client = client
+        self.adapters = adapters or RankAdapters(client)
         self._engine_id = engine_id
         self._running: dict[str, Receiver[Delta]] = {}
         """The requests that vLLM has yet to finish."""
@@ -36,7 +40,10 @@ class Core:
             return deliver(Delta(full, self._engine_id, time.time()))
         core = _for_the_scheduler(request)
         with self._media.sharing(core, deliver) as receive:
-            return await self._stream(core, receive)
+            if core.lora_request is None:
+                return await self._stream(core, receive)
+            async with self.adapters.using(core.lora_request) as core.lora_request:
+                return await self._stream(core, receive)
 
     async def _stream(self, core: EngineCoreRequest, deliver: Deliver) -> None:
         self._running[core.request_id] = receiver = Receiver(deliver)

@@ -28,6 +28,7 @@ from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Endpoint
 from deployments.controller.joining import join
 from deployments.engine import boot, compile_cache, gang, lora
+from deployments.engine.adapter_files import AdapterFiles
 from deployments.engine.core import Core
 from deployments.engine.dense_rank import dense_rank_of
 from deployments.engine.drain import wait_until_drained
@@ -35,6 +36,7 @@ from deployments.engine.failed_start import naming_the_cause, not_repeating_a_wr
 from deployments.engine.follower import Follower
 from deployments.engine.prefill_groups import PrefillGroups, prepare_nixl
 from deployments.engine.rank import Rank
+from deployments.engine.rank_adapters import RankAdapters
 from deployments.engine.rank_nodes import NodeLost, RankNodes
 from deployments.engine.raylet_watch import exit_with_raylet
 from deployments.engine.spec import RankLimits, RankSpec
@@ -64,6 +66,7 @@ class Engine:
     _gang: Fleet[EngineService] | None = None
     _prefill: PrefillGroups | None = None
     _follower: Follower | None = None
+    _adapter_files: AdapterFiles | None = None
     _is_stopping = False
 
     async def __init__(  # type: ignore[misc]
@@ -82,6 +85,9 @@ class Engine:
         exit_with_raylet()
         report_load_once_autoscaled()
         self._nodes = nodes = RankNodes() if spec.nnodes > 1 else None
+        self._adapter_files = AdapterFiles()
+        if nodes:
+            nodes.also_serve(self._adapter_files)
         async with not_repeating_a_wrong_setting(version_of(spec, config_hash, ranks)):
             with starting():
                 args = vllm_options.parse(spec.options)
@@ -95,12 +101,13 @@ class Engine:
                 config, client = await self._boot(
                     placement, ranks, lambda config: self._start_core(config, dense_rank)
                 )
-                await _load_adapters(client, args)
+                adapters = RankAdapters(client, self._adapter_files, nodes)
+                await _load_adapters(adapters, args)
         await gang.forget_arrival()
         stop_preempting()
         envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
 
-        self._core = Core(client, discovery.replica_id())
+        self._core = Core(client, discovery.replica_id(), adapters)
         if routing := limits["prefill"]:
             self._prefill = PrefillGroups(self._core, routing, model)
         log_stats = not spec.options.get("disable_log_stats")
@@ -109,6 +116,7 @@ class Engine:
         self._endpoint = Endpoint[EngineService](self._rank)
         self._endpoint.also_serve(self._rank.autopilot)
         self._endpoint.also_serve(self._rank.prefill_time)
+        self._endpoint.also_serve(adapters)
         await self._endpoint.start(discovery.node_ip())
         self._member = Member(
             discovery.replica_id(),
@@ -169,6 +177,8 @@ class Engine:
             self._endpoint.close()
             await asyncio.to_thread(core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
         _kill_children()
+        if self._adapter_files:
+            self._adapter_files.close()
 
     def _has_all_ranks(self) -> bool:
         gang = self._gang
@@ -268,11 +278,11 @@ def _wait_for_model(args: argparse.Namespace) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"  # For the core and its workers.
 
 
-async def _load_adapters(client: EngineCoreClient, args: argparse.Namespace) -> None:
+async def _load_adapters(adapters: RankAdapters, args: argparse.Namespace) -> None:
     """A worker would load each on its first use, where a failure ends the core."""
     for adapter in lora.named_at_start(args):
         try:
-            await client.add_lora_async(adapter)
+            await adapters.load_at_start(adapter)
         except Exception as error:  # vLLM's client raises no finer class.
             _kill_children()
             kind = RuntimeError if isinstance(error, EngineDeadError) else WrongSetting

@@ -110,7 +110,8 @@ class Rank:
     def report_load(self) -> RankLoad:
         # An idle core sends no statistics, and a rank that looked full would get no more requests.
         usage = self.kv_cache_usage if self._has_work else 0
-        return self._load.report(room_of(self.status, usage, _kv_tokens(self._config)))
+        load = self._load.report(room_of(self.status, usage, _kv_tokens(self._config)))
+        return load._replace(missing_adapters=self._core.adapters.missing)
 
     def announce_load(self) -> None:
         if (load := self.report_load()) != self._announced:
@@ -127,7 +128,8 @@ class Rank:
         return cloudpickle.dumps(self._config)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        return await self._core.client.add_lora_async(lora_request)
+        await self._core.adapters.add(lora_request)
+        return True
 
     async def reset_prefix_cache(
         self, of_running: bool = False, of_connector: bool = False

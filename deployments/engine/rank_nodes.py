@@ -6,15 +6,16 @@ that it is stopping. So each replica watches the others itself.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.link import Address
-from cluster.transport.rpc import Endpoint, PeerLost
+from cluster.transport.rpc import Args, Endpoint, PeerLost, Reply
 
 _RETRY_S = 0.1
+_CALL_TIMEOUT_S = 600
 
 
 class NodeLost(Exception):
@@ -45,6 +46,16 @@ class RankNodes:
         members = (Member(str(node), address) for node, address in enumerate(addresses))
         self._others.update(each for each in members if each.address != self._endpoint.address)
         await self._others.wait_until(self._others.is_complete)
+
+    def also_serve(self, service: object) -> None:
+        self._endpoint.also_serve(service)
+
+    async def call_others(
+        self, method: Callable[[Any, *Args], Awaitable[Reply]], *args: *Args
+    ) -> list[tuple[str, Reply | BaseException]]:
+        """Call what the other nodes `also_serve`. Returns each one's number and its reply."""
+        replies = await self._others.call_all(method, *args, timeout_s=_CALL_TIMEOUT_S)
+        return [(node.id, reply) for node, reply in replies.items()]
 
     def announce_ready(self) -> None:
         self._readiness.set()

@@ -14,6 +14,7 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 
 from cluster.transport.handle import Handle
 from deployments.gateway.catalog import Catalog, Model, ModelApp
+from deployments.gateway.http.adapter_routes import add_adapter_routes
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.errors import unify_vllms_503s
 from deployments.gateway.http.guard import Guard
@@ -67,6 +68,7 @@ class Assembly:
             peers.endpoint.also_serve(self.tenancy.limits)
             peers.own.include(TenantSeries(self.tenancy))
         peers.endpoint.also_serve(self.tenancy or NoTenants())
+        peers.endpoint.also_serve(self.catalog)
 
     async def build(self, model: Model) -> ModelApp:
         """Waits for the model's first engine. From then on, the Controller can reach the app."""
@@ -82,6 +84,7 @@ class Assembly:
             tenant_hooks.install(api.state)
             directory = self.tenancy.directory
             loop.listed_tenants = lambda: map(directory.tenant, directory.names)
+        model.adapters.fill(api.state.openai_serving_models.lora_requests)
         unify_vllms_503s(api)
         self._leave_to_the_guard(api)
         self._peers.endpoint.by_model[model.name] = loop
@@ -102,6 +105,7 @@ class Assembly:
             self.responses.serve_from(front)
         operator_app = build_operator_app(self.catalog, self._controller, peers, self.tenancy)
         operator_app.state = front.state
+        add_adapter_routes(operator_app, front, self.catalog, Handle(self._controller))
         guard = Guard(
             ModelRouter(self.catalog, front),
             operator_app,

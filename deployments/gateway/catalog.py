@@ -4,11 +4,15 @@ import argparse
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from fastapi import FastAPI
 
 from cluster.stream import TokenSource
+from deployments.controller.adapters.service import Adapter, LiveAdapters
+from deployments.engine.lora import live_adapter_of
+from deployments.gateway.adapters import AdapterTable
 from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.early_exit.live_loop import LiveLoop
 from deployments.gateway.openai.front_end import FrontEnd
@@ -52,11 +56,13 @@ class Model:
     def served_names(self) -> list[str]:
         return self.args.served_model_name or [self.args.model]
 
+    @cached_property
+    def adapters(self) -> AdapterTable:
+        return AdapterTable(self.args)
+
     @property
     def adapter_names(self) -> list[str]:
-        if self.app:
-            return list(self.app.api.state.openai_serving_models.lora_requests)
-        return [each.name for each in self.args.lora_modules or ()]
+        return self.adapters.names
 
     @property
     def state(self) -> State:
@@ -92,3 +98,13 @@ class Catalog:
             if name in model.served_names:
                 return model
         return next((model for model in self if name in model.adapter_names), None)
+
+    async def serve_adapters(self, model: str, live: LiveAdapters) -> set[Adapter]:
+        """Implements `AdapterGateway`."""
+        in_use: set[Adapter | None] = set()
+        for each in filter(None, (self.wanted.get(model), self.outgoing.get(model))):
+            each.adapters.follow(live)
+            if each.app and each.adapters.setup.base == live.base:
+                states = each.app.front_end.output_processor.request_states.values()
+                in_use.update(map(live_adapter_of, {state.lora_request for state in states}))
+        return set(filter(None, in_use))

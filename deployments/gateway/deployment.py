@@ -18,6 +18,7 @@ from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, PREFILL_ENGINE, de
 from cluster.routing.pool import EnginePool
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet
+from deployments.controller.adapters.service import ADAPTERS
 from deployments.controller.joining import join
 from deployments.gateway import admin_key, ingress, pod_port, shared_port
 from deployments.gateway.all_ranks import AllRanks
@@ -72,6 +73,8 @@ class Gateway:
             else:
                 self._keeper.update(models)
                 await self._keeper.wait_for_those_that_are_up()
+            if any(model.args.enable_lora for model in parts.catalog):
+                await join(controller, ADAPTERS, self._member)
             self._app = parts.open()
         stop_preempting()
         self._drain = parts.drain

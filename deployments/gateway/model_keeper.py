@@ -38,6 +38,8 @@ class ModelKeeper:
                 catalog.wanted[spec.name] = before.pop(spec.name)
             else:
                 self._add(spec)
+                if known:
+                    catalog.wanted[spec.name].adapters.follow(known.adapters.live)
         for model in before.values():
             self._set_aside(model)
 

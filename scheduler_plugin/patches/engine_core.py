@@ -5,9 +5,11 @@ vLLM runs any `EngineCore` method that a client names, between steps, but has no
 
 from typing import Any
 
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 
 from scheduler_plugin.client import (
+    ADD_ADAPTER_METHOD,
     NOT_INSTALLED,
     RELEASE_METHOD,
     RELEASE_PREFILL_METHOD,
@@ -24,6 +26,7 @@ def add_utility_methods() -> None:
     setattr(EngineCore, STEPS_METHOD, _take_steps)
     setattr(EngineCore, RELEASE_METHOD, _release_media)
     setattr(EngineCore, RELEASE_PREFILL_METHOD, _release_prefill)
+    setattr(EngineCore, ADD_ADAPTER_METHOD, _add_adapter)
 
 
 def _answer_client(
@@ -50,6 +53,26 @@ def _release_media(core: EngineCore, key: bytes) -> None:
 
 def _release_prefill(core: EngineCore, request_id: str) -> None:
     core.scheduler.release_prefill(request_id)
+
+
+def _add_adapter(core: EngineCore, request: LoRARequest) -> str:
+    """Returns why it failed, if it did.
+
+    No worker may raise: the executor would leave the other workers' replies unread, and take them
+    for those of later calls. A worker also keeps an adapter that it failed to put on its GPU.
+    """
+    failure = next(filter(None, core.model_executor.collective_rpc(_try_add, args=(request,))), "")
+    if failure:
+        core.model_executor.remove_lora(request.lora_int_id)
+    return failure
+
+
+def _try_add(worker: Any, request: LoRARequest) -> str:
+    try:
+        worker.add_lora(request)
+    except Exception as error:
+        return str(error) or type(error).__name__
+    return ""
 
 
 def _take_steps(

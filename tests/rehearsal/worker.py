@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from vllm.distributed import init_distributed_environment
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
+from vllm.lora.peft_helper import PEFTHelper
 from vllm.platforms import current_platform
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput
 from vllm.v1.worker.gpu import dp_utils
@@ -142,15 +143,24 @@ class Scripted(Weightless):
     def add_lora(self, adapter):
         if not Path(adapter.lora_path).is_dir():
             raise FileNotFoundError(adapter.lora_path)
+        if Path(adapter.lora_path, "adapter_config.json").exists():
+            PEFTHelper.from_local_dir(adapter.lora_path, None).validate_legal(self.lora_config)
         self._adapters[adapter.lora_int_id] = adapter.lora_name
         self._leave_report()
         return True
 
+    def remove_lora(self, adapter_id):
+        was_there = self._adapters.pop(adapter_id, None) is not None
+        self._leave_report()
+        return was_there
+
     def _note_adapter(self, request):
-        """A real worker would find the weights by their id."""
+        """A real worker would find the weights by their id, or read them from their path again."""
         if (adapter := request.lora_request) and self._rehearsal.reports:
+            name = self._adapters[adapter.lora_int_id]
+            weights = [each.read_text() for each in Path(adapter.lora_path).glob("adapter_model.*")]
             with Path(self._rehearsal.reports, "adapters-used.txt").open("a") as used:
-                print(request.req_id, self._adapters[adapter.lora_int_id], file=used)
+                print(request.req_id, name, *weights, file=used)
 
     def _join_other_ranks(self):
         parallel = self.parallel_config

@@ -16,13 +16,14 @@ from deployments.gateway.http.disconnect import run_until_disconnect
 from deployments.gateway.http.errors import error_response, unauthorized
 from deployments.gateway.http.intake import SEND_CHUNK, TENANT
 from deployments.gateway.http.model_router import ModelRouter
-from deployments.gateway.http.routes import App, Key, Route, route_for
+from deployments.gateway.http.routes import ADAPTER_PATHS, App, Key, Route, route_for
 from deployments.gateway.http.tenant_gate import TenantGate
 from deployments.gateway.tenants.config import NOBODY
 from deployments.patches.route_path import get_route_path
 
-_NEEDS_ADMIN_KEY = (
-    "/admin needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
+_NEEDS_ADMIN_KEY = "needs `Authorization: Bearer KEY`, with the server's THINKSERVE_ADMIN_KEY."
+_ADAPTERS_ARE_FIXED = (
+    "To change adapters, start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
 )
 _RETRY_AFTER = (b"retry-after", b"1")
 
@@ -80,12 +81,15 @@ class Guard:
             if not self._vllm_offers(scope):
                 return self._models.front  # For its 404, or its redirect from a final slash.
             route = route or Route(path, App.OPENAI, Key.API)
+        if route.path in ADAPTER_PATHS and not self._vllm_offers(scope):
+            return error_response(404, _ADAPTERS_ARE_FIXED)
         # A browser's CORS preflight carries no key.
         needs_api_key = route.key in (Key.API, Key.PLAIN) and scope["method"] != "OPTIONS"
         if needs_api_key and (refusal := self._identify(scope, route)):
             return refusal
         if route.key is Key.ADMIN and not _which_key(self._admin_keys, scope):
-            return error_response(401, _NEEDS_ADMIN_KEY, headers={"WWW-Authenticate": "Bearer"})
+            message = f"{route.path.removesuffix('/{path:path}')} {_NEEDS_ADMIN_KEY}"
+            return error_response(401, message, headers={"WWW-Authenticate": "Bearer"})
         if why := route.refusal:
             return error_response(501, f"thinkserve does not serve {route.path}: {why}")
         return self._models if route.app is App.OPENAI else self._operator_app

@@ -61,6 +61,13 @@ _ABOUT_THE_SERVER = """
     /version /is_scaling_elastic_ep /openapi.json /docs /docs/oauth2-redirect /redoc
     /static/{path:path}
 """
+ADAPTER_PATHS = (
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/adapters",
+    "/adapters/{adapter_name}",
+)
+"""As in vLLM, these exist only with `VLLM_ALLOW_RUNTIME_LORA_UPDATING`."""
 
 ROUTES = (
     *_rows(_WORK, App.OPENAI, Key.API, Kind.WORK),
@@ -70,11 +77,7 @@ ROUTES = (
     *_rows("/health /ping", App.OPERATOR, Key.NONE, Kind.HEALTH),
     *_rows("/metrics /load /kv_event_sources", App.OPERATOR, Key.NONE),
     *_rows("/admin/{path:path}", App.OPERATOR, Key.ADMIN),
-    *_refused(
-        "/v1/load_lora_adapter /v1/unload_lora_adapter /adapters /adapters/{adapter_name}",
-        "only this Gateway would know of the adapter, until it restarts. Name adapters with "
-        "--lora-modules, or use a LoRA resolver plugin.",
-    ),
+    *(Route(path, App.OPERATOR, Key.ADMIN) for path in ADAPTER_PATHS),
     *_refused(
         "/abort_requests /inference/v1/abort_requests",
         "the request may be on another Gateway. Close its connection to abort it.",

@@ -13,7 +13,7 @@ from cluster.routing.pool import NO_ENGINE
 from cluster.services import EngineService
 from cluster.stream import GenerationFailed, TokenSource
 from cluster.transport.rpc import Args, Peer, PeerLost, Reply
-from deployments.engine.lora import adapter_id
+from deployments.controller.adapters.service import adapter_id
 from deployments.gateway.all_ranks import AllRanks
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.openai.remote_core import RemoteCore

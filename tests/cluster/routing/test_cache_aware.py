@@ -158,7 +158,7 @@ async def test_very_many_choices_of_a_long_prompt_do_not_queue_on_one_rank(clust
     "other",
     [
         {"cache_salt": "theirs"},
-        {"lora_request": SimpleNamespace(lora_name="maths")},
+        {"lora_request": SimpleNamespace(lora_int_id=7)},
         {"mm_features": [SimpleNamespace(identifier="a cat")]},
     ],
 )

@@ -13,7 +13,7 @@ from vllm.entrypoints.launchers.app import build_app
 
 from deployments.gateway.http.body import off_loop
 from deployments.gateway.http.mounting import under_root_path
-from deployments.gateway.http.routes import ROUTES, Key, Kind, route_for
+from deployments.gateway.http.routes import ROUTES, Kind, route_for
 from deployments.settings import vllm_options
 from tests.deployments.gateway.rig import ADMIN_KEY, LetterEngine, gateway
 from tests.support.models import tiny_dense
@@ -47,7 +47,7 @@ def test_the_table_has_exactly_the_routes_that_vllm_can_offer(dev_mode, tmp_path
         "profiler_config": {"profiler": "torch", "torch_profiler_dir": str(tmp_path)},
     }
     offered = vllms_paths() | vllms_paths(**everything) | NEEDS_A_PACKAGE
-    assert {route.path for route in ROUTES if route.key is not Key.ADMIN} == offered
+    assert {route.path for route in ROUTES if not route.path.startswith("/admin")} == offered
 
 
 async def test_every_route_that_works_needs_the_key_and_obeys_the_size_limit():
@@ -98,9 +98,8 @@ async def test_a_route_that_cannot_be_right_says_why_only_where_vllm_has_it(monk
         assert (await rig.http.post("/sleep")).status_code == 404
         assert "cluster.max_groups" in (await rig.http.post("/scale_elastic_ep")).text
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
-    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     async with gateway() as rig:
-        for path in ("/sleep", "/collective_rpc", "/v1/load_lora_adapter", "/update_weights"):
+        for path in ("/sleep", "/collective_rpc", "/update_weights"):
             reply = await rig.http.post(path, json={})
             assert reply.status_code == 501
             assert route_for(path).refusal in reply.json()["error"]["message"]
