@@ -29,6 +29,7 @@ def refuse_unsupported_settings(config: VllmConfig) -> None:
 def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
     parallel, offload = config.parallel_config, config.offload_config
     transfer = config.kv_transfer_config
+    is_moe = config.model_config is not None and config.model_config.is_moe
     for name, value, supported in [
         ("all2all_backend", parallel.all2all_backend, _ALL_TO_ALL_DEFAULTS),
         ("enable_elastic_ep", parallel.enable_elastic_ep, [False]),
@@ -44,7 +45,7 @@ def _unsupported_engine_settings(config: VllmConfig) -> Iterator[str]:
         if value not in supported:
             yield f"{name}={getattr(value, 'name', value)}"
     for name, value in [
-        ("enable_lora", config.lora_config),
+        ("enable_lora on an MoE model", config.lora_config if is_moe else None),
         ("kv_offloading_size", config.cache_config.kv_offloading_size),
         ("weight_transfer_config", config.weight_transfer_config),
     ]:
