@@ -46,13 +46,14 @@ class RankAdapters:
         self._client, self._files, self._nodes = client, files or AdapterFiles(), nodes
         self._held: dict[int, _Held] = {}
         self._failed_at: dict[int, float] = {}
-        self._version = 0
+        self._overwritten: set[int] = set()
+        self._version: int | None = None
         self._lock = asyncio.Lock()
 
     @property
     def missing(self) -> frozenset[int]:
         """The ids of those that it should have, and could not load."""
-        return frozenset(self._failed_at)
+        return frozenset(self._failed_at.keys() | self._overwritten)
 
     async def load_at_start(self, request: LoRARequest) -> None:
         """Load an entry of `lora_modules`. If it can be replaced, its files may be as well."""
@@ -78,7 +79,9 @@ class RankAdapters:
 
     async def keep_adapters(self, version: int, wanted: Sequence[Adapter], only: bool) -> None:
         async with self._lock:
-            if version < self._version:
+            if self._version is None:
+                self._overwritten = self._modules_overwritten_by(wanted)
+            elif version < self._version:
                 return
             self._version = version
             for adapter in wanted:
@@ -92,10 +95,11 @@ class RankAdapters:
         if request.adapter_id not in self._held and (adapter := live_adapter_of(request)):
             async with self._lock:  # The request is from before an unload, or a new Controller.
                 await self._load_if_missing(adapter)
-            if adapter.id not in self._held:
-                raise GenerationFailed(
-                    f"The engine could not load the adapter `{adapter.name}`, as its log explains."
-                )
+        if request.adapter_id in self.missing:
+            raise GenerationFailed(
+                f"The engine could not load the adapter `{request.lora_name}`, "
+                "or not the version that this request began with."
+            )
         if (held := self._held.get(request.adapter_id)) is None:
             yield request
             return
@@ -104,6 +108,15 @@ class RankAdapters:
             yield held.request
         finally:
             held.users -= 1
+
+    def _modules_overwritten_by(self, wanted: Sequence[Adapter]) -> set[int]:
+        """Entries of `lora_modules` that were replaced at their own path before this rank began.
+
+        It has read the new files under the old id, which streams from before may still name.
+        """
+        replaced = {(adapter.name, adapter.path) for adapter in wanted}
+        from_start = ((id_, each.adapter) for id_, each in self._held.items() if each.is_from_start)
+        return {id_ for id_, adapter in from_start if (adapter.name, adapter.path) in replaced}
 
     async def _load_if_missing(self, adapter: Adapter) -> None:
         failed_at = self._failed_at.get(adapter.id)

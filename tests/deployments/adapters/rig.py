@@ -153,7 +153,7 @@ class Gateway:
         async def text():
             lines = (await reply).text.split("\n\n")
             chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-            return "".join(chunk["choices"][0]["text"] for chunk in chunks)
+            return "".join(each["text"] for chunk in chunks for each in chunk.get("choices", ()))
 
         return asyncio.create_task(text())
 

@@ -81,6 +81,17 @@ async def test_a_stream_that_fails_over_keeps_the_old_weights(cluster, up, write
     assert await stream == "aaaa"
 
 
+async def test_a_stream_on_an_overwritten_module_fails_sooner_than_change_weights(cluster, write):
+    await cluster.deploy(base={"lora_modules": [f"sql={write('a')}"]})
+    rank, gateway = await cluster.start_rank("r0"), await cluster.start_gateway()
+    stream = await gateway.begin("sql", [rank])
+    await gateway.load("sql", write("b"), load_inplace=True)
+    await cluster.start_rank("later")
+    await cluster.kill(rank)
+    assert "b" not in await stream
+    assert await gateway.ask("sql") == "bb"
+
+
 async def test_a_rank_frees_nothing_that_its_own_requests_use(up, write):
     """As an audit's do, which go on after the Gateway has sent the reply."""
     rank = up.ranks[0]
