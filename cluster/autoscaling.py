@@ -4,9 +4,12 @@ import math
 from typing import Any
 
 POLICY = "cluster.autoscaling:replicas_for_demand"
+SLEEPING_POLICY = "cluster.autoscaling:replicas_or_none"
 
 _ONE_MORE_GROUP = 1.001
 _BUSY_PREFILL_SHARE = 0.7
+_UNWANTED_START_S = 5
+"""How long a start goes on that no Gateway needs. That lets each of them see if it has failed."""
 
 
 def report(demand: float) -> dict[str, float]:
@@ -42,3 +45,22 @@ def replicas_for_demand(context: Any) -> tuple[int, dict[str, Any]]:
     if not reports:
         return context.target_num_replicas, {}
     return max(1, math.ceil(sum(reports.values()))), {}
+
+
+def replicas_or_none(context: Any) -> tuple[int, dict[str, Any]]:
+    """For a model that may sleep. Gateways report that they need it as queued requests.
+
+    Serve starts the first group by itself, with no delay. The wait before the last one stops is
+    counted here, from the last request, so it does not follow the waits for the other groups.
+    """
+    target, running = context.target_num_replicas, context.current_num_replicas
+    now = context.current_time
+    needed_at = now if context.total_queued_requests else context.policy_state.get("needed_at", now)
+    state = {"needed_at": (needed_at := max(needed_at, context.last_scale_up_time or 0))}
+    patience_s = context.config.downscale_delay_s if running else _UNWANTED_START_S
+    if not target or now - needed_at > patience_s:
+        # Serve goes to zero only from one. There, it forgets that earlier starts have failed.
+        return int(target > 1), state
+    wanted, _ = replicas_for_demand(context)
+    # Serve presents the last gang as one replica. Work that fills it must not count as growth.
+    return (1 if target == 1 and wanted <= running else wanted), state

@@ -73,6 +73,15 @@ class ResourceAddress(NamedTuple):
 
 
 @dataclass(frozen=True)
+class KeptConfig:
+    """What a Gateway needs to build the app of a model that is asleep."""
+
+    pickled: bytes
+    """See `deployments/engine/kept_config.py`."""
+    hf_token: str | None = field(repr=False)
+
+
+@dataclass(frozen=True)
 class AdminReply:
     """An admin call's outcome. A refusal is data, since Ray adds a traceback to an exception."""
 

@@ -15,6 +15,7 @@ from cluster.messages import (
     AdaptiveOutcome,
     AdminReply,
     Failover,
+    KeptConfig,
     ProfilerCall,
     Rejection,
     ResourceAddress,
@@ -48,6 +49,9 @@ class EngineService(Protocol):
 
     async def pickled_config(self) -> bytes:
         """The `VllmConfig` that this rank resolved."""
+
+    async def config_to_keep(self) -> bytes:
+        """The same, without its secrets."""
 
     async def add_lora(self, lora_request: LoRARequest) -> bool: ...
 
@@ -95,6 +99,9 @@ class ControllerService(Protocol):
 
     async def admit(self, deployment: str, member: Member) -> str | None:
         """Bring a new replica to the live settings, over a link. Returns why not, if it failed."""
+
+    async def kept_config(self, model: str, config_hash: str) -> KeptConfig | None:
+        """None unless the model may sleep, and an engine with this hash has run."""
 
     async def read(self, resource: ResourceAddress) -> AdminReply: ...
 

@@ -99,7 +99,14 @@ def _controlled(plan: Plan) -> ControlledModel:
         settings.scheduler, settings.adaptive_compute, settings.autopilot, prefill_start
     )
     adapters = AdapterSetup.of(vllm_options.parse(plan.spec.options))
-    return ControlledModel(start, settings.cluster.ack_timeout_s, engines, adapters)
+    token = plan.args.hf_token if _may_sleep(plan) else None
+    hf_token = SecretStr(token) if isinstance(token, str) else None
+    ack_timeout_s = settings.cluster.ack_timeout_s
+    return ControlledModel(start, ack_timeout_s, engines, adapters, _may_sleep(plan), hf_token)
+
+
+def _may_sleep(plan: Plan) -> bool:
+    return plan.spec.groups == 0
 
 
 def _layout_of(spec: EngineSpec) -> EngineLayout:
@@ -147,7 +154,9 @@ def _engines(plan: Plan, model: str, controller: Application, all_ranks: int) ->
 
 def _adaptive_compute(plan: Plan, engines: Application) -> Application:
     settings, front, routing = plan.settings, plan.settings.gateway, _routing(plan.spec)
-    spec = AdaptiveSpec(front.streams_per_replica, settings.adaptive_compute.enabled, plan.name)
+    spec = AdaptiveSpec(
+        front.streams_per_replica, settings.adaptive_compute.enabled, plan.name, _may_sleep(plan)
+    )
     deployment = serve.deployment(
         AdaptiveCompute,
         name=deployment_name(ADAPTIVE_COMPUTE, plan.name),
@@ -203,6 +212,7 @@ def _served(plan: Plan) -> ModelSpec:
         plan.spec.data_parallel_ranks,
         has_prefill_groups=plan.prefill is not None,
         name=plan.name,
+        may_sleep=_may_sleep(plan),
     )
 
 
@@ -230,14 +240,16 @@ def _scaling(least: int, most: int, settings: ClusterSettings) -> dict[str, Any]
         return {"num_replicas": least}
     # Serve averages the load over this window, which would otherwise outlast a short delay.
     window_s = min(max(settings.upscale_delay_s, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+    policy = autoscaling.POLICY if least else autoscaling.SLEEPING_POLICY
     return {
         "autoscaling_config": {
             "min_replicas": least,
             "max_replicas": most,
             "upscale_delay_s": settings.upscale_delay_s,
             "downscale_delay_s": settings.downscale_delay_s,
+            "downscale_to_zero_delay_s": 0,  # The policy has waited by then.
             "look_back_period_s": window_s,
             "metrics_interval_s": window_s / 3,
-            "policy": {"policy_function": autoscaling.POLICY},
+            "policy": {"policy_function": policy},
         }
     }

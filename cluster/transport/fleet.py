@@ -66,7 +66,7 @@ class Fleet(Generic[Service]):
         self._heard_from_serve = True
         for member in self.listed.values():
             self.link(member)
-        self._announce()
+        self.announce()
 
     def link(self, member: Member) -> None:
         """Connect to a replica, listed or not."""
@@ -141,7 +141,7 @@ class Fleet(Generic[Service]):
     async def _hold_link(self, member: Member, peer: Peer[Service]) -> None:
         self.linked[member.id] = member, peer
         self.relinking.pop(member.id, None)
-        self._announce()
+        self.announce()
         try:
             await peer.run()
         except Exception:
@@ -149,7 +149,7 @@ class Fleet(Generic[Service]):
         finally:
             del self.linked[member.id]
             self.relinking[member.id] = member
-            self._announce()
+            self.announce()
 
     def _give_up_on(self, lost: Member) -> None:
         if self.relinking.pop(lost.id, None) is None:
@@ -158,9 +158,10 @@ class Fleet(Generic[Service]):
         for member, peer in self.linked.values():
             if lost.group_size > 1 and member.group == lost.group:
                 peer.close()
-        self._announce()
+        self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Have those that wait check their conditions again."""
         self.on_change()
         self._changed.set()
         self._changed = asyncio.Event()

@@ -13,9 +13,8 @@ from cluster.transport.fleet import Member
 from cluster.transport.rpc import Endpoint
 from deployments.adaptive.answer_writer import AnswerWriter
 from deployments.adaptive.config import AdaptiveSettings
-from deployments.adaptive.loop import AdaptiveLoop
+from deployments.adaptive.first_engine import LoopOnceStarted
 from deployments.adaptive.under_load import Shedding
-from deployments.hub.waiting import wait_for_tokenizer
 from deployments.patches.serve_autoscaling import report_load_once_autoscaled
 from deployments.replica import starting, stop_preempting
 
@@ -30,6 +29,7 @@ class AdaptiveSpec:
     starts_with_early_exit: bool
     """If so, whatever keeps early exit from working is logged as a warning."""
     model: str = ""
+    may_sleep: bool = False
 
 
 class AdaptiveCompute:
@@ -47,11 +47,11 @@ class AdaptiveCompute:
                 engines, routing.config_hash, routing.failover_wait_s, routing.by_cache
             )
             settings = AdaptiveSettings(enabled=spec.starts_with_early_exit)
-            config, shedding = await pool.vllm_config(), Shedding()
-            await wait_for_tokenizer(config.model_config)
-            self._loop = AdaptiveLoop.from_vllm_config(
-                pool, config, settings, shedding, self._writer
-            )
+            self._loop = LoopOnceStarted(pool, settings, shedding := Shedding(), self._writer)
+            if spec.may_sleep:
+                self._building = asyncio.create_task(self._loop.build_or_do_without())
+            else:
+                await self._loop.build()
         stop_preempting()
         self._endpoint = Endpoint[TokenSource](self)
         self._endpoint.also_serve(shedding)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import ray
+from pydantic import SecretStr
 from ray import serve
 
 from cluster.config import ADAPTIVE_COMPUTE, ENGINE, GATEWAY, deployment_name
@@ -49,6 +50,9 @@ class ControlledModel:
     engines: dict[str, EngineLayout]
     """By the kind of their deployment."""
     adapters: AdapterSetup
+    may_sleep: bool = False
+    hf_token: SecretStr | None = None
+    """For the Gateways of a sleeping model, as the config that is stored for them has none."""
 
 
 class Controller(LiveResources):
@@ -64,7 +68,9 @@ class Controller(LiveResources):
         for name, model in models.items():
             hashes = {kind: each.config_hash for kind, each in model.engines.items()}
             hashes[GATEWAY] = hashes[ENGINE]
-            context = FanoutContext(records, hashes, model.ack_timeout_s, name)
+            context = FanoutContext(
+                records, hashes, model.ack_timeout_s, name, model.may_sleep, model.hf_token
+            )
             resources += resources_of(model.start, fleets[name], context)
             ranks = {kind: fleets[name][kind] for kind in model.engines}
             adapters[name] = ModelAdapters(model.adapters, ranks, gateways, context)

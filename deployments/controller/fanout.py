@@ -13,13 +13,15 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
+from cluster.config import ENGINE
 from cluster.messages import AdminReply, Config, ResourceAddress, Versioned
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Service
 from deployments.controller.desired import DesiredConfig, LiveState, Status
+from deployments.controller.kept import Kept
 from deployments.controller.records import STORE_TIMEOUT_S, Records, prefix_of
 from deployments.versions import version_of
 from scheduler_plugin.config import ReconfigureError
@@ -29,6 +31,10 @@ logger = logging.getLogger("ray.serve")
 Record = TypeVar("Record")
 
 CONVERGE_PERIOD_S = 2
+_NEVER_RAN = (
+    "The model `{}` has not run since it was deployed or changed, and only an engine knows its "
+    "defaults and limits. Send it a request first. Any earlier live values are kept."
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class FanoutContext:
     ack_timeout_s: float
     model: str = ""
     """Its key under `models`, if there is such a section."""
+    may_sleep: bool = False
+    hf_token: SecretStr | None = None
 
 
 class ResourceFanout(ABC, Generic[Service, Config, Status]):
@@ -68,6 +76,9 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         self._in_store: LiveState | None = None
         """None if that is in doubt, as after a write that timed out."""
         self._loaded = LiveState()
+        self._latest_status: Status | None = None
+        """That to which `desired` is fitted, if its replica is of the latest deploy."""
+        self._kept_status = self._kept("status") if self._sleeps else None
 
     @property
     def address(self) -> ResourceAddress:
@@ -114,6 +125,10 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         if state := await self._load("settings", LiveState.model_validate_json):
             self.desired.state = self._loaded = state
         await self.load_other_records()
+        if kept := self._kept_status:
+            await kept.load()
+            if kept.value:
+                self._fit(self._context.config_hashes[self.deployment], pickle.loads(kept.value))
         await self.meet_replicas()
 
     async def meet_replicas(self) -> None:
@@ -204,6 +219,15 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         ]
         await asyncio.gather(*behind)
 
+    @property
+    def _sleeps(self) -> bool:
+        """Whether it is normal for this resource to have no replicas."""
+        return self._context.may_sleep and self.deployment == ENGINE
+
+    def _kept(self, what: str) -> Kept:
+        context = self._context
+        return Kept(context.records, self._record_name(what), context.config_hashes[ENGINE])
+
     async def _load(self, what: str, decode: Callable[[bytes], Record]) -> Record | None:
         """A record that cannot be read is dropped, or no Controller could ever start again."""
         if (record := await self._context.records.load(self._record_name(what))) is None:
@@ -247,8 +271,12 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         would be dropped for its sake."""
         config_hash = self.config_hash_of(member, status)
         if self._is_latest(config_hash) or (self._fitted_to is None and self.desired.fits(status)):
-            self.desired.fit_to(status)
-            self._fitted_to = config_hash
+            self._fit(config_hash, status)
+
+    def _fit(self, config_hash: str, status: Status) -> None:
+        self.desired.fit_to(status)
+        self._fitted_to = config_hash
+        self._latest_status = status if self._is_latest(config_hash) else None
 
     def _is_latest(self, config_hash: str | None) -> bool:
         return config_hash == self._context.config_hashes[self.deployment]
@@ -257,6 +285,8 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         for status in self._statuses.values():
             self.desired.renumber_above(self.applied_in(status).version)
         await self.save_other_records()
+        if self._kept_status and self._latest_status is not None:
+            await self._kept_status.save(pickle.dumps(self._latest_status))
         await self._save_settings(draft := copy(self.desired))
         return draft.current
 
@@ -304,6 +334,8 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
         return [(member, self._statuses.get(member.id)) for member in ordered]
 
     def _report(self, target: DesiredConfig[Config, Status] | None) -> AdminReply:
+        if target is None and self._context.may_sleep:
+            return AdminReply(503, {"message": _NEVER_RAN.format(self._context.model)})
         if target is None:
             return AdminReply(503, {"message": f"No {self.deployment} has started yet."})
         rows = self._rows()
@@ -314,7 +346,7 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
             **self.extra_reply_fields(),
             "replicas": [self._row(member, status) for member, status in rows],
         }
-        return AdminReply(200 if rows and is_applied else 202, body)
+        return AdminReply(200 if (rows or self._sleeps) and is_applied else 202, body)
 
     def _has_reached(self, status: Status | None, target: Versioned[Config]) -> bool:
         if status is None:

@@ -15,7 +15,7 @@ from cluster.config import (
     PREFILL_ENGINE,
     deployment_name,
 )
-from cluster.messages import AdminReply, ResourceAddress
+from cluster.messages import AdminReply, KeptConfig, ResourceAddress
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from deployments.adaptive.config import AdaptiveSettings
@@ -119,6 +119,10 @@ class LiveResources:
         except (OSError, GenerationFailed) as error:
             return str(error) or "The Controller's call to this replica got no answer."
         return None
+
+    async def kept_config(self, model: str, config_hash: str) -> KeptConfig | None:
+        found = self.by_address.get(ResourceAddress(SchedulerFanout.name, model=model))
+        return found.kept_config(config_hash) if isinstance(found, SchedulerFanout) else None
 
     async def read(self, resource: ResourceAddress) -> AdminReply:
         found = self.by_address.get(resource)

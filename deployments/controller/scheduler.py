@@ -5,11 +5,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from cluster.config import ENGINE, PREFILL_ENGINE
-from cluster.messages import ResourceAddress, Versioned
+from cluster.messages import KeptConfig, ResourceAddress, Versioned
 from cluster.services import EngineService
+from cluster.transport.fleet import Fleet
 from cluster.transport.rpc import Peer
 from deployments.controller.desired import DesiredConfig, Values
-from deployments.controller.fanout import ResourceFanout
+from deployments.controller.fanout import FanoutContext, ResourceFanout
 from scheduler_plugin.config import Limits, LiveConfig, SchedulerReconfigure, SchedulerStatus
 
 _LIMITED = "max_num_seqs", "max_num_batched_tokens"
@@ -54,6 +55,30 @@ class SchedulerFanout(ResourceFanout[EngineService, LiveConfig, SchedulerStatus]
 
     desired: DesiredScheduler
     stored: DesiredScheduler | None
+
+    def __init__(
+        self, desired: DesiredScheduler, engines: Fleet[EngineService], context: FanoutContext
+    ) -> None:
+        super().__init__(desired, engines, context)
+        self._engine_config = self._kept("engine-config") if self._sleeps else None
+
+    def kept_config(self, config_hash: str) -> KeptConfig | None:
+        kept, token = self._engine_config, self._context.hf_token
+        if kept and kept.value and self._is_latest(config_hash):
+            return KeptConfig(kept.value, token.get_secret_value() if token else None)
+        return None
+
+    async def load_other_records(self) -> None:
+        if self._engine_config:
+            await self._engine_config.load()
+
+    async def save_other_records(self) -> None:
+        """An engine serves only once this has run, so no model sleeps without a stored config."""
+        if (kept := self._engine_config) and kept.value is None:
+            for member, peer in self._fleet.linked.values():
+                if self._is_latest(member.config_hash):
+                    return await kept.save(await peer.call(EngineService.config_to_keep))
+        return None
 
     async def ask_status(self, peer: Peer[EngineService]) -> SchedulerStatus:
         return await peer.call(EngineService.read_status)

@@ -26,6 +26,7 @@ from deployments.engine import metrics
 from deployments.engine.autopilot import PilotedRank
 from deployments.engine.cached_prefixes import CachedPrefixes
 from deployments.engine.core import Core
+from deployments.engine.kept_config import without_secrets
 from deployments.engine.prefill_time import PrefillTime
 from deployments.engine.trials import Trials
 from deployments.engine.vllm_stats import VllmStats
@@ -126,6 +127,9 @@ class Rank:
 
     async def pickled_config(self) -> bytes:
         return cloudpickle.dumps(self._config)
+
+    async def config_to_keep(self) -> bytes:
+        return without_secrets(self._config)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         await self._core.adapters.add(lora_request)

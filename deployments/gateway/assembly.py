@@ -14,6 +14,7 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 
 from cluster.transport.handle import Handle
 from deployments.gateway.catalog import Catalog, Model, ModelApp
+from deployments.gateway.engine_config import config_of
 from deployments.gateway.http.adapter_routes import add_adapter_routes
 from deployments.gateway.http.drain import Drain
 from deployments.gateway.http.errors import unify_vllms_503s
@@ -28,6 +29,7 @@ from deployments.gateway.http.mounting import (
 )
 from deployments.gateway.http.operator_app import build_operator_app
 from deployments.gateway.http.reporting.access_log import AccessLog
+from deployments.gateway.http.reporting.model_state import StateSeries
 from deployments.gateway.http.reporting.observer import Observer
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.http.reporting.tenants import TenantSeries
@@ -40,6 +42,7 @@ from deployments.gateway.openai.usage import UsageReporter
 from deployments.gateway.responses.stored import StoredResponses
 from deployments.gateway.spec import GatewaySpec
 from deployments.gateway.tenants.tenancy import NoTenants, Tenancy, has_tenants
+from deployments.hub.waiting import wait_for_tokenizer
 from deployments.settings import vllm_options
 
 
@@ -65,16 +68,20 @@ class Assembly:
         if has_tenants(settings, keys):
             self.tenancy = Tenancy(settings, keys, peers.others, Handle(self._controller))
             await self.tenancy.start()
+            self.catalog.has_tenants = True
             peers.endpoint.also_serve(self.tenancy.limits)
             peers.own.include(TenantSeries(self.tenancy))
         peers.endpoint.also_serve(self.tenancy or NoTenants())
         peers.endpoint.also_serve(self.catalog)
 
     async def build(self, model: Model) -> ModelApp:
-        """Waits for the model's first engine. From then on, the Controller can reach the app."""
+        """May wait for the model's first engine. Afterwards, the Controller can reach the app."""
+        config = await config_of(model, Handle(self._controller))
+        await wait_for_tokenizer(config.model_config)
         settings, usage = self._spec.settings, UsageReporter(model.ranks.decode)
+        behind = model.source, model.ranks, model.engines
         api = await build_openai_app(
-            model.args, model.spec, settings, model.source, model.ranks, usage, self._chunks
+            model.args, model.spec, config, settings, *behind, usage, self._chunks
         )
         loop, front_end = api.state.live_loop, api.state.engine_client
         front_end.count_background_refusal = self._peers.own.background_refusals.inc
@@ -107,7 +114,7 @@ class Assembly:
         operator_app.state = front.state
         add_adapter_routes(operator_app, front, self.catalog, Handle(self._controller))
         guard = Guard(
-            ModelRouter(self.catalog, front),
+            ModelRouter(self.catalog, front, self._spec.settings),
             operator_app,
             api_keys=api_keys(args),
             admin_key=self._admin_key,
@@ -137,6 +144,8 @@ class Assembly:
 
     def _series_of_models(self) -> Iterator[tuple[str, Collector]]:
         for model in self.catalog:
+            if model.name:
+                yield model.name, StateSeries(model.state)
             if app := model.app:
                 yield model.name, app.loop.series.registry
                 yield model.name, app.front_end.voting.series.registry

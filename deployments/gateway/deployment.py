@@ -31,9 +31,10 @@ from deployments.gateway.http.listener import KEEP_ALIVE_S, Listener, shedding_c
 from deployments.gateway.http.reporting.peers import Peers
 from deployments.gateway.ingress import Greeting
 from deployments.gateway.model_keeper import ModelKeeper
+from deployments.gateway.serve_watch import watch_starts
 from deployments.gateway.spec import GatewaySpec, ModelSpec
-from deployments.hub.waiting import wait_for_tokenizer
 from deployments.patches import ray_start
+from deployments.patches.serve_wake import NeedReporter, start_statuses
 from deployments.replica import starting, stop_preempting
 from deployments.settings import vllm_options
 
@@ -72,6 +73,7 @@ class Gateway:
                 only.app = await self._start(only)
             else:
                 self._keeper.update(models)
+                self._watching = asyncio.create_task(watch_starts(parts.catalog, start_statuses))
                 await self._keeper.wait_for_those_that_are_up()
             if any(model.args.enable_lora for model in parts.catalog):
                 await join(controller, ADAPTERS, self._member)
@@ -149,7 +151,6 @@ class Gateway:
         return ", ".join(model.name or model.args.model for model in self._catalog)
 
     async def _start(self, model: Model) -> ModelApp:
-        await wait_for_tokenizer((await model.ranks.decode.vllm_config()).model_config)
         app, config_hash = await self._build(model), model.spec.routing.config_hash
         member = replace(self._member, model=model.name, config_hash=config_hash)
         await join(self._controller, GATEWAY, member)
@@ -194,4 +195,5 @@ def _connect(spec: ModelSpec) -> Model:
         follow(ENGINE), routing.config_hash, routing.failover_wait_s, routing.by_cache
     )
     ranks = AllRanks(pool, follow(PREFILL_ENGINE) if spec.has_prefill_groups else None)
-    return Model(spec, args, ranks, Dispatcher(pool, follow(ADAPTIVE_COMPUTE), routing.config_hash))
+    source = Dispatcher(pool, follow(ADAPTIVE_COMPUTE), routing.config_hash)
+    return Model(spec, args, ranks, source, NeedReporter(deployment_name(ENGINE, spec.name)))

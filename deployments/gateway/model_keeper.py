@@ -51,7 +51,7 @@ class ModelKeeper:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LINK_TIMEOUT_S):
                     await pool.fleet.wait_until(pool.fleet.is_complete)
-            while pool.can_generate and not model.is_settled.is_set():
+            while model.can_be_built and not model.is_settled.is_set():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(model.is_settled.wait(), _IDLE_POLL_S)
 
@@ -82,27 +82,35 @@ class ModelKeeper:
 
     def _set_aside(self, model: Model) -> None:
         catalog, name = self._catalog, model.name
-        if name in catalog.wanted and model.app:
+        successor = catalog.wanted.get(name)
+        if not successor or successor.spec.routing.config_hash != model.spec.routing.config_hash:
+            model.engines.note_replaced()
+        if successor and model.state == "ready":
             catalog.outgoing[name] = model
             return
         self._retire(model)
-        if name not in catalog.wanted and name in catalog.outgoing:
+        if not successor and name in catalog.outgoing:
             self._retire(catalog.outgoing.pop(name))
 
     def _retire(self, model: Model) -> None:
         self._starting.pop(model).cancel()
         model.is_settled.set()
+        if model.app is None:  # Requests may be waiting for one.
+            model.engines.note_replaced()
         self._retiring.add(task := asyncio.create_task(self._close_when_idle(model)))
         task.add_done_callback(self._retiring.discard)
 
     async def _close_when_idle(self, model: Model) -> None:
         if app := model.app:
-            while app.open_requests or _has_background_responses(app):  # noqa: ASYNC110
+            while app.open_requests or _has_other_work(model, app):  # noqa: ASYNC110
                 await asyncio.sleep(_IDLE_POLL_S)
             app.usage.flush()
             app.front_end.shutdown()
         self._disconnect(model)
 
 
-def _has_background_responses(app: ModelApp) -> bool:
-    return not app.front_end.errored and app.front_end.get_num_unfinished_requests() > 0
+def _has_other_work(model: Model, app: ModelApp) -> bool:
+    """Background responses, and audits that go on after their reply."""
+    front_end = app.front_end
+    is_busy = model.engines.is_in_use or front_end.get_num_unfinished_requests() > 0
+    return is_busy and not front_end.errored

@@ -31,6 +31,8 @@ class ModelSpec:
     has_prefill_groups: bool = False
     name: str = ""
     """Its key under `models`. Empty on a server that has no such section."""
+    may_sleep: bool = False
+    """Whether it scales to zero, with `groups: 0`."""
 
 
 @dataclass(frozen=True)

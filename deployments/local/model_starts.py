@@ -14,8 +14,8 @@ from cluster.config import (
     PREFILL_ENGINE,
     deployment_name,
 )
-from deployments.local.start_log import cause_in
 from deployments.replica import WrongSetting
+from deployments.tracebacks import cause_in
 
 State = Literal["loading", "ready", "asleep", "failed"]
 

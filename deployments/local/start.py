@@ -18,9 +18,9 @@ from deployments.local.model_starts import ModelStarts
 from deployments.local.ready_message import dashboard_line, ready_message, url_of
 from deployments.local.screen import Screen
 from deployments.local.shutdown import Shutdown
-from deployments.local.start_log import cause_in
 from deployments.patches import ray_start
 from deployments.replica import WrongSetting
+from deployments.tracebacks import cause_in
 
 _HOOK_VARIABLE = "RAY_RUNTIME_ENV_HOOK"
 _POLL_S = 0.5

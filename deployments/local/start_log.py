@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+from deployments.tracebacks import COLOUR, EXCEPTION
+
 _PROCESS_NAMES = re.compile(r"^(?:\([^()]*pid=[^()]*\) )*")
 _REPEATS = re.compile(r" \[repeated \d+x across cluster\].*")
 _SERVES_FORMAT = re.compile(r"([A-Z]+) \d{4}-\S+ \S+ \S+ \S+ -- (.*)")
 _VLLMS_FORMAT = re.compile(r"([A-Z]+) \d\d-\d\d \S+ \[\S+\] (.*)")
 _RAYS_FORMAT = re.compile(r"\d{4}-\S+ \S+\t([A-Z]+) \S+ -- (?:WARNING: )?(.*)")
-_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|WrongSetting))(?:: |$)", re.MULTILINE)
 
 _PHASES = {
     "Checking the settings": r"Checking the settings\.",
@@ -36,15 +36,6 @@ _LONGEST_MESSAGE = 400
 WARNING = "Warning: "
 
 
-def cause_in(message: str) -> str:
-    """The last exception in one of Serve's status messages, which hold whole tracebacks."""
-    plain = _COLOUR.sub("", message)
-    if not (found := list(_EXCEPTION.finditer(plain))):
-        return ""
-    name, text = found[-1][1], plain[found[-1].end() :].strip()
-    return text if name in ("WrongSetting", "SettingsError") else f"{name}: {text}".rstrip(": ")
-
-
 @dataclass
 class StartLog:
     phase: str = ""
@@ -56,13 +47,13 @@ class StartLog:
 
     def read(self, raw_line: str) -> str | None:
         """Take the next line, and return what to show of it. Repeats, as from ranks, are hidden."""
-        line = _REPEATS.sub("", _PROCESS_NAMES.sub("", _COLOUR.sub("", raw_line))).rstrip()
+        line = _REPEATS.sub("", _PROCESS_NAMES.sub("", COLOUR.sub("", raw_line))).rstrip()
         self._follow_phase(line)
         self.is_ready |= "' is ready at " in line
         formats = _SERVES_FORMAT, _VLLMS_FORMAT, _RAYS_FORMAT
         parts = next(filter(None, (each.fullmatch(line) for each in formats)), None)
         level, message = parts.groups() if parts else ("", line)
-        if _EXCEPTION.match(message):
+        if EXCEPTION.match(message):
             self.last_error = message
 
         if level == "INFO" and _SHOWN_INFO.match(message):

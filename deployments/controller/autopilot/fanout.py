@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Container, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -182,6 +182,8 @@ class AutopilotFanout(ResourceFanout[PilotedService, AutopilotSettings, Applied]
         allowance_of = partial(self._allowance, settings)
         for decision in pilot.decide(time.time(), settings, seen, chains, allowance_of, prefill):
             logger.info("Autopilot: %s.", decision)
+        if self._sleeps and not self._fleet.listed:  # Nothing is wrong if no rank reports.
+            pilot.state = replace(pilot.state, unmet={})
         self._state = pilot.state
         for reason in pilot.state.unmet.keys() - was_unmet.keys():
             logger.warning("Autopilot: %s", pilot.state.unmet[reason])

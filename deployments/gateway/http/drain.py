@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.gateway.http.errors import unavailable, unavailable_events
+from deployments.gateway.http.errors import error_events, unavailable
 from deployments.gateway.http.routes import Kind, route_for
 from deployments.patches.route_path import get_route_path
 
@@ -80,7 +80,7 @@ class Drain:
                     if content_type is None:
                         await _refusal(scope)(scope, receive, send)
                     elif content_type.startswith("text/event-stream") and not is_complete:
-                        events = unavailable_events(scope, _SHUTTING_DOWN)
+                        events = error_events(scope, 503, _SHUTTING_DOWN)
                         await send({"type": "http.response.body", "body": events})
         finally:
             self._open.discard(timeout)

@@ -45,12 +45,12 @@ def unavailable(
     return api_error(scope, 503, message, headers=headers)
 
 
-def unavailable_events(scope: Scope, message: str) -> bytes:
-    """The events that end the request's stream where a whole reply would have been a 503."""
+def error_events(scope: Scope, status: int, message: str, param: str | None = None) -> bytes:
+    """The events that end the request's stream where a whole reply would have had `status`."""
     path = get_route_path(scope)
-    event = _api_body(path, 503, message)
+    event = _api_body(path, status, message, param)
     if path.startswith(_RESPONSES):
-        event |= {"type": "error", "code": UNAVAILABLE_TYPE, "message": message}
+        event |= {"type": "error", "code": event["error"]["type"], "message": message}
         event["sequence_number"] = 0
     elif path.startswith(_COHERE):
         event = {"type": "message-end", "delta": {"error": message, "finish_reason": "ERROR"}}

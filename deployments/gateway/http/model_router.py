@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,48 +15,75 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelPermission
 
 from deployments.gateway.catalog import Catalog, Model, ModelApp
+from deployments.gateway.config import GatewaySettings
 from deployments.gateway.http import model_access
 from deployments.gateway.http.body import off_loop
 from deployments.gateway.http.errors import api_error, unavailable
+from deployments.gateway.http.first_start import FirstStart, Waiter
+from deployments.gateway.http.health import health_of, not_ready
 from deployments.gateway.http.intake import METER, TENANT
 from deployments.gateway.http.routes import Key, Kind, route_for
 from deployments.patches.route_path import get_route_path
+from scheduler_plugin.shares import Account
 
 _COUNT_REASONING = ("/v1/chat/", "/v1/responses", "/v1/messages", "/cohere/", "/invocations")
 _LONGEST_BUILD_S = 60
-_WHY_NOT = {"loading": "is loading. Retry the request shortly", "failed": "failed to start"}
+_MAY_STREAM = frozenset(
+    """
+    /v1/chat/completions /v1/completions /v1/responses /v1/messages /cohere/v2/chat /invocations
+    /inference/v1/generate
+    """.split()  # noqa: SIM905
+)
 
 
-class _Named(msgspec.Struct):
+class _Head(msgspec.Struct):
+    """The fields of a body that matter before its model's app has it."""
+
     model: Any = None
+    stream: Any = None
+    service_tier: Any = None
 
 
-_read_name = msgspec.json.Decoder(_Named).decode
+_read_head = msgspec.json.Decoder(_Head).decode
 
 
 class ModelRouter:
-    def __init__(self, catalog: Catalog, front: FastAPI) -> None:
+    def __init__(self, catalog: Catalog, front: FastAPI, limits: GatewaySettings) -> None:
         """`front` answers the routes that concern no model."""
         self._catalog, self.front = catalog, front
+        self._first_starts: defaultdict[str, FirstStart] = defaultdict(lambda: FirstStart(limits))
 
     async def choose(self, scope: Scope, body: bytes) -> ASGIApp:
         """The app that serves the request, or the response that refuses it."""
         if only := self._catalog.only:
             return _serving(only.app)
         route = route_for(get_route_path(scope))
-        if route and route.key is Key.NONE and route.kind is not Kind.HEALTH:
+        if route and route.kind is Kind.HEALTH:
+            return self._forward_probe(scope)
+        if (route and route.key is Key.NONE) or scope["method"] == "OPTIONS":  # These have no key.
             return self.front
         if route and "{response_id}" in route.path:
             return self.front
         if route and (route.path, scope["method"]) == ("/v1/models", "GET"):
             return await self._listing(scope)
-        name = await _name_in(scope, body)
+        head = await off_loop.run(len(body), _head_of, body, tenant=scope[TENANT].name)
+        name = _name_in(scope, head)
         if not name and route and route.key is Key.PLAIN and len(self._catalog.wanted) > 1:
             return api_error(scope, 422, name_one_of(self._catalog), "model")
         model = self._named(scope, name) if name else self._default(scope)
         if model is None:
             return model_access.not_found(scope, name or "")
-        return await self._when_ready(scope, model)
+        is_work = route is not None and route.kind is Kind.WORK
+        if is_work and model.spec.may_sleep and model.app is None and not model.failure:
+            return self._before_its_app(scope, model, head, len(body))
+        return await self._when_ready(scope, model, is_work)
+
+    def _forward_probe(self, scope: Scope) -> ASGIApp:
+        """`/health_generate` asks a model that is up. It wakes none, and keeps none awake."""
+        name = QueryParams(scope["query_string"]).get("model")
+        asked = list(self._catalog) if name is None else [self._catalog.find_for_anyone(name)]
+        model = next((each for each in asked if each and each.state == "ready"), None)
+        return _serving(model.app) if model else health_of(scope, self._catalog)
 
     def _named(self, scope: Scope, name: object) -> Model | None:
         return self._catalog.find(name) if _may_use(scope, name) else None
@@ -67,16 +95,28 @@ class ModelRouter:
             for model in self._catalog
             if any(_may_use(scope, name) for name in model.served_names + model.adapter_names)
         ]
-        route = route_for(get_route_path(scope))
-        if route and route.kind is Kind.HEALTH:
-            allowed.sort(key=lambda model: model.state != "ready")
         return allowed[0] if allowed else None
 
-    async def _when_ready(self, scope: Scope, model: Model) -> ASGIApp:
-        if model.app is None and model.ranks.decode.can_generate:  # It is a matter of seconds.
+    def _before_its_app(self, scope: Scope, model: Model, head: _Head | None, size: int) -> ASGIApp:
+        """Only a request that could be work may wake a model."""
+        if scope["method"] != "POST":
+            return not_ready(scope, model)
+        if head is None:
+            return api_error(scope, 400, "The body must be a JSON object.")
+        if why := model.engines.refusal():
+            return unavailable(scope, why)
+        owner = Account(scope[TENANT].name, head.service_tier == "flex")
+        waiter = Waiter(owner, size, head.stream is True and get_route_path(scope) in _MAY_STREAM)
+        return partial(
+            self._first_starts[model.name].serve, model, waiter, partial(_serve_by, model)
+        )
+
+    async def _when_ready(self, scope: Scope, model: Model, is_work: bool) -> ASGIApp:
+        """An app tokenizes with no engine, and itself refuses what needs one."""
+        if model.app is None and model.can_be_built:
             with suppress(TimeoutError):
                 await asyncio.wait_for(model.is_settled.wait(), _LONGEST_BUILD_S)
-        if model.state == "ready":
+        if model.state == "ready" or (is_work and model.app):
             return _serving(model.app)
         return not_ready(scope, model)
 
@@ -89,10 +129,6 @@ class ModelRouter:
         return JSONResponse({"object": "list", "data": cards})
 
 
-def not_ready(scope: Scope, model: Model) -> Response:
-    return unavailable(scope, f"The model `{model.name}` {_WHY_NOT[model.state]}.")
-
-
 def name_one_of(catalog: Catalog) -> str:
     names = ", ".join(catalog.wanted)
     return f"This server has several models: {names}. Name one with ?model= or --model."
@@ -101,6 +137,10 @@ def name_one_of(catalog: Catalog) -> str:
 def _serving(app: ModelApp | None) -> ASGIApp:
     assert app is not None
     return partial(_serve, app)
+
+
+async def _serve_by(model: Model, scope: Scope, receive: Receive, send: Send) -> None:
+    await _serving(model.app)(scope, receive, send)
 
 
 async def _serve(app: ModelApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -118,23 +158,22 @@ def _may_use(scope: Scope, name: object) -> bool:
     return allowed is None or name in allowed
 
 
-async def _name_in(scope: Scope, body: bytes) -> object:
+def _name_in(scope: Scope, head: _Head | None) -> object:
     """The model's app checks the name again, as it reads the whole body."""
-    name = await off_loop.run(len(body), _name_in_json, body, tenant=scope[TENANT].name)
     headers = Headers(scope=scope)
     others = (
         QueryParams(scope["query_string"]).get("model"),
         *map(headers.get, model_access.SAGEMAKERS_HEADERS),
     )
-    return name or next(filter(None, others), None)
+    return (head and head.model) or next(filter(None, others), None)
 
 
-def _name_in_json(body: bytes) -> object:
+def _head_of(body: bytes) -> _Head | None:
     """msgspec skips the other fields without building them, but takes less than vLLM's parser."""
     with suppress(msgspec.DecodeError, UnicodeError):
-        return _read_name(body).model
+        return _read_head(body)
     with suppress(ValueError, AttributeError):
-        return json.loads(body).get("model")
+        return _Head(*map(json.loads(body).get, _Head.__struct_fields__))
     return None
 
 

@@ -13,12 +13,11 @@ from cluster.routing.pool import NO_ENGINE
 from cluster.services import EngineService
 from cluster.transport.handle import Handle
 from deployments.controller.resources import RESOURCES
-from deployments.gateway.catalog import Catalog
+from deployments.gateway.catalog import Catalog, Model
 from deployments.gateway.http.admin_model import model_in
 from deployments.gateway.http.errors import error_response
+from deployments.gateway.http.health import health_of
 from deployments.gateway.http.live_resources import resource_router, role_in
-from deployments.gateway.http.model_access import not_found
-from deployments.gateway.http.model_router import not_ready
 from deployments.gateway.http.reporting import tenants
 from deployments.gateway.http.reporting.page import exposition
 from deployments.gateway.http.reporting.peers import Peers
@@ -45,13 +44,7 @@ def build_operator_app(
     @app.get("/ping")
     @app.post("/ping")
     async def health(request: Request) -> Response:
-        """Healthy while any model is, as the others need this Gateway to get traffic."""
-        if catalog.only or "model" not in request.query_params:
-            is_up = any(model.state == "ready" for model in catalog)
-            return Response() if is_up else error_response(503, NO_ENGINE)
-        if (model := catalog.find(name := request.query_params["model"])) is None:
-            return not_found(request.scope, name)
-        return Response() if model.state == "ready" else not_ready(request.scope, model)
+        return health_of(request.scope, catalog)
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -103,10 +96,14 @@ def build_operator_app(
             | member.role_field
             for member, reply in replies.items()
         ]
-        if not rows:
+        if not rows and model.state != "asleep":
             return error_response(503, NO_ENGINE)
         # vLLM refuses while running requests hold blocks.
         return JSONResponse({"replicas": rows}, 200 if all(row["reset"] for row in rows) else 409)
+
+    @app.get("/admin/models")
+    async def read_models() -> dict[str, Any]:
+        return {"models": {model.served_names[0]: _state_of(catalog, model) for model in catalog}}
 
     @app.get("/admin/tenants")
     async def read_tenants() -> Response:
@@ -119,3 +116,10 @@ def build_operator_app(
         router = resource_router(each.name, each.change_body, Handle(controller), spec_in)
         app.include_router(router)
     return app
+
+
+def _state_of(catalog: Catalog, model: Model) -> dict[str, Any]:
+    """While a model serves as it was before a redeploy, the cause is that of the new one."""
+    latest = catalog.wanted[model.name]
+    cause = latest.failure or (latest.engines.failure if latest.state == "failed" else "")
+    return {"state": model.state, "cause": cause or None}

@@ -22,6 +22,7 @@ from deployments.adaptive.config import AdaptiveSettings
 from deployments.adaptive.startup import obstacles
 from deployments.engine.spec import READ_ONLY_BY_A_GATEWAY
 from deployments.gateway.all_ranks import AllRanks
+from deployments.gateway.availability import Availability, Waking
 from deployments.gateway.config import GatewaySettings
 from deployments.gateway.early_exit.counted import Counted
 from deployments.gateway.early_exit.live_loop import LiveLoop
@@ -54,9 +55,11 @@ _builds = SharedThread("model-builds")
 async def build_openai_app(
     args: argparse.Namespace,
     spec: ModelSpec,
+    config: VllmConfig,
     limits: GatewaySettings,
     source: TokenSource,
     ranks: AllRanks,
+    engines: Availability,
     usage: UsageReporter,
     chunks: ChunkBudget,
 ) -> FastAPI:
@@ -67,13 +70,12 @@ async def build_openai_app(
     logprob_storage.store_compactly()
     tokenizer_copies.share_vocabularies()
     pool = ranks.decode
-    config = await pool.vllm_config()
     _adapt_to_gateway(config, args, limits)
 
     renderer = await _builds.run("", partial(_warm_renderer, config, args))
     model = _served_model(config, args, pool.config_hash)
     loop = LiveLoop(AdaptiveSettings(), model)  # The Controller sends the real settings.
-    source = Counted(source, loop)
+    source = Counted(Waking(source, engines) if spec.may_sleep else source, loop)
     core = EveryRank(source, config.model_config.served_model_name, ranks, limits)
     voting = Voting(source, config)
     is_only_gateway = not limits.may_be_several
@@ -87,6 +89,7 @@ async def build_openai_app(
         args.enable_log_requests,
         is_only_gateway,
         voting,
+        engines,
     )
     async_llm.collect_outputs_with(ShortChunksCollector)
     media_names.make_unique(front_end.renderer)

@@ -13,16 +13,22 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.exceptions import GracefulHTTPError, QueueOverflowError, VLLMValidationError
+from vllm.exceptions import (
+    GracefulHTTPError,
+    MaxQueuedTokensError,
+    QueueOverflowError,
+    VLLMValidationError,
+)
 from vllm.renderers import BaseRenderer
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestState
 
-from cluster.routing.pool import NO_ENGINE, EnginePool
+from cluster.routing.pool import EnginePool
 from cluster.routing.remote_prefill import NOT_THE_CLIENTS
 from cluster.stream import KV_TRANSFER, GenerationFailed
+from deployments.gateway.availability import Availability
 from deployments.gateway.openai import engine_limits, logprob_limits, tenant_caches
 from deployments.gateway.openai.admission import Admission, Reservations
 from deployments.gateway.openai.failures import request_error
@@ -52,7 +58,9 @@ class FrontEnd(AsyncLLM):
         log_requests: bool,
         is_only_gateway: bool,
         voting: Voting,
+        engines: Availability,
     ) -> None:
+        self._engines = engines
         self.voting = voting
         self._pool = pool
         self._chunks = chunks
@@ -84,17 +92,20 @@ class FrontEnd(AsyncLLM):
         admission.check_size(n)
         wanted = max(n, admission.choices)
         self._reservations.check_could_fit(owner, wanted)
-        if not self._pool.can_generate:
-            raise GracefulHTTPError(NO_ENGINE, HTTPStatus.SERVICE_UNAVAILABLE)
+        if why := self._engines.refusal():
+            raise GracefulHTTPError(why, HTTPStatus.SERVICE_UNAVAILABLE)
         try:
             self._check_share(admission, owner, wanted)
             super().check_admission(
                 wanted + self._reservations.reserved - admission.reserved, request_id
             )
-        except QueueOverflowError:
-            self._reservations.log_refusal(owner)
-            if context.meter:
-                context.meter.account.refusals["gateway_full"] += 1
+        except (QueueOverflowError, MaxQueuedTokensError) as error:
+            if isinstance(error, QueueOverflowError):
+                self._reservations.log_refusal(owner)
+                if context.meter:
+                    context.meter.account.refusals["gateway_full"] += 1
+            error.args = ((message := self._engines.overloaded(error.message)),)
+            error.message = message
             raise
         admission.reserve(self._reservations, owner, wanted if request_id is None else wanted - n)
 

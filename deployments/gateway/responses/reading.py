@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Scope
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
-from deployments.gateway.http.errors import unavailable, unavailable_events
+from deployments.gateway.http.errors import error_events, unavailable
 from deployments.gateway.http.intake import TENANT
 from deployments.gateway.responses.finder import Finder, Found, OutOfReach
 from deployments.gateway.responses.record import END_OF_EVENT, PAGE_BYTES, UNFINISHED, Key
@@ -64,7 +64,7 @@ class Reading:
                     yield b"".join(unsent[:whole])
                     del unsent[:whole]
         except OutOfReach as error:
-            yield unavailable_events(scope, str(error))
+            yield error_events(scope, 503, str(error))
 
     async def _answer(
         self, scope: Scope, response_id: str, read: Callable[[Found], Awaitable[Response]]

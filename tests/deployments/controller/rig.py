@@ -93,6 +93,9 @@ class Rank:
 
     last_status = read_status
 
+    async def config_to_keep(self):
+        return b"ceiling %d" % self.status.limits.ceiling.max_num_seqs
+
     async def reconfigure(self, config, version):
         if not self.between_steps.is_set():
             await asyncio.Event().wait()  # This one is lost, so only a repeat can land.
@@ -130,7 +133,7 @@ class Cluster:
         self.replicas = {name: Replicas() for name in names}
         self.ranks, self.gateways = {}, {}
         self.store, self.deployed_at, self.config_hash = MemoryStore(), 1, ""
-        self.ack_timeout_s = 60
+        self.ack_timeout_s, self.may_sleep = 60, False
         app = FastAPI()
         for each in RESOURCES:
             app.include_router(
@@ -155,7 +158,7 @@ class Cluster:
         fleets = {name: await replicas.fleet() for name, replicas in self.replicas.items()}
         records = await Records.take_over(self.store, self.deployed_at)
         hashes = {name: self._hash_of(name) for name in fleets}
-        context = FanoutContext(records, hashes, self.ack_timeout_s)
+        context = FanoutContext(records, hashes, self.ack_timeout_s, may_sleep=self.may_sleep)
         self.controller = LiveResources(
             resources_of(start, fleets, context), fleets[GATEWAY], records
         )

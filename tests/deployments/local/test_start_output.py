@@ -12,7 +12,8 @@ import pytest
 from deployments.gateway.ingress import Greeting
 from deployments.local import direct
 from deployments.local.ready_message import dashboard_line, ready_message, url_of
-from deployments.local.start_log import StartLog, cause_in
+from deployments.local.start_log import StartLog
+from deployments.tracebacks import cause_in
 from tests.support.server import wait_until
 
 ENGINE = "\x1b[36m(ServeReplica:default:Engine pid=7)\x1b[0m (EngineCore_DP0 pid=8) "

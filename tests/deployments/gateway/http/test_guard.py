@@ -30,7 +30,11 @@ def client(api_keys=("user",), admin_key="admin"):
     catalog = Catalog()
     catalog.wanted[""] = SimpleNamespace(app=SimpleNamespace(api=app, open_requests=0))
     guard = Guard(
-        ModelRouter(catalog, app), echo, api_keys=api_keys, admin_key=admin_key, limits=limits
+        ModelRouter(catalog, app, limits),
+        echo,
+        api_keys=api_keys,
+        admin_key=admin_key,
+        limits=limits,
     )
     return httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://gateway")
 

@@ -1,0 +1,118 @@
+"""Scale to zero on pretended GPUs: a gang sleeps and wakes beside a dense model that streams."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.rehearsal.models import QWEN3_MOE, R1_1_5B
+from tests.rehearsal.server import rehearsing
+from tests.rehearsal.settings import Rehearsal
+from tests.support.actors import processes_titled, replica_process
+from tests.support.server import SERVE_RUN, free_port, wait_until
+from tests.support.streams import Stream
+from thinkserve.client.admin import AdminClient
+from thinkserve.errors import UserError
+
+ADMIN_KEY = "an-admin-key"
+SLEEPS = {"groups": 0, "cluster": {"downscale_delay_s": 3}}
+GANG = {"data_parallel_size": 2, "enable_expert_parallel": True}
+MODELS = {
+    "dense": {"model": R1_1_5B},
+    "moe": {"model": QWEN3_MOE, "engine": GANG, "adaptive_compute": {"enabled": True}} | SLEEPS,
+}
+BROKEN = {"model": R1_1_5B, "engine": {"worker_extension_cls": "no.such.Extension"}} | SLEEPS
+QUESTION = {"messages": [{"role": "user", "content": "What is six times seven?"}]}
+_WAIT_FOR_GPUS = """
+import ray, sys, time
+ray.init(sys.argv[1], log_to_driver=False)
+while ray.available_resources().get("GPU") != int(sys.argv[2]):
+    time.sleep(0.1)
+"""
+
+
+def serving(models, folder):
+    port = free_port()
+    arguments = {"engine": {"max_model_len": 8192}, "models": models}
+    config = {
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "applications": [{"import_path": "deployments:app", "args": arguments}],
+    }
+    (path := folder / "config.yaml").write_text(yaml.safe_dump(config))
+    command, key = [*SERVE_RUN, path], {"THINKSERVE_ADMIN_KEY": ADMIN_KEY}
+    return rehearsing(Rehearsal(gpus=3, speed=20), command, port, folder, **key)
+
+
+def state_of(server, name):
+    return AdminClient(server.url, ADMIN_KEY).get("models")["models"][name]["state"]
+
+
+def ask(server, name):
+    return server.http.post("/v1/chat/completions", json=QUESTION | {"model": name})
+
+
+def wait_for_sleep(server, free_gpus):
+    wait_until(lambda: state_of(server, "moe") == "asleep")
+    (raylet,) = processes_titled(server, "raylet/raylet ")
+    gcs = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+    dense = replica_process(server, "Controller").environ()
+    environment = {name: dense[name] for name in dense if not name.startswith("RAY_JOB")}
+    command = [sys.executable, "-c", _WAIT_FOR_GPUS, gcs, str(free_gpus)]
+    subprocess.run(command, env=environment, check=True, timeout=120)
+    assert not processes_titled(server, ":default:Engine-moe")
+
+
+@pytest.mark.slow
+def test_a_gang_wakes_for_a_request_and_frees_its_gpus_while_another_model_streams(tmp_path):
+    with serving(MODELS, tmp_path) as server:
+        wait_until(lambda: "' is ready at " in server.log and state_of(server, "dense") == "ready")
+        admin = AdminClient(server.url, ADMIN_KEY, "moe")
+        assert state_of(server, "moe") == "asleep"
+        assert not processes_titled(server, ":default:Engine-moe")
+        with pytest.raises(UserError, match="`moe` has not run"):
+            admin.get_scheduler()
+        stream = Stream(server, "Hello", 60, hold_at=5, model="dense")
+
+        assert ask(server, "moe").json()["choices"][0]["adaptive_compute"]["exit"] == "early"
+        stream.advance()
+        wait_for_sleep(server, free_gpus=2)
+
+        assert len(stream.result()) == 60
+        assert admin.set_scheduler({"max_num_seqs": 7})["replicas"] == []
+        assert server.http.post("/tokenize", json={"model": "moe", "prompt": "Hi"}).is_success
+        assert server.metric("thinkserve_model_state", model_name="moe", state="asleep") == 1
+        assert not (server.folder / "off-machine.log").exists()
+
+
+@pytest.mark.wide
+def test_live_state_outlives_sleep_and_restarts_and_a_failed_wake_is_tried_again(tmp_path):
+    with serving({"moe": MODELS["moe"], "broken": BROKEN}, tmp_path) as server:
+        admin = AdminClient(server.url, ADMIN_KEY, "moe")
+        wait_until(lambda: "' is ready at " in server.log)
+        assert ask(server, "moe").is_success
+        admin.set_adaptive({"audit_share": 1})
+        assert ask(server, "moe").is_success
+        wait_for_sleep(server, free_gpus=3)
+
+        for deployment in ("Controller", "Gateway"):
+            replica_process(server, deployment).kill()
+        wait_until(lambda: not server.is_healthy())
+        wait_until(server.is_healthy)
+        assert admin.get_adaptive()["audit"]["audited"] == 1
+        admin.set_scheduler({"max_num_seqs": 7})
+        assert server.http.post("/tokenize", json={"model": "moe", "prompt": "Hi"}).is_success
+        assert state_of(server, "moe") == "asleep"
+        assert ask(server, "moe").is_success
+        assert [row["config"]["max_num_seqs"] for row in admin.get_scheduler()["replicas"]] == [
+            7,
+            7,
+        ]
+
+        def starts():
+            return server.log.count("Upscaling Deployment(name='Engine-broken'")
+
+        assert "`broken` failed to start" in ask(server, "broken").text
+        assert "'no'" in admin.get("models")["models"]["broken"]["cause"]
+        wait_until(lambda: ask(server, "broken").status_code == 503 and starts() == 2, period_s=1)
