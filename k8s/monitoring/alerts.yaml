@@ -20,6 +20,8 @@ spec:
             count by (namespace) (up{job="thinkserve"})
             unless on (namespace)
             min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve", role!="prefill"}) == 1
+            unless on (namespace)
+            thinkserve_model_state{job="thinkserve", state="asleep"} == 1
           for: 2m
           labels: {severity: critical}
           annotations:
@@ -34,36 +36,48 @@ spec:
             summary: Rank {{ $labels.rank }} of group {{ $labels.group }} does not answer.
             description: Serve lists the rank, but a Gateway cannot reach it. Check its node and the network.
 
+        # Only a server with a models section has this series. A large model takes minutes to load.
+        - alert: ThinkserveModelDown
+          expr: |
+            min by (namespace, model_name) (
+              sum by (namespace, model_name, gateway) (thinkserve_model_state{job="thinkserve", state=~"loading|failed"})
+            ) == 1
+          for: 20m
+          labels: {severity: critical}
+          annotations:
+            summary: No Gateway in {{ $labels.namespace }} can serve {{ $labels.model_name }}.
+            description: It has failed, or is slow to load. Look at its Engine logs and at pending pods.
+
         # Only a server with prefill groups has the role label.
         - alert: ThinkservePrefillGroupsDown
           expr: |
-            count by (namespace, instance) (thinkserve_engine_up{job="thinkserve", role="decode"})
-            unless on (namespace, instance)
-            min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve", role="prefill"}) == 1
+            count by (namespace, model_name, instance) (thinkserve_engine_up{job="thinkserve", role="decode"})
+            unless on (namespace, model_name, instance)
+            min by (namespace, model_name, instance, group) (thinkserve_engine_up{job="thinkserve", role="prefill"}) == 1
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: No prefill group in {{ $labels.namespace }} is up.
+            summary: No prefill group in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} is up.
             description: Requests are served, but long prompts slow the other streams. Look at the PrefillEngine logs and at pending pods.
 
         # One death of a prefill group sends its prompts back at once, and passes before this fires.
         - alert: ThinkservePrefillsRecomputed
           expr: |
-            sum by (namespace) (rate(thinkserve_prefills_total{job="thinkserve", where="recomputed"}[5m]))
+            sum by (namespace, model_name) (rate(thinkserve_prefills_total{job="thinkserve", where="recomputed"}[5m]))
             /
-            sum by (namespace) (rate(thinkserve_prefills_total{job="thinkserve", where!="local"}[5m]))
+            sum by (namespace, model_name) (rate(thinkserve_prefills_total{job="thinkserve", where!="local"}[5m]))
             > 0.1
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $value | humanizePercentage }} of the prompts that go to prefill groups in {{ $labels.namespace }} are computed again."
+            summary: "{{ $value | humanizePercentage }} of the prompts that go to prefill groups in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} are computed again."
             description: A prefill or its transfer fails. The dashboard shows NIXL's failures. Check the network between the groups.
 
         - alert: ThinkserveRankBehind
           expr: |
             thinkserve_scheduler_config_version{job="thinkserve"}
-            < on (namespace, instance, role) group_left ()
-            max by (namespace, instance, role) (thinkserve_scheduler_config_version{job="thinkserve"})
+            < on (namespace, model_name, instance, role) group_left ()
+            max by (namespace, model_name, instance, role) (thinkserve_scheduler_config_version{job="thinkserve"})
           for: 2m
           labels: {severity: warning}
           annotations:
@@ -79,18 +93,20 @@ spec:
             summary: Group {{ $labels.group }} has finished no step for {{ $value | humanizeDuration }}.
             description: It restarts at cluster.stall_timeout_s. If this recurs, check the GPUs and the RDMA links.
 
-        # A restarted group has a new name.
+        # A restarted group has a new name. So has one that has slept.
         - alert: ThinkserveGroupsRestarting
           expr: |
-            count by (namespace, instance) (
-              count by (namespace, instance, group) (last_over_time(thinkserve_engine_up{job="thinkserve"}[1h]))
+            count by (namespace, model_name, instance) (
+              count by (namespace, model_name, instance, group) (last_over_time(thinkserve_engine_up{job="thinkserve"}[1h]))
               unless
-              count by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve"})
+              count by (namespace, model_name, instance, group) (thinkserve_engine_up{job="thinkserve"})
             ) >= 3
+            unless on (namespace, model_name, instance)
+            max_over_time(thinkserve_model_state{job="thinkserve", state="asleep"}[1h]) == 1
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $value }} groups in {{ $labels.namespace }} have gone in the last hour."
+            summary: "{{ $value }} groups in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} have gone in the last hour."
             description: Unless you redeployed or scaled down, the Engine logs give each cause.
 
         # Each audit is judged at the threshold that was in force for it, so it is new evidence.
@@ -103,80 +119,85 @@ spec:
         - alert: ThinkserveAnswersChanging
           expr: |
             (
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[1h]))
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[1h]))
               > 5 +
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_audits_could_exit_total{job="thinkserve"}[1h]))
-              * max by (namespace, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_audits_could_exit_total{job="thinkserve"}[1h]))
+              * max by (namespace, model_name, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
             )
             or
             (
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[24h]))
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_audits_total{job="thinkserve", result="changed"}[24h]))
               > 5 +
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_audits_could_exit_total{job="thinkserve"}[24h]))
-              * max by (namespace, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_audits_could_exit_total{job="thinkserve"}[24h]))
+              * max by (namespace, model_name, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
             )
             or
             (
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason!="load"}[1h]))
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason!="load"}[1h]))
               > 5 +
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
-              * max by (namespace, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
+              * max by (namespace, model_name, tenant) (thinkserve_adaptive_max_changed{job="thinkserve"})
             )
             or
             (
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve"}[1h]))
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve"}[1h]))
               > 5 + (
-                sum by (namespace, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
-                * max by (namespace, tenant) (thinkserve_adaptive_own_max_changed{job="thinkserve"} > 0)
+                sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
+                * max by (namespace, model_name, tenant) (thinkserve_adaptive_own_max_changed{job="thinkserve"} > 0)
                 or
-                sum by (namespace, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
-                * on (namespace) group_left ()
-                max by (namespace) (max_over_time(thinkserve_autopilot_max_changed{job="thinkserve"}[1h]))
+                sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_requests_could_exit_total{job="thinkserve"}[1h]))
+                * on (namespace, model_name) group_left ()
+                max by (namespace, model_name) (max_over_time(thinkserve_autopilot_max_changed{job="thinkserve"}[1h]))
               )
               and
-              sum by (namespace, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason="load"}[1h])) > 0
+              sum by (namespace, model_name, tenant) (increase(thinkserve_adaptive_estimated_changes_total{job="thinkserve", reason="load"}[1h])) > 0
             )
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: Early exits in {{ $labels.namespace }}{{ with $labels.tenant }} for {{ . }}{{ end }} have changed more answers than max_changed allows.
+            summary: Early exits in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }}{{ with $labels.tenant }} for {{ . }}{{ end }} have changed more answers than max_changed allows.
             description: "`thinkserve adaptive get` shows which exits. Thresholds and caps tighten unaided, and sooner with a higher audit_share. Deadlines are the clients' own."
 
         # Tokens that probes generate or prefill, for each that a client gets. A healthy dense model
         # stays under 0.05 and a hybrid one under 0.08, before the prefill of answers after exits.
+        # With no models section, only vLLM's series have model_name, so the plain sum is the match.
         - alert: ThinkserveProbesCostly
           expr: |
-            sum by (namespace) (
+            sum by (namespace, model_name) (
               rate(thinkserve_adaptive_probe_tokens_total{job="thinkserve"}[15m])
               or
               label_replace(rate(thinkserve_adaptive_probe_prefill_tokens_total{job="thinkserve"}[15m]), "part", "prefill", "", "")
             )
             /
-            sum by (namespace) (rate(vllm:generation_tokens_total{job="thinkserve"}[15m]))
+            (
+              sum by (namespace, model_name) (rate(vllm:generation_tokens_total{job="thinkserve"}[15m]))
+              or
+              sum by (namespace) (rate(vllm:generation_tokens_total{job="thinkserve"}[15m]))
+            )
             > 0.12
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: Probes in {{ $labels.namespace }} add {{ $value | humanizePercentage }} to the tokens that engines compute for replies.
+            summary: Probes in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} add {{ $value | humanizePercentage }} to the tokens that engines compute for replies.
             description: The dashboard's Probe cost shows which part. For prefill, check that prefix caching is on. Otherwise raise adaptive_compute.token_interval, or use the answer method.
 
         - alert: ThinkserveProbesSlow
           expr: |
-            histogram_quantile(0.9, sum by (namespace, le) (
+            histogram_quantile(0.9, sum by (namespace, model_name, le) (
               rate(thinkserve_adaptive_probe_latency_seconds_bucket{job="thinkserve"}[15m])
             )) > 10
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: One probe in ten in {{ $labels.namespace }} takes over 10 s.
+            summary: One probe in ten in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} takes over 10 s.
             description: Exits come late and save less. Raise cluster.probe_slots, and check that prefix caching is on.
 
         - alert: ThinkserveRejectingRequests
-          expr: sum by (namespace) (rate(vllm:admission_rejections_total{job="thinkserve"}[2m])) > 0
+          expr: sum by (namespace, model_name) (rate(vllm:admission_rejections_total{job="thinkserve"}[2m])) > 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: thinkserve in {{ $labels.namespace }} keeps answering 503 because its queue is full.
+            summary: thinkserve in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} keeps answering 503 because its queue is full.
             description: Add groups, or raise gateway.max_requests if longer waits are acceptable.
 
         # A stream that fails has status 200, so the errors do not come from http_requests_total.
@@ -214,11 +235,11 @@ spec:
             description: Serve lists it, but another Gateway cannot reach it, so its errors are not counted. Check its node and the network.
 
         - alert: ThinkserveTargetUnmet
-          expr: max by (namespace, reason) (avg_over_time(thinkserve_autopilot_unmet{job="thinkserve"}[2m])) > 0.5
+          expr: max by (namespace, model_name, reason) (avg_over_time(thinkserve_autopilot_unmet{job="thinkserve"}[2m])) > 0.5
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: The autopilot in {{ $labels.namespace }} cannot hold its targets ({{ $labels.reason }}).
+            summary: The autopilot in {{ $labels.namespace }}{{ with $labels.model_name }} ({{ . }}){{ end }} cannot hold its targets ({{ $labels.reason }}).
             description: "`thinkserve autopilot get` says why, and what would help."
 
         - alert: ThinkserveTenantsFileBroken

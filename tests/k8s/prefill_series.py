@@ -1,9 +1,10 @@
-"""The page of a server with prefill groups, from the code that exports each series."""
+"""The page of a server with prefill groups and models, from the code that exports each series."""
 
 from collections import Counter as Tally
 from functools import partial
 from unittest.mock import Mock
 
+from deployments.gateway.http.reporting.model_state import StateSeries
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import (
@@ -15,6 +16,7 @@ from cluster.transport.fleet import Member
 from deployments.engine import metrics
 from deployments.engine.prefill_time import PrefillTime
 from deployments.gateway.http.reporting.page import exposition
+from deployments.gateway.http.reporting.series import labelled
 
 OF_EVERY_RANK = (
     "vllm:num_requests_running",
@@ -42,4 +44,9 @@ class PrefillSeries:
         }
         gauges = [GaugeMetricFamily(name, "", 1) for name in OF_EVERY_RANK]
         ranks = {Member(r, None, r, role=r): own + gauges for r, own in by_role.items()}
-        return exposition(ranks, {}, []).decode()
+        states = [
+            labelled(family, model)
+            for model, state in (("big", "ready"), ("small", "asleep"))
+            for family in StateSeries(state).collect()
+        ]
+        return exposition(ranks, {}, states).decode()

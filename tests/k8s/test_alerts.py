@@ -98,6 +98,19 @@ def prefills(**by_place):
     return [series(name, values, where=where) for where, values in by_place.items()]
 
 
+def state(model, name, values="1x30"):
+    return [series("thinkserve_model_state", values, model_name=model, state=name, gateway="g")]
+
+
+def of_model(name, inputs, only=""):
+    label = f'{{model_name="{name}",'
+    return [
+        each | {"series": each["series"].replace("{", label)} if only in each["series"] else each
+        for each in inputs
+    ]
+
+
+BIG = {"namespace": "prod", "model_name": "big"}
 DECODE_UP = group(UP, "a", "1x30", role="decode")
 ANSWERED = requests("2xx", "0+100x30")
 REFUSED = requests("4xx", "0+9000x30") + errors("invalid", "0+9000x30")
@@ -125,6 +138,35 @@ CASES = [
     ),
     ("Down", "only prefill groups", SCRAPED + group(UP, "p", "1x30", role="prefill"), PROD),
     ("Down", "only groups that decode", SCRAPED + DECODE_UP, None),
+    ("Down", "every model sleeps", SCRAPED + state("big", "asleep"), None),
+    ("ModelDown", "beside a good one", state("big", "failed") + state("b", "failed", "0x30"), BIG),
+    ("ModelDown", "it sleeps", state("big", "asleep") + state("big", "loading", "0x30"), None),
+    ("ModelDown", "it wakes", state("big", "loading", "0x20 1x9"), None),
+    (
+        "GroupsRestarting",
+        "a model slept three times",
+        of_model("big", gone("a") + gone("b") + gone("c")) + state("big", "asleep"),
+        None,
+    ),
+    (
+        "RankBehind",
+        "each model has its own version",
+        group(VERSION, "a", "9x30", model_name="big") + group(VERSION, "b", "0x30", model_name="b"),
+        None,
+    ),
+    (
+        "AnswersChanging",
+        "a strict model beside a lax one",
+        of_model("big", audits(4, limit=0.01)) + of_model("b", audits(4, limit=0.2)),
+        BIG,
+    ),
+    ("ProbesCostly", "one model", of_model("big", probes(15, 0), only="vllm:"), PROD),
+    (
+        "ProbesCostly",
+        "one of two models",
+        of_model("big", probes(15, 0)) + of_model("b", probes(0, 0)),
+        BIG,
+    ),
     ("PrefillGroupsDown", "none is listed", DECODE_UP, PROD | {"instance": "old"}),
     (
         "PrefillGroupsDown",

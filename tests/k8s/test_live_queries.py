@@ -137,7 +137,7 @@ def test_every_dashboard_query_returns_numbers(prometheus, namespace):
     panels = [panel for panel in monitoring.dashboard()["panels"] if panel["type"] != "row"]
     for panel in panels:
         for target in panel["targets"]:
-            query = target["expr"].replace("$namespace", namespace)
+            query = target["expr"].replace("$namespace", namespace).replace("$model", ".*")
             rows = prometheus.rows(re.sub(r"\$__(rate_interval|range)", "10m", query))
             legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
             drawn = [
@@ -153,6 +153,13 @@ def test_the_dashboards_menu_lists_the_namespace(prometheus):
     variables = {v["name"]: v["query"] for v in monitoring.dashboard()["templating"]["list"]}
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variables["namespace"]).groups()
     assert prometheus.get(f"label/{label}/values", **{"match[]": metric}) == [NAMESPACE]
+
+
+def test_the_dashboards_menu_lists_the_models(prometheus):
+    variables = {v["name"]: v["query"] for v in monitoring.dashboard()["templating"]["list"]}
+    query = variables["model"].replace("$namespace", NAMESPACE)
+    selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
+    assert prometheus.get(f"label/{label}/values", **{"match[]": selector}) == ["big", "small"]
 
 
 def test_every_alert_reads_series_that_exist(prometheus):

@@ -86,9 +86,7 @@ class GatewaySeries:
     async def metrics(self) -> list[Metric]:
         """Our series, and those that vLLM's tool parsers and renderer keep in this process."""
         of_models = (
-            _labelled(family, model)
-            for model, each in self.of_models()
-            for family in each.collect()
+            labelled(family, model) for model, each in self.of_models() for family in each.collect()
         )
         return [*self._registry.collect(), *of_models, *vllm_metrics()]
 
@@ -96,7 +94,7 @@ class GatewaySeries:
         return self.count_open()
 
 
-def _labelled(family: Metric, model: str) -> Metric:
+def labelled(family: Metric, model: str) -> Metric:
     if model:
         label = {"model_name": model}
         family.samples = [each._replace(labels=each.labels | label) for each in family.samples]
