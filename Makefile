@@ -15,7 +15,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: serve rehearse soak pace saturation test test-slow test-ci test-wide lint lock install
-.PHONY: capacity fairness one-gpu-bundle test-one-gpu
+.PHONY: capacity fairness several-models one-gpu-bundle test-one-gpu
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m deployments.local.loopback $(BIN)/serve run $(APP) $(ARGS)
@@ -31,6 +31,10 @@ pace: $(INSTALLED)
 
 saturation: $(INSTALLED)
 	$(BIN)/python -m tests.pace.saturation
+
+several-models: $(INSTALLED)
+	$(BIN)/python -m tests.pace.further_models
+	$(BIN)/python -m tests.pace.several_models
 
 capacity: $(INSTALLED)
 	$(BIN)/python -m tests.capacity $(ARGS)
