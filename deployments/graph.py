@@ -51,11 +51,17 @@ _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 def bind(plans: Sequence[Plan], admin_key: str) -> Application:
     """`plans` has one for each model. They agree on all that concerns the server as a whole."""
     controller, linked = _controller(plans), []
-    all_ranks = sum(each.spec.ranks for plan in plans for each in plan.roles)
     for plan in plans:
+        all_ranks = _ranks_that_share_cores(plan, plans)
         engines = [_engines(each, plan.name, controller, all_ranks) for each in plan.roles]
         linked += [_adaptive_compute(plan, engines[0]), *engines]
     return _gateways(plans, SecretStr(admin_key), controller, linked)
+
+
+def _ranks_that_share_cores(plan: Plan, plans: Sequence[Plan]) -> int:
+    """No cores are kept free for other models that sleep."""
+    others = (each for each in plans if each is not plan and each.spec.device == plan.spec.device)
+    return sum(each.spec.ranks for model in (plan.awake, *others) for each in model.roles)
 
 
 def _routing(spec: EngineSpec) -> RoutingSpec:

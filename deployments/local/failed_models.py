@@ -11,9 +11,11 @@ from typing import Any
 
 from ray import serve
 from ray.serve import Application
+from ray.serve.handle import DeploymentHandle
 
+from deployments.local.applications import gateway_handle
 from deployments.local.model_starts import ModelStarts
-from deployments.patches import ray_start
+from deployments.patches import ray_start, serve_run
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,23 +24,26 @@ _serves_own_run = serve.run
 
 
 def run(
-    application: Application,
+    target: Application,
     blocking: bool = False,
     name: str = ray_start.DEFAULT_APPLICATION,
     **options: Any,
-) -> None:
+) -> DeploymentHandle:
     """As `serve.run`, but with a `models` section it raises only if nothing can be served."""
     try:
-        _serves_own_run(application, blocking=blocking, name=name, **options)
-    except RuntimeError:
+        return _serves_own_run(target, blocking=blocking, name=name, **options)
+    except RuntimeError as error:
+        if not str(error).startswith(serve_run.DEPLOY_FAILED):
+            raise
         while (starts := _starts_in(name)) and not (starts.is_over or starts.failure):
             time.sleep(_POLL_S)
         if starts is None or starts.failure:
             raise
-        for failed in starts.named("failed"):
-            logger.error("%s failed to start. %s", failed, starts.models[failed].cause)
-        if blocking:
-            threading.Event().wait()
+    for failed in starts.named("failed"):
+        logger.error("%s failed to start. %s", failed, starts.models[failed].cause)
+    if blocking:
+        threading.Event().wait()
+    return gateway_handle(name)
 
 
 def _starts_in(name: str) -> ModelStarts | None:

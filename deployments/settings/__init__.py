@@ -80,16 +80,14 @@ def declared_fields() -> Iterator[tuple[str, Any]]:
 
 
 def load(args: Mapping[str, Any]) -> Settings:
-    """Keys may be dotted or nested, with `-` or `_`. They override the file in `engine.config`."""
+    """One model's settings. Keys may be dotted or nested, and override those in `engine.config`."""
     problems = Problems()
-    settings = load_what_is_valid(args, problems)
+    written, models = with_its_file(flattened(args, problems), problems)
+    if models is not None:
+        problems.add(f"engine.config has a `{MODELS}` section, and this takes only one model.")
+    settings = validated(written, problems)
     problems.refuse()
     return settings
-
-
-def load_what_is_valid(args: Mapping[str, Any], problems: Problems) -> Settings:
-    """As `load`, but a bad setting is added to `problems` and keeps its default."""
-    return validated(with_its_file(flattened(args, problems), problems)[0], problems)
 
 
 def with_its_file(

@@ -311,3 +311,11 @@ def test_prefill_groups_need_nixl(monkeypatch):
     monkeypatch.setattr("deployments.local.preflight.is_nixl_available", lambda: False)
     with pytest.raises(SettingsError, match=r"needs NIXL.*pip install '\.\[nixl\]'"):
         build({"model": str(tiny_dense()), "prefill.groups": 1})
+
+
+def test_cpu_engines_share_the_cores_with_other_cpu_models_that_never_sleep():
+    models = {"a": {"groups": 2}, "asleep": {"groups": 0}, "gpu": {"device": "gpu"}}
+    args = {"model": tiny_dense(), "device": "cpu", "models": models}
+    plans = builder.review(args, Problems(), is_elsewhere=True)
+    built = {each.name: each for each in build_app(graph.bind(plans, ""), name="a").deployments}
+    assert [built[f"Engine-{name}"].init_kwargs["ranks"] for name in ("a", "asleep")] == [2, 3]

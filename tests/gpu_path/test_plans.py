@@ -244,8 +244,8 @@ def test_models_are_placed_together_and_each_that_sleeps_beside_those_that_never
 @pytest.mark.parametrize(
     ("nodes", "b", "message"),
     [
-        ("1x2xH100", {}, "never sleep need 3 GPUs (a 2, b 1), and 1x2xH100 has 2 GPUs"),
-        ("1x2xH100", {"groups": 0}, "models.b could never wake. It needs 1 GPUs"),
+        ("1x2xH100", {}, "never sleep need 3 GPU(s) (a 2, b 1), and 1x2xH100 has 2"),
+        ("1x2xH100", {"groups": 0}, "models.b could never wake. It needs 1 GPU(s)"),
         ("2x3xH100", {"groups": 0, "tp": 4}, "models.b: A rank needs 4 GPUs"),
         ("1x4xA10", {"groups": 0, "model": QWEN3_MOE}, "models.b: Each GPU needs"),
     ],

@@ -6,7 +6,7 @@ from typing import Any
 
 from deployments import collector
 from deployments.problems import SettingsError
-from deployments.settings import PREFILL_OPTIONS, declared_fields
+from deployments.settings import MODELS, PREFILL_OPTIONS, declared_fields
 from deployments.settings.flag_names import flag_for
 from deployments.settings.sizing.nodes import GPUS, Nodes
 from thinkserve.errors import UserError
@@ -103,6 +103,10 @@ def _serve(args: argparse.Namespace) -> int:
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     from deployments.settings import prefill_flags, vllm_options
 
+    if any(word.startswith(f"--{MODELS}") for word in args.vllm_words):
+        raise SettingsError(
+            f"`{MODELS}` has no flags. Put it in a file, and give that by --config."
+        )
     ours = {name: getattr(args, name) for name, _ in declared_fields() if hasattr(args, name)}
     of_prefill, words = prefill_flags.take_from(args.vllm_words)
     return {**ours, "engine": vllm_options.from_command_line(words), PREFILL_OPTIONS: of_prefill}

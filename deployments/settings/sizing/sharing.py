@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from deployments.settings import MODELS
 from deployments.settings.plan import Plan
 
-GPUS, MEMORY = "{:.0f} GPUs", "{:.1f} GiB of memory"
+GPUS, MEMORY = "{:.0f} GPU(s)", "{:.1f} GiB of memory"
 
 
 def shortages(

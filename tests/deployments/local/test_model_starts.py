@@ -79,9 +79,10 @@ def test_a_deploy_waits_for_the_other_models_after_one_has_failed(monkeypatch, l
     monkeypatch.setattr(
         ray_start, "serve_details", lambda: {"applications": {"default": steps.pop(0)}}
     )
+    monkeypatch.setattr(failed_models, "gateway_handle", lambda name: f"a handle to {name}")
     if raises:
         with pytest.raises(RuntimeError, match="default failed"):
             failed_models.run(None)
     else:
-        failed_models.run(None)
+        assert failed_models.run(target=None) == "a handle to default"
     assert steps == []

@@ -7,6 +7,7 @@ from deployments import builder
 from deployments.problems import Problems, SettingsError
 from deployments.settings import load, serve_config, vllm_options
 from deployments.settings.models import load_server
+from tests.deployments.settings.reading import served
 from tests.support.models import tiny_dense, tiny_moe
 
 QWEN = "Qwen/Qwen3.5-9B"
@@ -161,6 +162,13 @@ def test_arguments_override_a_files_models_and_a_model_may_have_a_file_of_its_ow
     args["models.b.engine.config"] = in_a_file("model: c/d\nseed: 5", "b.yaml")["engine.config"]
     a, b = map(parsed, models_in(args).values())
     assert [(it.model, it.seed, it.max_num_seqs) for it in (a, b)] == [("a", 3, 2), ("c/d", 5, 4)]
+
+
+def test_models_are_never_dropped_silently(in_a_file):
+    with pytest.raises(SettingsError, match="give that by --config"):
+        served("--models.a.groups", "2")
+    with pytest.raises(SettingsError, match="takes only one model"):
+        load(in_a_file("models: {a: {}}"))
 
 
 def test_served_names_are_aliases_after_the_key():
