@@ -71,7 +71,7 @@ def test_a_change_to_the_file_redeploys_nothing_and_a_new_path_only_the_gateways
     from deployments.graph import bind
 
     def versions(**gateway):
-        built = build_app(bind(plan_with(**gateway), ""), name="thinkserve")
+        built = build_app(bind([plan_with(**gateway)], ""), name="thinkserve")
         return {each.name: each._deployment_config._own_version for each in built.deployments}
 
     before = versions(tenants_file="t.yaml")
