@@ -43,9 +43,9 @@ def load(server, weights, rank=8):
 
 
 def weights_used(server, request_id):
-    """Those of each engine request that was made for it."""
+    """Those of each engine request that was made for it, but for the questions about its kind."""
     lines = (server.folder / "adapters-used.txt").read_text().splitlines()
-    return [line.split()[2] for line in lines if request_id in line]
+    return [line.split()[2] for line in lines if request_id in line and "-kind-" not in line]
 
 
 def held(server):
@@ -54,7 +54,7 @@ def held(server):
 
 @pytest.mark.slow
 def test_an_adapter_outlives_its_files_its_rank_and_the_controller(copies, tmp_path):
-    words = [R1_7B, LOOP, "--enable-lora", "--enable-prompt-tokens-details"]
+    words = [R1_7B, LOOP, "--enable-lora", "--max-loras", "2", "--enable-prompt-tokens-details"]
     with serving(Rehearsal(gpus=1, speed=FAST), words, tmp_path) as server:
 
         def cached_tokens():
