@@ -167,7 +167,7 @@ class Cluster(AsyncExitStack):
         self.folder, self.store, self.gateways = folder, MemoryStore(), []
         self.replicas = defaultdict(Replicas)
         """The Gateways, and each model's ranks by (model, kind)."""
-        self.ack_timeout_s = 60
+        self.ack_timeout_s, self.may_sleep, self.is_needed = 60, False, asyncio.Event()
         self.callback(lambda: [each.close() for each in self.replicas.values()])
 
     def __getattr__(self, method):
@@ -184,7 +184,9 @@ class Cluster(AsyncExitStack):
                 "served_model_name": [name],
                 "enable_lora": True,
             } | own
-            self.specs[name] = model_spec(options, name, config_hash=version_of(options))
+            spec = model_spec(options, name, config_hash=version_of(options))
+            routing = replace(spec.routing, failover_wait_s=60)
+            self.specs[name] = replace(spec, routing=routing, may_sleep=self.may_sleep)
         for gateway in self.gateways:
             gateway.keeper.update(list(self.specs.values()))
         await self.start_controller()
@@ -264,7 +266,12 @@ class Cluster(AsyncExitStack):
 
     def _connect(self, spec):
         pool = EnginePool(self.replicas[spec.name, ENGINE].follow(), spec.routing.config_hash, 60)
-        return Model(spec, vllm_options.parse(spec.options), AllRanks(pool), pool)
+
+        async def report(is_needed):
+            if is_needed:
+                self.is_needed.set()
+
+        return Model(spec, vllm_options.parse(spec.options), AllRanks(pool), pool, report)
 
 
 def _reaches(model, rank):

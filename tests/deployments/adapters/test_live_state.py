@@ -147,6 +147,21 @@ async def test_a_model_with_no_rank_keeps_its_adapters_but_takes_no_new_one(clus
     assert await gateway.ask("sql") == "aa"
 
 
+@pytest.mark.parametrize("gateway_is_new", [False, True])
+async def test_a_request_for_an_adapter_wakes_its_model(cluster, write, gateway_is_new):
+    cluster.may_sleep = True
+    await cluster.deploy(base={})
+    rank, gateway = await cluster.start_rank("r0"), await cluster.start_gateway()
+    await gateway.load("sql", write("a"))
+    await cluster.kill(rank)
+    gateway = await cluster.start_gateway() if gateway_is_new else gateway
+    assert gateway.catalog.find("sql").state == "asleep"
+    asking = asyncio.create_task(gateway.ask("sql"))
+    await cluster.is_needed.wait()
+    await cluster.start_rank("woken")
+    assert await asking == "aa"
+
+
 @pytest.mark.parametrize(
     ("change", "names"),
     [
