@@ -1,4 +1,4 @@
-"""One rank on two Ray nodes, with real weights. Each node has its own Hub cache."""
+"""One rank on two Ray nodes, with real weights."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +32,13 @@ PROMPTS = ["Hello", "The capital of Peru is", "Count with me: one, two, three, f
 BUDGET = 32
 
 
+def downloaded(model):
+    """The model's folder in the Hub's cache."""
+    names = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    (folder,) = {Path(hf_hub_download(model, name)).parent for name in names}
+    return str(folder)
+
+
 @contextmanager
 def two_nodes(folder, model, engine, hub=None, ready=Server.is_healthy):
     port, config = free_port(), folder / "config.yaml"
@@ -42,11 +49,11 @@ def two_nodes(folder, model, engine, hub=None, ready=Server.is_healthy):
     whole = {"proxy_location": "HeadOnly", "http_options": http, "applications": applications}
     config.write_text(yaml.safe_dump(whole))
     environment = server_environment(folder)
-    if hub:
+    command = [sys.executable, SCRIPT, "--head-cpus=1", config]
+    if hub:  # Each node gets its own cache.
+        command.append(folder / "worker")
         environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(folder / "head")}
         environment |= {"HF_HUB_OFFLINE": "0", forks.VARIABLE: ""}
-    cache = folder / "worker" if hub else Path(hf_hub_download(SMOL, "config.json")).parents[3]
-    command = [sys.executable, SCRIPT, config, cache, "--head-cpus=1"]
     with running(command, port, folder, environment=environment, ready=ready) as server:
         yield server
 
@@ -92,14 +99,8 @@ def kill_with_hung_workers(actor):
 
 
 @pytest.mark.slow
-def test_a_pipeline_downloads_on_each_node_and_restarts_whole_when_its_follower_dies(tmp_path):
-    weights = Path(hf_hub_download(SMOL, "model.safetensors"))
-    with (
-        serving_hub(weights.parent) as hub,
-        two_nodes(tmp_path, MODEL, {"pipeline_parallel_size": 2}, hub) as server,
-    ):
-        for node in ("head", "worker"):
-            assert list((tmp_path / node).rglob(weights.name))
+def test_a_pipeline_restarts_whole_when_its_follower_dies(tmp_path):
+    with two_nodes(tmp_path, downloaded(SMOL), {"pipeline_parallel_size": 2}) as server:
         assert server.metric("thinkserve_engine_up") == 1
         check_against_transformers(server, SMOL, PROMPTS)
         check_that_a_stream_outlives(
@@ -108,8 +109,19 @@ def test_a_pipeline_downloads_on_each_node_and_restarts_whole_when_its_follower_
 
 
 @pytest.mark.wide
+def test_each_node_downloads_the_weights(tmp_path):
+    with (
+        serving_hub(downloaded(SMOL)) as hub,
+        two_nodes(tmp_path, MODEL, {"pipeline_parallel_size": 2}, hub) as server,
+    ):
+        for node in ("head", "worker"):
+            assert list((tmp_path / node).rglob("model.safetensors"))
+        check_against_transformers(server, SMOL, PROMPTS)
+
+
+@pytest.mark.wide
 def test_tensor_parallelism_restarts_whole_when_its_leader_dies(tmp_path):
-    with two_nodes(tmp_path, GRANITE, {"tensor_parallel_size": 2}) as server:
+    with two_nodes(tmp_path, downloaded(GRANITE), {"tensor_parallel_size": 2}) as server:
         check_against_transformers(server, GRANITE, PROMPTS)
         check_that_a_stream_outlives(server, GRANITE, lambda leader, _: leader.kill())
 

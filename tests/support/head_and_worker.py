@@ -1,8 +1,9 @@
-"""`python head_and_worker.py CONFIG CACHE [--head-cpus=N]`: run a Serve config as on Kubernetes.
+"""`python head_and_worker.py CONFIG [CACHE] [--head-cpus N]`: run a Serve config as on Kubernetes.
 
 By default the head offers no CPUs, and only the worker node has CACHE as its Hub cache.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -13,12 +14,18 @@ stay_on_this_machine()
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-head_cpus = int(sys.argv[3].removeprefix("--head-cpus=")) if sys.argv[3:] else 0
+parser = argparse.ArgumentParser()
+parser.add_argument("config")
+parser.add_argument("cache", nargs="?")
+parser.add_argument("--head-cpus", type=int, default=0)
+args = parser.parse_args()
+
 cluster = Cluster()
-cluster.add_node(num_cpus=head_cpus, include_dashboard=False)
+cluster.add_node(num_cpus=args.head_cpus, include_dashboard=False)
 heads_environment = dict(os.environ)
-os.environ["HF_HUB_CACHE"] = sys.argv[2]
+if args.cache:
+    os.environ["HF_HUB_CACHE"] = args.cache
 cluster.add_node(num_cpus=1)
 cluster.wait_for_nodes()
 serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
-subprocess.run([*serve, "run", sys.argv[1], "--address", cluster.address], env=heads_environment)
+subprocess.run([*serve, "run", args.config, "--address", cluster.address], env=heads_environment)
