@@ -32,6 +32,8 @@ MICROBATCHES = {
     "dbo_prefill_token_threshold": 8,
 }
 WORDS = "river stone market winter letter garden engine harbour teacher window".split()  # noqa: SIM905
+COUNTING = {"prompt": " Count: 1, 2,"}
+"""A real model answers this with a number, and never hedges."""
 ON_RANK_0 = {"X-data-parallel-rank": "0"}
 
 
@@ -191,9 +193,9 @@ def test_an_early_exit_finds_the_prompt_cached(deployment):
     computed = "thinkserve_adaptive_probe_prefill_tokens_total"
     remote, before = deployment.prefills("remote"), server.metric(computed)
     prompt = deployment.new_prompt("<think>")
-    choice = complete(server, prompt, 60, adaptive_compute=EXIT_AT_FIRST_PROBE)
+    choice = complete(server, prompt, 60, adaptive_compute=EXIT_AT_FIRST_PROBE | COUNTING)
 
-    assert choice["adaptive_compute"]["exit"] == "early"
+    assert choice["adaptive_compute"]["exit"] == "early", choice
     assert deployment.prefills("remote") == remote + 1
     assert 0 < server.metric(computed) - before < MIN_TOKENS
     tokens = choice["token_ids"]
