@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
+from tests.support.models import tiny_moe
 from tests.support.reference import TOLERANCE, reference_logits, reference_model
 from tests.support.server import (
     EXIT_AT_FIRST_PROBE,
@@ -23,6 +24,10 @@ from tests.support.streams import GREEDY, Stream, complete
 MIN_TOKENS, PROMPT_TOKENS, TOKENS = 48, 150, 12
 BLOCKS_OF_A_PROMPT = 144
 LEASE_S = 30
+SMOLLM2, GRANITE = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 MARKERS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 MICROBATCHES = {
     "data_parallel_size": 2,
@@ -46,8 +51,9 @@ class Written(NamedTuple):
 
 
 class Deployment:
-    def __init__(self, server, ranks):
+    def __init__(self, server, ranks, prefill_ranks):
         self.server, self.ranks, self.written = server, ranks, []
+        self.prefill_ranks = prefill_ranks
         self._random = random.Random(0)
 
     def new_prompt(self, ending=""):
@@ -70,8 +76,8 @@ class Deployment:
             complete(self.server, self.new_prompt()[:MIN_TOKENS], 1)
             return self.prefills("remote") > before
 
-        up = "thinkserve_engine_up"
-        wait_until(lambda: self.server.metric(up) == 2 * self.ranks, START_TIMEOUT_S, "all ranks")
+        up, ranks = "thinkserve_engine_up", self.ranks + self.prefill_ranks
+        wait_until(lambda: self.server.metric(up) == ranks, START_TIMEOUT_S, "all ranks")
         wait_until(is_used)
 
     def kill(self, deployment):
@@ -102,19 +108,16 @@ def assert_transformers_agrees(model, written):
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(
-            ("HuggingFaceTB/SmolLM2-135M-Instruct", {}), marks=pytest.mark.slow, id="dense"
-        ),
-        pytest.param(
-            ("ibm-granite/granite-3.1-1b-a400m-instruct", MICROBATCHES),
-            marks=pytest.mark.wide,
-            id="moe",
-        ),
+        pytest.param((lambda: SMOLLM2, {}, 1), marks=pytest.mark.slow, id="dense"),
+        # Four ranks of granite would take 21 GB, so only the tiny model splits on both sides.
+        pytest.param((lambda: GRANITE, MICROBATCHES, 1), marks=pytest.mark.wide, id="granite"),
+        pytest.param((tiny_moe, MICROBATCHES, 2), marks=pytest.mark.wide, id="tiny-moe"),
     ],
 )
 def started(request, tmp_path_factory):
     """The comparison comes last, so that the engines and transformers never share the memory."""
-    (model, layout), folder, port = request.param, tmp_path_factory.mktemp("prefill"), free_port()
+    find_model, layout, prefill_ranks = request.param
+    model, folder, port = find_model(), tmp_path_factory.mktemp("prefill"), free_port()
     options = layout | {
         "max_model_len": 512,
         "max_num_seqs": 8,
@@ -125,11 +128,12 @@ def started(request, tmp_path_factory):
     command = [
         *(*SERVE_RUN, "deployments:app", f"model={model}"),
         *("prefill.groups=1", f"prefill.min_tokens={MIN_TOKENS}"),
+        f"prefill.engine.data_parallel_size={prefill_ranks}",
         *(f"engine.{name}={value}" for name, value in options.items()),
     ]
     environment = server_environment(folder, offline=False)
     with running(command, port, folder, environment=environment) as server:
-        yield (deployment := Deployment(server, layout.get("data_parallel_size", 1)))
+        yield (deployment := Deployment(server, layout.get("data_parallel_size", 1), prefill_ranks))
     assert_transformers_agrees(model, deployment.written)
     reference_model.cache_clear()
 
@@ -183,8 +187,8 @@ def test_many_prompts_and_their_choices_take_one_transfer_each(deployment):
     for choice in server.http.post("/v1/completions", json=body).json()["choices"]:
         deployment.written.append(Written(prompts[choice["index"] // 2], choice["token_ids"]))
     assert deployment.prefills("remote") == remote + len(prompts)
-    if deployment.ranks > 1:
-        for role in ("prefill", "decode"):
+    for role, ranks in (("prefill", deployment.prefill_ranks), ("decode", deployment.ranks)):
+        if ranks > 1:
             assert server.metric("thinkserve_ubatch_steps_total", ubatches="2", role=role)
 
 
