@@ -1,11 +1,14 @@
 """How the replicas of one rank wait for and watch each other, and how such ranks are numbered."""
 
 import asyncio
+import os
+from types import SimpleNamespace
 
 import pytest
 
-from deployments.engine import dense_rank
+from deployments.engine import dense_rank, follower
 from deployments.engine.rank_nodes import NodeLost, RankNodes
+from deployments.replica import WrongSetting
 from tests.cluster.stand_ins import eventually
 
 
@@ -29,11 +32,11 @@ async def test_every_other_node_learns_of_a_loss(nodes, lost):
 
 
 async def test_a_reset_link_is_no_loss_and_ends_no_wait_for_the_leader(nodes):
-    leader, follower, _ = nodes
-    waiting = asyncio.create_task(follower.until_leader_is_ready())
-    watch = asyncio.create_task(follower.watch())
+    leader, other, _ = nodes
+    waiting = asyncio.create_task(other.until_leader_is_ready())
+    watch = asyncio.create_task(other.watch())
     await asyncio.sleep(0)
-    links = follower._others.linked
+    links = other._others.linked
     (before := links["0"][1]).close()
     await eventually(lambda: "0" in links and links["0"][1] is not before)
     assert not waiting.done()
@@ -41,6 +44,47 @@ async def test_a_reset_link_is_no_loss_and_ends_no_wait_for_the_leader(nodes):
     await waiting
     assert not watch.done()
     watch.cancel()
+
+
+@pytest.fixture
+def log(monkeypatch, tmp_path):
+    monkeypatch.setattr(follower, "stderr_file", lambda: tmp_path / "stderr")
+    monkeypatch.setattr(follower, "_LEADER_REPORTS_WITHIN_S", 0)
+    return tmp_path / "stderr"
+
+
+@pytest.mark.parametrize("is_leader_ready", [True, False])
+async def test_a_follower_starts_only_with_its_leader_and_names_a_dead_worker(
+    nodes, log, monkeypatch, is_leader_ready
+):
+    sentinel, alive = os.pipe()
+    worker = SimpleNamespace(proc=SimpleNamespace(sentinel=sentinel, name="Worker-1"))
+    executor = SimpleNamespace(workers=[worker])
+    monkeypatch.setattr(follower, "MultiprocExecutor", lambda *_, **__: executor)
+    node = follower.Follower(nodes[1])
+    start = asyncio.create_task(asyncio.to_thread(node.start, None))
+    await eventually(lambda: nodes[0]._readiness._waiters)
+    assert not start.done()
+    if is_leader_ready:
+        nodes[0].announce_ready()
+        await start
+        os.close(alive)
+        assert "Worker-1 died" in str(await node.until_rank_ends())
+    else:
+        os.close(alive)
+        with pytest.raises(RuntimeError, match="Worker-1 died"):
+            await start
+    os.close(sentinel)
+
+
+async def test_a_follower_gives_its_workers_own_error(nodes, log, monkeypatch):
+    def fail(*_, **__):
+        log.write_text("Traceback (most recent call last):\nValueError: Too few heads.\n")
+        raise Exception("WorkerProc initialization failed.")
+
+    monkeypatch.setattr(follower, "MultiprocExecutor", fail)
+    with pytest.raises(WrongSetting, match=r"The workers did not start.* Too few heads"):
+        await asyncio.to_thread(follower.Follower(nodes[1]).start, None)
 
 
 class Store(dict):
