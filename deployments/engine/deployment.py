@@ -166,6 +166,8 @@ class Engine:
             self._supervisor.cancel()
             self._endpoint.close()
             await asyncio.to_thread(core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
+            if self._nodes:  # Serve ends no replica of a gang until its followers have stopped too.
+                self._nodes.close()
         _kill_children()
 
     def _has_all_ranks(self) -> bool:
