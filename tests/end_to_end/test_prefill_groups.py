@@ -165,7 +165,9 @@ def test_tokens_logprobs_and_usage_are_those_of_one_engine(deployment):
 def test_the_operator_sees_each_role_apart_and_each_prompt_once(deployment):
     server, own = deployment.server, "scheduler?role=prefill"
     changed = server.admin.set(own, {"max_num_seqs": 3})
-    assert [row["config"]["max_num_seqs"] for row in changed["replicas"]] == [3] * deployment.ranks
+    assert [row["config"]["max_num_seqs"] for row in changed["replicas"]] == [
+        3
+    ] * deployment.prefill_ranks
     assert server.admin.get_scheduler()["config"]["max_num_seqs"] == 8
     server.admin.reset(own)
 
