@@ -4,6 +4,7 @@ The backlog is shared fairly between accounts, and the policy orders each accoun
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 
@@ -28,10 +29,12 @@ class RankedQueue(RequestQueue):
         self._heap: list[tuple[float, float, str, Request]] = []
 
     def add_request(self, request: Request) -> None:
-        entry = (self._policy(request), request.arrival_time, request.request_id, request)
-        heapq.heappush(self._heap, entry)
+        self.add_with_rank(request, self._policy(request))
 
     prepend_request = add_request
+
+    def add_with_rank(self, request: Request, rank: float) -> None:
+        heapq.heappush(self._heap, (rank, request.arrival_time, request.request_id, request))
 
     def prepend_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -59,6 +62,15 @@ class RankedQueue(RequestQueue):
 
     def __iter__(self) -> Iterator[Request]:
         return (entry[-1] for entry in sorted(self._heap))
+
+
+def move_to_the_front(request: Request, backlog: RequestQueue) -> None:
+    """Put a request first in its account's backlog, whatever the policy says."""
+    backlog.remove_request(request)
+    if isinstance(backlog, RankedQueue):
+        backlog.add_with_rank(request, -math.inf)
+    else:
+        backlog.prepend_request(request)
 
 
 class FairQueue(RequestQueue):

@@ -2,7 +2,7 @@
 
 A prompt waits in the queue as usual, and leaves only when the rank will soon have room for it.
 Otherwise a full rank's whole queue would hold KV blocks on the prefill groups. It comes back under
-the same id, and goes to the front.
+the same id, and goes to the front, unless the policy ranks others before it.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from scheduler_plugin.hints import NOT_CACHED, Lane
 from scheduler_plugin.patches.sharing import Sharing
-from scheduler_plugin.queues import account_of
+from scheduler_plugin.queues import account_of, move_to_the_front
 from scheduler_plugin.shares import Account
 
 
@@ -45,11 +45,12 @@ class LongPrompts(Sharing):
         accounts = set(map(account_of, self._limited))
         for queue in self._laned_queues:
             for account in accounts & queue.backlogs().keys():
-                self._hand_back_from(queue.backlogs()[account], account, free_slots)
+                self._hand_back_from(backlog := queue.backlogs()[account], account, free_slots)
+                if backlog and self._must_leave_first(backlog.peek_request()):
+                    self._let_one_that_is_back_pass(backlog)
 
     def is_held_back(self, request: Request) -> bool:
-        is_unchecked = request in self._limited and request not in self._found_cached
-        return is_unchecked or super().is_held_back(request)
+        return self._must_leave_first(request) or super().is_held_back(request)
 
     def count_held_for_transfer(self) -> int:
         return sum(self.requests[each].is_finished() for each in self._kv_transfer_req_ids)
@@ -82,6 +83,16 @@ class LongPrompts(Sharing):
         self._limited.discard(request)
         self._found_cached.discard(request)
         return super()._free_request(request, *args, **kwargs)
+
+    def _must_leave_first(self, request: Request) -> bool:
+        return request in self._limited and request not in self._found_cached
+
+    def _let_one_that_is_back_pass(self, backlog: RequestQueue) -> None:
+        """The head waits for the room of those that are away, and they may wait for this one."""
+        for request in backlog:
+            if request.is_back and not (request.num_output_tokens or request in self._limited):
+                move_to_the_front(request, backlog)
+                return
 
     def _hand_back_from(self, backlog: RequestQueue, account: Account, free_slots: int) -> None:
         """Look as far into the backlog as there is room. An account may always have one away."""

@@ -113,3 +113,27 @@ def test_a_stream_that_has_begun_is_never_handed_back(new_rig):
     assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
     rig.drain()
     assert not rig.refused and rig.generated["second"] == 5
+
+
+def test_a_prompt_that_is_back_passes_one_that_cannot_leave(new_rig):
+    """Its other choices stay away until it has run, and they hold the room that the head needs."""
+    rig = new_rig(max_num_seqs=3)
+    rig.change(policy="priority")
+    add_long(rig, "choice 0", "choice 1", "choice 2", priority=1)
+    rig.step(2)
+    add_long(rig, "urgent 0", "urgent 1", "urgent 2")
+    rig.add("choice 0", LONG, priority=1)
+    rig.step(4)
+    assert "urgent 2" not in rig.refused
+    assert rig.admitted == ["choice 0"]
+
+
+def test_a_prompt_that_is_back_stays_behind_a_more_urgent_one_that_can_start(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    rig.change(policy="priority")
+    add_long(rig, "long", priority=1)
+    rig.step(2)
+    rig.add("long", LONG, priority=1)
+    rig.add("urgent")
+    rig.step(2)
+    assert rig.admitted == ["urgent"]
