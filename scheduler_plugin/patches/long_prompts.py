@@ -95,20 +95,36 @@ class LongPrompts(Sharing):
                 return
 
     def _hand_back_from(self, backlog: RequestQueue, account: Account, free_slots: int) -> None:
-        """Look as far into the backlog as there is room. An account may always have one away."""
+        """Look as far into the backlog as there is room.
+
+        With no room, its head still leaves if the account has none away. Background work must not,
+        as it might then hold a prefill rank's blocks for hours.
+        """
         away = [tokens for owner, tokens in self._away.values() if owner == account]
-        slots = free_slots - len(away)
-        room = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size - sum(away)
+        slots, room = self._room_for(account, free_slots)
+        head_may_leave = not (away or (account.is_background and (self.running or slots <= 0)))
+        slots, room = slots - len(away), room - sum(away)
         for place, request in enumerate(list(islice(backlog, max(1, slots)))):
             is_limited = request in self._limited
             cached = self.kv_cache_manager.get_computed_blocks(request)[1] if is_limited else 0
             room -= (uncached := request.num_tokens - cached)
             if is_limited and uncached <= request.hints.max_prefill:
                 self._found_cached.add(request)
-            elif is_limited and ((place < slots and room >= 0) or not (place or away)):
+            elif is_limited and ((place < slots and room >= 0) or (head_may_leave and not place)):
                 self._hand_back(request, cached)
             if room < 0:
                 return
+
+    def _room_for(self, account: Account, free_slots: int) -> tuple[int, int]:
+        """The slots and the KV tokens that an account could take now."""
+        tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
+        if not account.is_background:
+            giving_way = [each for each in self.running if account_of(each).is_background]
+            tokens += sum(each.num_computed_tokens for each in giving_way if each not in self._side)
+            return free_slots + self.count_background(giving_way), tokens
+        if any(not each.is_background for queue in self._laned_queues for each in queue.backlogs()):
+            return 0, 0
+        return min(free_slots, self._background_room()) - len(self.kv_holding_waiting), tokens
 
     def _hand_back(self, request: Request, cached: int) -> None:
         stats = PrefillStats()

@@ -7,7 +7,7 @@ from scheduler_plugin.shares import Account
 from tests.scheduler_plugin.rig import BLOCK, live_rig
 
 LONG, LIMIT = 5 * BLOCK, 2 * BLOCK
-SEARCH, CHAT = Account("search"), Account("chat")
+SEARCH, CHAT, FLEX = Account("search"), Account("chat"), Account(is_background=True)
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
@@ -137,3 +137,32 @@ def test_a_prompt_that_is_back_stays_behind_a_more_urgent_one_that_can_start(new
     rig.add("urgent")
     rig.step(2)
     assert rig.admitted == ["urgent"]
+
+
+def test_the_room_of_background_work_counts_as_free(new_rig):
+    rig = new_rig(max_num_seqs=3, blocks=3 * LONG // BLOCK + 2)
+    rig.add_many("flex", 3, prompt=LONG - 8, account=FLEX)
+    rig.run_until(lambda: len(rig.generated) == 3)
+    add_long(rig, *"abcd")
+    rig.step(2)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_background_prompts_leave_only_within_their_limit(new_rig):
+    rig = new_rig()
+    rig.scheduler.limit_background(0)
+    add_long(rig, *"abc", account=FLEX)
+    rig.step(3)
+    assert not rig.refused
+    rig.scheduler.limit_background(2)
+    rig.step(3)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_a_background_prompt_stays_while_others_take_every_slot(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    rig.add_many("ordinary", 3, tokens=3)
+    add_long(rig, "flex", account=FLEX)
+    rig.run_until(lambda: "ordinary2" in rig.admitted)
+    assert not rig.refused
+    rig.run_until(lambda: rig.refused)
