@@ -20,6 +20,7 @@ from scheduler_plugin.shares import MOST_DISPLACED, NO_TENANT, Account, Shares
 from scheduler_plugin.step_log import StepLog
 
 _BACKGROUND_LEASE_S = 5
+_WAITS_FOR_ROOM = RequestStatus.WAITING, RequestStatus.PREEMPTED
 
 
 class Sharing(SideRequests):
@@ -34,6 +35,7 @@ class Sharing(SideRequests):
         self._background_slots, self._background_limit_ends_at = 0, -math.inf
         self._short_of_blocks: Request | None = None
         """The request that vLLM tried to admit last. If it still waits, it found no blocks."""
+        self._looked_up: Request | None = None
         self._prefill_turn: Account | None = None
         self._turn_went_unused = False
 
@@ -80,7 +82,7 @@ class Sharing(SideRequests):
         self.shares.count_running({account: len(each) for account, each in running.items()})
         waiting = self._startable_by_account()
         blocked, self._short_of_blocks = self._short_of_blocks, None
-        if blocked and blocked.status != RequestStatus.RUNNING:
+        if blocked and blocked.status in _WAITS_FOR_ROOM:
             self._make_room_in_the_cache(blocked, running)
             del waiting[account_of(blocked)]
         if free_slots <= 0:
@@ -118,10 +120,21 @@ class Sharing(SideRequests):
             return 0
         return tokens
 
+    def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
+        self._looked_up = request
+        return super()._get_local_prefix_cache_hit(request, *args)
+
+    def _inflight_prefill_reserved_blocks(self) -> int:
+        """vLLM calls this before it allocates for a load, which needs no tokens of the step."""
+        if self._looked_up not in self._side:
+            self._short_of_blocks = self._looked_up
+        return super()._inflight_prefill_reserved_blocks()
+
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.shares.leave(account_of(request))
         if request is self._short_of_blocks:
             self._short_of_blocks = None
+        self._looked_up = None
         return super()._free_request(request, *args, **kwargs)
 
     def _counts_as_preempted(self, request: Request) -> bool:
@@ -155,7 +168,11 @@ class Sharing(SideRequests):
         if request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
             if not request.structured_output_request.grammar:
                 return False
-        elif request.status not in (RequestStatus.WAITING, RequestStatus.PREEMPTED):
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            # vLLM changes this status only once a slot is free.
+            if request.request_id not in self.finished_recving_kv_req_ids:
+                return False
+        elif request.status not in _WAITS_FOR_ROOM:
             return False
         if self.lora_config and request.lora_request:
             in_use = {each.lora_request for each in self.running} - {None}
@@ -175,7 +192,8 @@ class Sharing(SideRequests):
             for account, requests in running.items()
         }
         tokens, taker = blocked.num_tokens, account_of(blocked)
-        for giver in self.shares.make_room_in_the_cache(taker, tokens, max(1, tokens - free), held):
+        missing = max(1, tokens - blocked.num_computed_tokens - free)  # It may have loaded some.
+        for giver in self.shares.make_room_in_the_cache(taker, tokens, missing, held):
             self._displace_one_of(running[giver])
 
     def _choose_prefill_turn(self, admissible: Iterable[Account]) -> None:

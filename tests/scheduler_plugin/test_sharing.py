@@ -7,6 +7,7 @@ import pytest
 from scheduler_plugin.hints import Lane
 from scheduler_plugin.patches import sharing
 from scheduler_plugin.shares import Account
+from tests.scheduler_plugin.rig import BLOCK
 from tests.scheduler_plugin.test_side_requests import free_blocks
 
 HEAVY, LIGHT, BATCH = Account("heavy"), Account("light"), Account(is_background=True)
@@ -211,3 +212,16 @@ class TestBackground:
         rig.change(max_num_seqs=2)
         rig.step()
         assert rig.running == chats
+
+
+@pytest.mark.parametrize("flood", [HEAVY, BATCH], ids=["tenant", "background"])
+@pytest.mark.parametrize(
+    "limit", [{"max_num_seqs": 8}, {"max_num_seqs": 32, "blocks": 17}], ids=["slots", "cache"]
+)
+def test_a_flood_gives_way_to_a_prompt_whose_blocks_are_loaded(make_rig, limit, flood):
+    rig = make_rig(remote_kv=True, **limit)
+    rig.add_many("flood", 8, prompt=BLOCK, account=flood)
+    rig.step(3)
+    rig.add("light", prompt=2 * BLOCK, account=LIGHT)
+    rig.step(10)
+    assert rig.generated["light"] and not rig.finished
