@@ -6,6 +6,7 @@ scheduler says when a prompt may leave: see `scheduler_plugin/patches/long_promp
 """
 
 import asyncio
+import math
 import uuid
 from collections import Counter
 from collections.abc import Callable
@@ -139,7 +140,8 @@ class RemotePrefill:
         start, scope = tokens[:needed], _cache_scope(request)
         for each in self._prompts:
             other = each.request
-            if _cache_scope(other) == scope and other.core.prompt_token_ids[:needed] == start:
+            may_wait = _cache_scope(other) == scope and not _is_more_urgent(request, other)
+            if may_wait and other.core.prompt_token_ids[:needed] == start:
                 return each
         return None
 
@@ -215,6 +217,12 @@ def _cache_scope(request: GenerationRequest) -> tuple[object, ...]:
     core = request.core
     media = [feature.identifier for feature in core.mm_features or ()]
     return request.account, core.cache_salt, core.lora_request, media
+
+
+def _is_more_urgent(request: GenerationRequest, other: GenerationRequest) -> bool:
+    """If so, a policy may keep `other` in the queue long after it would have admitted `request`."""
+    ours, theirs = (math.inf if r.deadline is None else r.deadline for r in (request, other))
+    return request.core.priority < other.core.priority or ours < theirs
 
 
 def _only_the_prompt(request: GenerationRequest) -> GenerationRequest:

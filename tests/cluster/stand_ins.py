@@ -24,6 +24,7 @@ class CoreRequest(msgspec.Struct):
     cache_salt: str | None = None
     lora_request: Any = None
     mm_features: Any = None
+    priority: int = 0
 
 
 def request(name="r", prompt=(0,), max_tokens=4, rank=None, params=None, **fields):

@@ -192,6 +192,15 @@ async def test_a_request_does_not_wait_for_background_work_with_its_prompt(sourc
     assert source.counts["remote"] == 2
 
 
+@pytest.mark.parametrize("by", ["priority", "deadline"])
+async def test_a_request_does_not_wait_for_a_less_urgent_one_with_its_prompt(source, rank, by):
+    patient = await start_away(source, rank, request("patient"))
+    urgent = request("urgent", deadline=0.0 if by == "deadline" else None)
+    urgent.core.priority = -(by == "priority")
+    await asyncio.wait_for(only_output(source, urgent), 10)
+    patient.cancel()
+
+
 async def test_a_prompt_stays_if_it_would_queue_at_the_prefill_group(source, core, rank):
     away = await start_away(source, rank, request("first"))
     await only_output(source, request("second", fill=2))
