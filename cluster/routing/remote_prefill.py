@@ -61,6 +61,8 @@ class _LongPrompt:
     request: GenerationRequest
     cached: int
     """How much of it the decode rank has."""
+    events: list[Any] | None
+    """When it joined the decode rank's queue, if the core keeps statistics."""
     where: Where = "local"
     """`remote` from the time that it leaves, unless that fails."""
     prefilled: Delta | None = None
@@ -92,6 +94,8 @@ class RemotePrefill:
             return await self._core.generate(request, deliver)
         try:
             prompt = await self._run_if_cached(request, deliver)
+            if prompt and prompt.events:
+                deliver = _as_queued_since(prompt.events[0].timestamp, deliver)
             if prompt and (twin := self._twin_of(request)):
                 with self.while_away(request.id):
                     await twin.is_over.wait()
@@ -123,8 +127,9 @@ class RemotePrefill:
         def receive(delta: Delta) -> None:
             nonlocal handed_back, has_started
             if not has_started:
-                if delta.output.stop_reason == NOT_CACHED:
-                    handed_back = _LongPrompt(request, delta.output.prefill_stats.num_cached_tokens)
+                if (output := delta.output).stop_reason == NOT_CACHED:
+                    cached = output.prefill_stats.num_cached_tokens
+                    handed_back = _LongPrompt(request, cached, output.events)
                     return
                 has_started = True
                 self.counts["local"] += 1
@@ -243,6 +248,17 @@ def _with_transfer(request: GenerationRequest, transfer: dict[str, Any]) -> Gene
     params = copy(request.core.sampling_params)
     params.extra_args = {**(params.extra_args or {}), KV_TRANSFER: transfer}
     return replace(request, core=msgspec.structs.replace(request.core, sampling_params=params))
+
+
+def _as_queued_since(timestamp: float, deliver: Deliver) -> Deliver:
+    """The core takes a prompt that is back for a new one, though it may have queued for minutes."""
+
+    def receive(delta: Delta) -> None:
+        if delta.output.prefill_stats and delta.output.events:
+            delta.output.events[0].timestamp = timestamp
+        deliver(delta)
+
+    return receive
 
 
 def _report_as_one_engine(first: Any, prefilled: Any) -> None:

@@ -134,6 +134,7 @@ class LongPrompts(Sharing):
             [],
             finish_reason=FinishReason.ABORT,
             stop_reason=NOT_CACHED,
+            events=request.take_events(),
             prefill_stats=stats,
         )
         self._farewells.append((request.client_index, farewell))

@@ -57,6 +57,7 @@ class Rig:
         self.generated = Counter()
         self.finished = []
         self.refused = {}
+        self.last_output = {}
         self.preemptions = 0
         """As vLLM's metrics count them."""
         # What a connector loads, or a step drafts ahead of its output, is not followed.
@@ -151,6 +152,7 @@ class Rig:
             if outputs.scheduler_stats:
                 self.preemptions += outputs.scheduler_stats.num_preempted_reqs
             for update in outputs.outputs:
+                self.last_output[update.request_id] = update
                 if update.stop_reason:
                     self.refused[update.request_id] = update.stop_reason
                 self.generated[update.request_id] += len(update.new_token_ids)

@@ -27,6 +27,7 @@ def test_an_uncached_prompt_is_handed_back_before_any_of_it_is_computed(new_rig)
     rig.step(2)
     assert rig.refused == {"long": NOT_CACHED}
     assert rig.admitted == ["short"]
+    assert [event.type.name for event in rig.last_output["long"].events] == ["QUEUED"]
 
 
 def test_a_prompt_that_is_mostly_cached_stays(new_rig):

@@ -201,6 +201,21 @@ async def test_a_request_does_not_wait_for_a_less_urgent_one_with_its_prompt(sou
     patient.cancel()
 
 
+async def test_the_time_in_the_queue_counts_from_before_the_prompt_left(source, core):
+    run = core.generate
+
+    async def generate(request, deliver):
+        def stamp(delta):
+            delta.output.events[0].timestamp = 50 if request.max_prefill is None else -60
+            deliver(delta)
+
+        await run(request, stamp)
+
+    core.generate = generate
+    output = await only_output(source, request())
+    assert [each.timestamp for each in output.events if each.type == QUEUED] == [-60]
+
+
 async def test_a_prompt_stays_if_it_would_queue_at_the_prefill_group(source, core, rank):
     away = await start_away(source, rank, request("first"))
     await only_output(source, request("second", fill=2))
