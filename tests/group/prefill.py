@@ -31,7 +31,9 @@ LAYOUTS = {
     "8+8": _apart(**_UNSPLIT),
     "8+8/split": _apart(),
     "8+8/min-64": _apart({"min_tokens": 64}, **_UNSPLIT),
-    "8+8/early-exit": _apart(**_UNSPLIT) | {"adaptive_compute": {"enabled": True}},
+    "8+8/min-64/2048": _apart(
+        {"min_tokens": 64, "engine": {"max_num_batched_tokens": 2048}}, **_UNSPLIT
+    ),
     "8/ll-256": _shared(1, 8, **_UNSPLIT),
     "16/ll-256": _shared(1, 16, **_UNSPLIT),
     "16/ll-256/split": _shared(1, 16),
@@ -56,10 +58,10 @@ class Case(NamedTuple):
 _CHAINS = 560
 """With the long prompts, these fill 70% of the KV cache of eight ranks on average."""
 _LONGER = 1.6
-_NOT_CANDIDATES = "8+8/min-64", "8+8/early-exit", "8/ll-256"
+_NOT_CANDIDATES = "8+8/min-64", "8+8/min-64/2048", "8/ll-256"
 CASES = {
     "tuning": Case(10, 12, 0, [name for name in LAYOUTS if name not in _NOT_CANDIDATES]),
-    "long": Case(10, 45, 1, ["8+8", "16/ht-16384", "16/ll-508", "8+8/min-64"]),
+    "long": Case(10, 45, 1, ["8+8", "16/ht-16384", "16/ll-508", "8+8/min-64", "8+8/min-64/2048"]),
     "short": Case(0, 15, 1, ["8+8", "8+8/min-64", "8/ll-256", "16/ll-256"]),
 }
 
