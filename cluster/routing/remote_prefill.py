@@ -114,6 +114,8 @@ class RemotePrefill:
             and len(core.prompt_token_ids or ()) >= self.min_tokens
             and self.ranks.can_generate
             and not (request.on_trial or params.skip_reading_prefix_cache)
+            and params.prompt_logprobs is None
+            and params.prompt_logprob_token_ids is None
             and core.prompt_embeds is None
             and EC_TRANSFER not in (params.extra_args or {})
         )

@@ -150,12 +150,13 @@ async def test_usage_calls_cached_only_what_no_engine_computed(
     [
         request(length=MIN_TOKENS - 1),
         request(params={"prompt_logprobs": 1}),
+        request(params={"prompt_logprobs": 1, "skip_reading_prefix_cache": False}),
         request(on_trial=True),
         request(lane=Lane.CONTINUATION),
         request(lane=Lane.PROBE),
         request(fill=2),
     ],
-    ids=["short", "scored", "on trial", "continuation", "probe", "cached"],
+    ids=["short", "scored", "scored from the cache", "on trial", "continuation", "probe", "cached"],
 )
 async def test_what_stays_on_the_decode_rank(source, core, rank, stays):
     core.cached[2] = LONG - MIN_TOKENS + 1
