@@ -6,6 +6,7 @@ scheduler says when a prompt may leave: see `scheduler_plugin/patches/long_promp
 """
 
 import asyncio
+import math
 import uuid
 from collections import Counter
 from collections.abc import Callable
@@ -60,6 +61,8 @@ class _LongPrompt:
     request: GenerationRequest
     cached: int
     """How much of it the decode rank has."""
+    events: list[Any] | None
+    """When it joined the decode rank's queue, if the core keeps statistics."""
     where: Where = "local"
     """`remote` from the time that it leaves, unless that fails."""
     prefilled: Delta | None = None
@@ -91,6 +94,8 @@ class RemotePrefill:
             return await self._core.generate(request, deliver)
         try:
             prompt = await self._run_if_cached(request, deliver)
+            if prompt and prompt.events:
+                deliver = _as_queued_since(prompt.events[0].timestamp, deliver)
             if prompt and (twin := self._twin_of(request)):
                 with self.while_away(request.id):
                     await twin.is_over.wait()
@@ -109,6 +114,8 @@ class RemotePrefill:
             and len(core.prompt_token_ids or ()) >= self.min_tokens
             and self.ranks.can_generate
             and not (request.on_trial or params.skip_reading_prefix_cache)
+            and params.prompt_logprobs is None
+            and params.prompt_logprob_token_ids is None
             and core.prompt_embeds is None
             and EC_TRANSFER not in (params.extra_args or {})
         )
@@ -122,8 +129,9 @@ class RemotePrefill:
         def receive(delta: Delta) -> None:
             nonlocal handed_back, has_started
             if not has_started:
-                if delta.output.stop_reason == NOT_CACHED:
-                    handed_back = _LongPrompt(request, delta.output.prefill_stats.num_cached_tokens)
+                if (output := delta.output).stop_reason == NOT_CACHED:
+                    cached = output.prefill_stats.num_cached_tokens
+                    handed_back = _LongPrompt(request, cached, output.events)
                     return
                 has_started = True
                 self.counts["local"] += 1
@@ -139,7 +147,8 @@ class RemotePrefill:
         start, scope = tokens[:needed], _cache_scope(request)
         for each in self._prompts:
             other = each.request
-            if _cache_scope(other) == scope and other.core.prompt_token_ids[:needed] == start:
+            may_wait = _cache_scope(other) == scope and not _is_more_urgent(request, other)
+            if may_wait and other.core.prompt_token_ids[:needed] == start:
                 return each
         return None
 
@@ -217,6 +226,12 @@ def _cache_scope(request: GenerationRequest) -> tuple[object, ...]:
     return request.account, core.cache_salt, core.lora_request, media
 
 
+def _is_more_urgent(request: GenerationRequest, other: GenerationRequest) -> bool:
+    """If so, a policy may keep `other` in the queue long after it would have admitted `request`."""
+    ours, theirs = (math.inf if r.deadline is None else r.deadline for r in (request, other))
+    return request.core.priority < other.core.priority or ours < theirs
+
+
 def _only_the_prompt(request: GenerationRequest) -> GenerationRequest:
     """The request for a prefill rank. Its one token is dropped, so it needs no grammar."""
     params = request.core.sampling_params
@@ -235,6 +250,17 @@ def _with_transfer(request: GenerationRequest, transfer: dict[str, Any]) -> Gene
     params = copy(request.core.sampling_params)
     params.extra_args = {**(params.extra_args or {}), KV_TRANSFER: transfer}
     return replace(request, core=msgspec.structs.replace(request.core, sampling_params=params))
+
+
+def _as_queued_since(timestamp: float, deliver: Deliver) -> Deliver:
+    """The core takes a prompt that is back for a new one, though it may have queued for minutes."""
+
+    def receive(delta: Delta) -> None:
+        if delta.output.prefill_stats and delta.output.events:
+            delta.output.events[0].timestamp = timestamp
+        deliver(delta)
+
+    return receive
 
 
 def _report_as_one_engine(first: Any, prefilled: Any) -> None:

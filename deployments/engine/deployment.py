@@ -176,6 +176,8 @@ class Engine:
             self._supervisor.cancel()
             self._endpoint.close()
             await asyncio.to_thread(core.client.shutdown, _SHUTDOWN_TIMEOUT_S)
+            if self._nodes:  # Serve ends no replica of a gang until its followers have stopped too.
+                self._nodes.close()
         _kill_children()
         if self._adapter_files:
             self._adapter_files.close()

@@ -2,7 +2,7 @@
 
 A prompt waits in the queue as usual, and leaves only when the rank will soon have room for it.
 Otherwise a full rank's whole queue would hold KV blocks on the prefill groups. It comes back under
-the same id, and goes to the front.
+the same id, and goes to the front, unless the policy ranks others before it.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from scheduler_plugin.hints import NOT_CACHED, Lane
 from scheduler_plugin.patches.sharing import Sharing
-from scheduler_plugin.queues import account_of
+from scheduler_plugin.queues import account_of, move_to_the_front
 from scheduler_plugin.shares import Account
 
 
@@ -45,11 +45,12 @@ class LongPrompts(Sharing):
         accounts = set(map(account_of, self._limited))
         for queue in self._laned_queues:
             for account in accounts & queue.backlogs().keys():
-                self._hand_back_from(queue.backlogs()[account], account, free_slots)
+                self._hand_back_from(backlog := queue.backlogs()[account], account, free_slots)
+                if backlog and self._must_leave_first(backlog.peek_request()):
+                    self._let_one_that_is_back_pass(backlog)
 
     def is_held_back(self, request: Request) -> bool:
-        is_unchecked = request in self._limited and request not in self._found_cached
-        return is_unchecked or super().is_held_back(request)
+        return self._must_leave_first(request) or super().is_held_back(request)
 
     def count_held_for_transfer(self) -> int:
         return sum(self.requests[each].is_finished() for each in self._kv_transfer_req_ids)
@@ -83,21 +84,47 @@ class LongPrompts(Sharing):
         self._found_cached.discard(request)
         return super()._free_request(request, *args, **kwargs)
 
+    def _must_leave_first(self, request: Request) -> bool:
+        return request in self._limited and request not in self._found_cached
+
+    def _let_one_that_is_back_pass(self, backlog: RequestQueue) -> None:
+        """The head waits for the room of those that are away, and they may wait for this one."""
+        for request in backlog:
+            if request.is_back and not (request.num_output_tokens or request in self._limited):
+                move_to_the_front(request, backlog)
+                return
+
     def _hand_back_from(self, backlog: RequestQueue, account: Account, free_slots: int) -> None:
-        """Look as far into the backlog as there is room. An account may always have one away."""
+        """Look as far into the backlog as there is room.
+
+        With no room, its head still leaves if the account has none away. Background work must not,
+        as it might then hold a prefill rank's blocks for hours.
+        """
         away = [tokens for owner, tokens in self._away.values() if owner == account]
-        slots = free_slots - len(away)
-        room = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size - sum(away)
+        slots, room = self._room_for(account, free_slots)
+        head_may_leave = not (away or (account.is_background and (self.running or slots <= 0)))
+        slots, room = slots - len(away), room - sum(away)
         for place, request in enumerate(list(islice(backlog, max(1, slots)))):
             is_limited = request in self._limited
             cached = self.kv_cache_manager.get_computed_blocks(request)[1] if is_limited else 0
             room -= (uncached := request.num_tokens - cached)
             if is_limited and uncached <= request.hints.max_prefill:
                 self._found_cached.add(request)
-            elif is_limited and ((place < slots and room >= 0) or not (place or away)):
+            elif is_limited and ((place < slots and room >= 0) or (head_may_leave and not place)):
                 self._hand_back(request, cached)
             if room < 0:
                 return
+
+    def _room_for(self, account: Account, free_slots: int) -> tuple[int, int]:
+        """The slots and the KV tokens that an account could take now."""
+        tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
+        if not account.is_background:
+            giving_way = [each for each in self.running if account_of(each).is_background]
+            tokens += sum(each.num_computed_tokens for each in giving_way if each not in self._side)
+            return free_slots + self.count_background(giving_way), tokens
+        if any(not each.is_background for queue in self._laned_queues for each in queue.backlogs()):
+            return 0, 0
+        return min(free_slots, self._background_room()) - len(self.kv_holding_waiting), tokens
 
     def _hand_back(self, request: Request, cached: int) -> None:
         stats = PrefillStats()
@@ -107,6 +134,7 @@ class LongPrompts(Sharing):
             [],
             finish_reason=FinishReason.ABORT,
             stop_reason=NOT_CACHED,
+            events=request.take_events(),
             prefill_stats=stats,
         )
         self._farewells.append((request.client_index, farewell))

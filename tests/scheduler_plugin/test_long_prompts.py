@@ -7,7 +7,7 @@ from scheduler_plugin.shares import Account
 from tests.scheduler_plugin.rig import BLOCK, live_rig
 
 LONG, LIMIT = 5 * BLOCK, 2 * BLOCK
-SEARCH, CHAT = Account("search"), Account("chat")
+SEARCH, CHAT, FLEX = Account("search"), Account("chat"), Account(is_background=True)
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
@@ -27,6 +27,7 @@ def test_an_uncached_prompt_is_handed_back_before_any_of_it_is_computed(new_rig)
     rig.step(2)
     assert rig.refused == {"long": NOT_CACHED}
     assert rig.admitted == ["short"]
+    assert [event.type.name for event in rig.last_output["long"].events] == ["QUEUED"]
 
 
 def test_a_prompt_that_is_mostly_cached_stays(new_rig):
@@ -113,3 +114,56 @@ def test_a_stream_that_has_begun_is_never_handed_back(new_rig):
     assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
     rig.drain()
     assert not rig.refused and rig.generated["second"] == 5
+
+
+def test_a_prompt_that_is_back_passes_one_that_cannot_leave(new_rig):
+    """Its other choices stay away until it has run, and they hold the room that the head needs."""
+    rig = new_rig(max_num_seqs=3)
+    rig.change(policy="priority")
+    add_long(rig, "choice 0", "choice 1", "choice 2", priority=1)
+    rig.step(2)
+    add_long(rig, "urgent 0", "urgent 1", "urgent 2")
+    rig.add("choice 0", LONG, priority=1)
+    rig.step(4)
+    assert "urgent 2" not in rig.refused
+    assert rig.admitted == ["choice 0"]
+
+
+def test_a_prompt_that_is_back_stays_behind_a_more_urgent_one_that_can_start(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    rig.change(policy="priority")
+    add_long(rig, "long", priority=1)
+    rig.step(2)
+    rig.add("long", LONG, priority=1)
+    rig.add("urgent")
+    rig.step(2)
+    assert rig.admitted == ["urgent"]
+
+
+def test_the_room_of_background_work_counts_as_free(new_rig):
+    rig = new_rig(max_num_seqs=3, blocks=3 * LONG // BLOCK + 2)
+    rig.add_many("flex", 3, prompt=LONG - 8, account=FLEX)
+    rig.run_until(lambda: len(rig.generated) == 3)
+    add_long(rig, *"abcd")
+    rig.step(2)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_background_prompts_leave_only_within_their_limit(new_rig):
+    rig = new_rig()
+    rig.scheduler.limit_background(0)
+    add_long(rig, *"abc", account=FLEX)
+    rig.step(3)
+    assert not rig.refused
+    rig.scheduler.limit_background(2)
+    rig.step(3)
+    assert set(rig.refused) == {"a", "b"}
+
+
+def test_a_background_prompt_stays_while_others_take_every_slot(new_rig):
+    rig = new_rig(max_num_seqs=1)
+    rig.add_many("ordinary", 3, tokens=3)
+    add_long(rig, "flex", account=FLEX)
+    rig.run_until(lambda: "ordinary2" in rig.admitted)
+    assert not rig.refused
+    rig.run_until(lambda: rig.refused)

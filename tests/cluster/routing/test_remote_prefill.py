@@ -150,12 +150,13 @@ async def test_usage_calls_cached_only_what_no_engine_computed(
     [
         request(length=MIN_TOKENS - 1),
         request(params={"prompt_logprobs": 1}),
+        request(params={"prompt_logprobs": 1, "skip_reading_prefix_cache": False}),
         request(on_trial=True),
         request(lane=Lane.CONTINUATION),
         request(lane=Lane.PROBE),
         request(fill=2),
     ],
-    ids=["short", "scored", "on trial", "continuation", "probe", "cached"],
+    ids=["short", "scored", "scored from the cache", "on trial", "continuation", "probe", "cached"],
 )
 async def test_what_stays_on_the_decode_rank(source, core, rank, stays):
     core.cached[2] = LONG - MIN_TOKENS + 1
@@ -190,6 +191,30 @@ async def test_a_request_does_not_wait_for_background_work_with_its_prompt(sourc
     rank.may_answer.set()
     await asyncio.gather(background, ordinary)
     assert source.counts["remote"] == 2
+
+
+@pytest.mark.parametrize("by", ["priority", "deadline"])
+async def test_a_request_does_not_wait_for_a_less_urgent_one_with_its_prompt(source, rank, by):
+    patient = await start_away(source, rank, request("patient"))
+    urgent = request("urgent", deadline=0.0 if by == "deadline" else None)
+    urgent.core.priority = -(by == "priority")
+    await asyncio.wait_for(only_output(source, urgent), 10)
+    patient.cancel()
+
+
+async def test_the_time_in_the_queue_counts_from_before_the_prompt_left(source, core):
+    run = core.generate
+
+    async def generate(request, deliver):
+        def stamp(delta):
+            delta.output.events[0].timestamp = 50 if request.max_prefill is None else -60
+            deliver(delta)
+
+        await run(request, stamp)
+
+    core.generate = generate
+    output = await only_output(source, request())
+    assert [each.timestamp for each in output.events if each.type == QUEUED] == [-60]
 
 
 async def test_a_prompt_stays_if_it_would_queue_at_the_prefill_group(source, core, rank):
