@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ logger = logging.getLogger("ray.serve")
 _RETRY_S = 30
 _LINK_TIMEOUT_S = 10
 _IDLE_POLL_S = 1
+_LONGEST_BUILD_S = 120
 
 
 class ModelKeeper:
@@ -51,7 +53,10 @@ class ModelKeeper:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LINK_TIMEOUT_S):
                     await pool.fleet.wait_until(pool.fleet.is_complete)
+            gives_up_at = time.monotonic() + _LONGEST_BUILD_S
             while model.can_be_built and not model.is_settled.is_set():
+                if time.monotonic() > gives_up_at and not pool.can_generate:
+                    return  # A model that is asleep must not keep this Gateway from the others.
                 with suppress(TimeoutError):
                     await asyncio.wait_for(model.is_settled.wait(), _IDLE_POLL_S)
 

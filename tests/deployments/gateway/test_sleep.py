@@ -115,6 +115,31 @@ async def test_a_request_wakes_the_model_and_it_is_needed_until_that_has_ended(h
             assert (await states(rig))["small"] == "asleep"
 
 
+async def test_a_request_that_comes_while_the_last_group_drains_waits_for_the_next():
+    async with sleeping(has_run=True) as rig:
+        old, replicas = await rig.start_engine("small"), rig.replicas["small"]
+        old.running.clear()
+        last = await waiting(rig, complete(rig, "small"))
+        await eventually(lambda: old.active)
+        del replicas.members[old.name]  # Serve has begun to stop it.
+        replicas.announce()
+        late = await waiting(rig, complete(rig, "small"), 2)
+        old.running.set()
+        assert (await last).status_code == 200
+        new = await rig.start_engine("small")
+        assert (await late).status_code == 200
+        assert (len(old.requests), len(new.requests)) == (1, 1)
+
+
+async def test_a_sleeping_model_that_cannot_be_built_does_not_hold_up_a_new_gateway(monkeypatch):
+    monkeypatch.setattr(model_keeper, "_LONGEST_BUILD_S", 0)
+    silent = SimpleNamespace(remote=lambda *_: asyncio.Future())
+    async with several_models(controller=SimpleNamespace(kept_config=silent)) as rig:
+        rig.deploy(small={"sleeps": 60})
+        await asyncio.wait_for(rig.keeper.wait_for_those_that_are_up(), 30)
+        assert await states(rig) == {"small": "asleep"}
+
+
 async def test_background_work_keeps_the_model_awake(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
     async with sleeping(has_run=True) as rig:
