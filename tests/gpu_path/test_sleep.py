@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from tests.rehearsal.models import QWEN3_MOE, R1_1_5B
-from tests.rehearsal.server import rehearsing
 from tests.rehearsal.settings import Rehearsal
 from tests.support.actors import processes_titled, replica_process
-from tests.support.server import SERVE_RUN, free_port, wait_until
+from tests.support.failing_starts import EXTENSION, VARIABLE
+from tests.support.server import SERVE_RUN, free_port, running, server_environment, wait_until
 from tests.support.streams import Stream
 from thinkserve.client.admin import AdminClient
 from thinkserve.errors import UserError
@@ -22,7 +22,7 @@ GANG = {"data_parallel_size": 2, "enable_expert_parallel": True}
 MODELS = {
     "dense": {"model": R1_1_5B},
     "moe": {"model": QWEN3_MOE, "engine": GANG, "adaptive_compute": {"enabled": True}} | SLEEPS,
-    "broken": {"model": R1_1_5B, "engine": {"worker_extension_cls": "no.such.Extension"}} | SLEEPS,
+    "broken": {"model": R1_1_5B, "engine": {"worker_extension_cls": EXTENSION}} | SLEEPS,
 }
 QUESTION = {"messages": [{"role": "user", "content": "What is six times seven?"}]}
 _WAIT_FOR_TWO_GPUS = """
@@ -42,9 +42,17 @@ def server(tmp_path_factory):
         "applications": [{"import_path": "deployments:app", "args": arguments}],
     }
     (path := folder / "config.yaml").write_text(yaml.safe_dump(config))
-    command, key = [*SERVE_RUN, path], {"THINKSERVE_ADMIN_KEY": ADMIN_KEY}
-    with rehearsing(Rehearsal(gpus=3, speed=20), command, port, folder, **key) as server:
-        wait_until(lambda: "' is ready at " in server.log and state_of(server, "dense") == "ready")
+    (faults := folder / "failing-starts").write_text("ValueError ValueError")
+    command = [*SERVE_RUN, path]
+    environment = Rehearsal(gpus=3, speed=20).environment(server_environment(folder))
+    environment |= {"THINKSERVE_ADMIN_KEY": ADMIN_KEY, VARIABLE: str(faults)}
+
+    def has_settled(server):
+        return server.is_healthy() or "failed with exception" in server.log
+
+    with running(command, port, folder, environment=environment, ready=has_settled) as server:
+        assert "failed with exception" not in server.log, server.log[-4000:]
+        wait_until(lambda: "is ready at" in server.log and state_of(server, "dense") == "ready")
         yield server
 
 
@@ -115,6 +123,6 @@ def test_a_failed_wake_names_its_cause_and_is_tried_again(server):
 
     assert "`broken` failed to start" in ask(server, "broken").text
     shown = AdminClient(server.url, ADMIN_KEY).get("models")["models"]
-    assert "No module named 'no'" in shown["broken"]["cause"]
+    assert "injected fault" in shown["broken"]["cause"]
     assert shown["dense"] == {"state": "ready", "cause": None}
     wait_until(lambda: ask(server, "broken").status_code == 503 and starts() == 2, period_s=1)

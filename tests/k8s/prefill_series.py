@@ -4,7 +4,6 @@ from collections import Counter as Tally
 from functools import partial
 from unittest.mock import Mock
 
-from deployments.gateway.http.reporting.model_state import StateSeries
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import (
@@ -15,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import (
 from cluster.transport.fleet import Member
 from deployments.engine import metrics
 from deployments.engine.prefill_time import PrefillTime
+from deployments.gateway.http.reporting.model_state import StateSeries
 from deployments.gateway.http.reporting.page import exposition
 from deployments.gateway.http.reporting.series import labelled
 
