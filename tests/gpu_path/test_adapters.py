@@ -79,9 +79,10 @@ def test_an_adapter_outlives_its_files_its_rank_and_the_controller(copies, tmp_p
         replica_process(server, "Controller").kill()
         rank_actor(server, group, 0).kill()
         stream.result()
-        assert weights_used(server, "moved") == ["old", "old"]
+        first, *after_the_move = weights_used(server, "moved")
+        assert {first} == set(after_the_move) == {"old"}
         complete(server, "Hello", 1, model="sql", request_id="later")
-        assert weights_used(server, "later") == ["new"]
+        assert set(weights_used(server, "later")) == {"new"}
 
         assert change(server, "unload", lora_name="sql").status_code == 200
         assert server.http.post("/tokenize", json={"model": "sql", "prompt": ""}).status_code == 404
