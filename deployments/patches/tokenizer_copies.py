@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 
 def share_vocabularies() -> None:
-    Tokenizer.__deepcopy__ = _copy_with_the_same_model
+    Tokenizer.__deepcopy__ = _copy_with_the_same_model  # type: ignore[attr-defined]
 
 
 def _copy_with_the_same_model(original: Tokenizer, _memo: dict[int, Any]) -> Tokenizer:

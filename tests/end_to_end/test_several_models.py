@@ -47,7 +47,7 @@ class Deployment:
                 {"import_path": "deployments:app", "args": defaults | {"models": models}}
             ],
         }
-        (path := self.folder / "config.yaml").write_text(yaml.safe_dump(config))
+        (path := self.folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         return path
 
     def redeploy(self, models):
