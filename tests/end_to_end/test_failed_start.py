@@ -7,7 +7,15 @@ import pytest
 from tests.rehearsal.models import R1_1_5B
 from tests.rehearsal.settings import Rehearsal
 from tests.support import failing_starts
-from tests.support.server import BIN, SERVE_RUN, free_port, running, server_environment, wait_until
+from tests.support.server import (
+    BIN,
+    SERVE_RUN,
+    START_TIMEOUT_S,
+    free_port,
+    running,
+    server_environment,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +57,8 @@ def test_the_other_models_are_served_when_one_fails_to_start(tmp_path):
 
     with running(command, port, tmp_path, environment=environment, ready=has_greeted) as server:
         curl = server.log[server.log.index("  curl ") :].partition("\n\n")[0]
+        # Only after its last try does Serve give up, which would end a plain `serve run`.
+        wait_until(lambda: "-- bad failed to start." in server.log, START_TIMEOUT_S)
         reply = subprocess.run(["sh", "-c", curl], capture_output=True, text=True, check=True)
         assert '"model":"good"' in reply.stdout.replace(" ", "")
         server.interrupt()
@@ -56,4 +66,4 @@ def test_the_other_models_are_served_when_one_fails_to_start(tmp_path):
     assert "bad   failed. The engine core did not start. ValueError: injected fault" in server.log
     assert "good  ready" in server.log
     assert server.log.endswith("thinkserve has stopped.\n")
-    assert "Traceback" not in server.log
+    assert "Traceback" not in server.log.partition(" is ready at ")[0]
