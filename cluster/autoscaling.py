@@ -55,8 +55,11 @@ def replicas_or_none(context: Any) -> tuple[int, dict[str, Any]]:
     """
     target, running = context.target_num_replicas, context.current_num_replicas
     now = context.current_time
-    needed_at = now if context.total_queued_requests else context.policy_state.get("needed_at", now)
-    state = {"needed_at": (needed_at := max(needed_at, context.last_scale_up_time or 0))}
+    needed_at = context.policy_state.get("needed_at", now)
+    # Serve does not call this during a start that is needed, so the state may be from before it.
+    if context.total_queued_requests or needed_at < (context.last_scale_up_time or 0):
+        needed_at = now
+    state = {"needed_at": needed_at}
     patience_s = context.config.downscale_delay_s if running else _UNWANTED_START_S
     if not target or now - needed_at > patience_s:
         # Serve goes to zero only from one. There, it forgets that earlier starts have failed.

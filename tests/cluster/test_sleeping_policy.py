@@ -83,6 +83,6 @@ def test_further_groups_come_after_their_delay_and_all_sleep_after_one_delay(ser
 
 def test_a_start_that_nobody_needs_ends_soon_so_that_serve_forgets_its_failures(serve):
     serve.run(500, is_needed=False)
-    assert serve.run(2, is_needed=True, starts=False) == 1
+    assert serve.run(60, is_needed=True, starts=False) == 1
     assert serve.run(2, is_needed=False, starts=False) == 1
     assert serve.run(5, is_needed=False, starts=False) == 0
