@@ -36,6 +36,7 @@ from deployments.gateway.http.reporting.tenants import TenantSeries
 from deployments.gateway.http.tenant_gate import TenantGate
 from deployments.gateway.openai import tenant_hooks
 from deployments.gateway.openai.app import build_app_with_no_model, build_openai_app
+from deployments.gateway.openai.front_end import process_steps_whole
 from deployments.gateway.openai.pacing import ChunkBudget
 from deployments.gateway.openai.unfinished_thinking import ThinkingMarkers
 from deployments.gateway.openai.usage import UsageReporter
@@ -53,6 +54,7 @@ class Assembly:
 
     def __init__(self, spec: GatewaySpec, controller: Any, admin_key: str, peers: Peers) -> None:
         """`controller` is a Serve handle."""
+        process_steps_whole()
         self.args = vllm_options.parse(spec.options)
         self.catalog = Catalog()
         self.tenancy: Tenancy | None = None

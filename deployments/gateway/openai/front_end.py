@@ -46,6 +46,15 @@ _DEAD_END = (
 )
 
 
+def process_steps_whole() -> None:
+    """Call this before vLLM caches its variables, as a front end may be built at any time.
+
+    vLLM would pause within each large step. Streams would then send a backlog token by token,
+    where one merged chunk each lets the Gateway catch up.
+    """
+    os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", str(sys.maxsize))
+
+
 class FrontEnd(AsyncLLM):
     def __init__(
         self,
@@ -66,9 +75,6 @@ class FrontEnd(AsyncLLM):
         self._chunks = chunks
         self.count_background_refusal: Callable[[], None] = lambda: None
         self._reservations = Reservations(config.scheduler_config.max_num_queued_reqs)
-        # vLLM would pause within each large step. Streams would then send a backlog token by
-        # token, where one merged chunk each lets the Gateway catch up.
-        os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", str(sys.maxsize))
         async_llm.collect_outputs_with(PacedCollector)
         with async_llm.building_with(core, usage, renderer):
             super().__init__(
