@@ -101,7 +101,7 @@ class Assembly:
         template = getattr(front_end.renderer.tokenizer, "chat_template", True)
         markers = ThinkingMarkers.of(front_end.vllm_config) if self.tenancy else None
         can_chat = bool(model.args.chat_template or template)
-        return ModelApp(api, front_end, loop, usage, markers, can_chat)
+        return ModelApp(model.served_names[0], api, front_end, loop, usage, markers, can_chat)
 
     def open(self) -> ASGIApp:
         """The app that takes every request."""

@@ -28,6 +28,7 @@ _SHORTEST_WAIT_S = 1
 class ModelApp:
     """vLLM's app for one model, and our parts of it. It is built from an engine's config."""
 
+    served_name: str
     api: FastAPI
     front_end: FrontEnd
     loop: LiveLoop

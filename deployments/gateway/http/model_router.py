@@ -23,6 +23,7 @@ from deployments.gateway.http.first_start import FirstStart, Waiter
 from deployments.gateway.http.health import health_of, not_ready
 from deployments.gateway.http.intake import METER, TENANT
 from deployments.gateway.http.routes import Key, Kind, route_for
+from deployments.patches.parser_globals import requested_model
 from deployments.patches.route_path import get_route_path
 from scheduler_plugin.shares import Account
 
@@ -146,6 +147,7 @@ async def _serve_by(model: Model, scope: Scope, receive: Receive, send: Send) ->
 async def _serve(app: ModelApp, scope: Scope, receive: Receive, send: Send) -> None:
     if (meter := scope.get(METER)) and get_route_path(scope).startswith(_COUNT_REASONING):
         meter.markers = app.markers
+    requested_model.set(app.served_name)
     app.open_requests += 1
     try:
         await app.api(scope, receive, send)

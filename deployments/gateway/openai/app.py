@@ -42,6 +42,7 @@ from deployments.patches import (
     error_messages,
     logprob_storage,
     media_names,
+    parser_globals,
     parser_history,
     platform_checks,
     tokenizer_copies,
@@ -64,6 +65,7 @@ async def build_openai_app(
     chunks: ChunkBudget,
 ) -> FastAPI:
     init_parser_plugin(args)
+    parser_globals.keep_harmony_parsers_apart()
     parser_history.read_only_new_tokens()
     decode_seed.shorten_decode_seeds()
     error_messages.shorten_messages()
@@ -95,6 +97,7 @@ async def build_openai_app(
     media_names.make_unique(front_end.renderer)
     app = await _builds.run("", partial(_build_app, args, config.model_config))
     await init_app_state(front_end, app.state, args, _TASKS)
+    parser_globals.count_by_requested_model()
     failures.install(app)
     thinking_parser.install(app.state, config, spec.starts_with_early_exit)
     large_replies.build_in_a_thread(app.state)

@@ -2,7 +2,9 @@
 
 import sys
 
+from prometheus_client.parser import text_string_to_metric_families
 from vllm import envs
+from vllm.parser import HarmonyParser, ParserManager
 
 from tests.deployments.gateway.several import several_models
 
@@ -17,3 +19,36 @@ async def test_a_model_that_starts_after_its_gateway_processes_steps_whole(monke
             assert sys.maxsize == envs.VLLM_V1_OUTPUT_PROC_CHUNK_SIZE
         finally:
             envs.disable_envs_cache()
+
+
+async def test_a_gpt_oss_model_keeps_its_tool_parser_when_another_has_none():
+    async with several_models() as rig:
+        rig.deploy(any={})
+        await rig.start_engine("any")
+    with_tools = ParserManager.get_parser("openai", "openai_gptoss", True, is_harmony=True)
+    without = ParserManager.get_parser(None, "openai_gptoss", is_harmony=True)
+    assert issubclass(with_tools, HarmonyParser)
+    assert with_tools.tool_parser_cls is not None and without.tool_parser_cls is None
+
+
+async def test_tool_parser_calls_count_for_the_model_that_was_asked():
+    options = {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": {"name": "look"}}],
+        "max_tokens": 2,
+    }
+    async with several_models() as rig:
+        rig.deploy(earlier=options, later=options)
+        for name in ("earlier", "later"):
+            await rig.start_engine(name)
+        for name in ("earlier", "earlier", "later"):
+            await rig.http.post("/v1/chat/completions", json=body | {"model": name})
+        page = (await rig.http.get("/metrics")).text
+    counts = {
+        sample.labels["model_name"]: sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if sample.name == "vllm:tool_call_parser_invocations_total" and sample.value
+    }
+    assert (counts.get("earlier"), counts.get("later")) == (2, 1)
