@@ -35,9 +35,9 @@ def refusal(request: Request, body: Any, allowed: tuple[str, ...]) -> Response |
 
 
 def not_found(scope: Scope, name: object) -> Response:
-    return api_error(
-        scope, 404, f"The model `{str(name)[:_LONGEST_NAME]}` does not exist.", "model"
-    )
+    # JSON can spell half of a surrogate pair, which no reply can hold.
+    shown = str(name)[:_LONGEST_NAME].encode(errors="backslashreplace").decode()
+    return api_error(scope, 404, f"The model `{shown}` does not exist.", "model")
 
 
 def filter_the_list(app: FastAPI, tenant_of: Callable[[Request], Tenant]) -> None:

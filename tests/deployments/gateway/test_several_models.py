@@ -90,7 +90,8 @@ async def test_odd_bodies_reach_the_model_that_vllm_would_read_in_them():
             assert (await post(body)).json().get("model") == "small", body
         for body in (b"{", b"[]", b"", b"\xff"):
             assert (await post(body)).status_code == 400, body
-        assert (await post(b'{"model": ["small"], "prompt": "Hi"}')).status_code == 404
+        for name in (b'["small"]', b'"\\ud800"'):
+            assert (await post(b'{"model": %b, "prompt": "Hi"}' % name)).status_code == 404
 
 
 async def test_routes_and_middleware_of_the_server_work_before_any_model_does():
