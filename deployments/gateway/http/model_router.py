@@ -90,13 +90,9 @@ class ModelRouter:
         return self._catalog.find(name) if _may_use(scope, name) else None
 
     def _default(self, scope: Scope) -> Model | None:
-        """The first model that the tenant may use."""
-        allowed = [
-            model
-            for model in self._catalog
-            if any(_may_use(scope, name) for name in model.served_names + model.adapter_names)
-        ]
-        return allowed[0] if allowed else None
+        """The first model that the tenant may use. An adapter serves only those who name it."""
+        may_use = partial(_may_use, scope)
+        return next((each for each in self._catalog if any(map(may_use, each.served_names))), None)
 
     def _before_its_app(self, scope: Scope, model: Model, head: _Head | None, size: int) -> ASGIApp:
         """Only a request that could be work may wake a model."""

@@ -99,6 +99,20 @@ async def test_a_tenant_sees_and_uses_only_the_adapters_in_its_models(cluster, w
     assert (await gateway.http.post(UNLOAD, json={}, **everything)).status_code == 401
 
 
+async def test_a_tenants_default_is_never_the_base_of_its_adapter(cluster, write, tmp_path):
+    tenants = {"both": {"models": ["sql", "small"]}, "one": {"models": ["sql"]}}
+    write_tenants(file := tmp_path / "tenants.yaml", **tenants)
+    await cluster.deploy(big={}, small={})
+    for name in ("big", "small"):
+        await cluster.start_rank(name, model=name)
+    gateway = await cluster.start_gateway({"tenants_file": str(file)})
+    assert (await gateway.load("sql", write("a"), "big")).status_code == 200
+    assert await gateway.ask(None, headers=headers_of("both")) == "zz"
+    body = {"prompt": [7]}
+    reply = await gateway.http.post("/v1/completions", json=body, headers=headers_of("one"))
+    assert (reply.status_code, "big" in reply.text) == (404, False)
+
+
 async def test_names_and_their_number_are_limited(up, write, monkeypatch):
     monkeypatch.setattr(rules, "MAX_ADAPTERS", 1)
     for name, path in (("n" * 129, write("a")), ("a\nb", write("a")), ("sql", "/a\0b")):
