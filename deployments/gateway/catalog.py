@@ -131,7 +131,9 @@ class Catalog:
 
     def find_for_anyone(self, name: object) -> Model | None:
         """For routes that need no key. They confirm to a tenant no name that `/metrics` lacks."""
-        if self.has_tenants and not self.only:
+        if self.only:
+            return self.only
+        if self.has_tenants:
             return next((model for model in self if model.name == name), None)
         return self.find(name)
 

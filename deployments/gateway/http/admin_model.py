@@ -6,6 +6,7 @@ from starlette.responses import Response
 from deployments.gateway.catalog import Catalog, Model
 from deployments.gateway.http.errors import error_response
 from deployments.gateway.http.model_router import name_one_of
+from deployments.gateway.http.routes import Key, route_for
 from deployments.patches.route_path import get_route_path
 
 
@@ -14,7 +15,8 @@ def model_in(request: Request, catalog: Catalog) -> Model | Response:
     models = list(catalog)
     if (name := request.query_params.get("model")) is None:
         return models[0] if len(models) == 1 else error_response(422, name_one_of(catalog), "model")
-    has_key = get_route_path(request.scope).startswith("/admin/")
+    route = route_for(get_route_path(request.scope))
+    has_key = route is not None and route.key is Key.ADMIN
     if found := catalog.find(name) if has_key else catalog.find_for_anyone(name):
         return found
     names = ", ".join(each.served_names[0] for each in models)

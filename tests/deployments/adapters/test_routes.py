@@ -113,6 +113,20 @@ async def test_a_tenants_default_is_never_the_base_of_its_adapter(cluster, write
     assert (reply.status_code, "big" in reply.text) == (404, False)
 
 
+async def test_with_tenants_the_admin_key_may_still_name_a_model_by_alias(cluster, write, tmp_path):
+    write_tenants(file := tmp_path / "tenants.yaml", all={})
+    await cluster.deploy(base={"served_model_name": ["base", "alias"]})
+    await cluster.start_rank("r0")
+    gateway = await cluster.start_gateway({"tenants_file": str(file)})
+    assert (await gateway.load("sql", write("a"), "alias")).status_code == 200
+
+
+async def test_one_model_confirms_no_name_to_a_caller_with_no_key():
+    async with one_model.gateway(served_model_name=["base", "secret"], api_key="key") as rig:
+        replies = [await rig.http.get(f"/kv_event_sources?model={n}") for n in ("secret", "other")]
+        assert [reply.status_code for reply in replies] == [200, 200]
+
+
 async def test_names_and_their_number_are_limited(up, write, monkeypatch):
     monkeypatch.setattr(rules, "MAX_ADAPTERS", 1)
     for name, path in (("n" * 129, write("a")), ("a\nb", write("a")), ("sql", "/a\0b")):
