@@ -114,6 +114,8 @@ class Catalog:
         self.wanted: dict[str, Model] = {}
         """By name, in the order of the settings."""
         self.outgoing: dict[str, Model] = {}
+        self.retiring: set[Model] = set()
+        """These take no more requests, and still have some open."""
         self.has_tenants = False
 
     def __iter__(self) -> Iterator[Model]:
@@ -147,7 +149,8 @@ class Catalog:
     async def serve_adapters(self, model: str, live: LiveAdapters) -> set[Adapter]:
         """Implements `AdapterGateway`."""
         in_use: set[Adapter | None] = set()
-        for each in filter(None, (self.wanted.get(model), self.outgoing.get(model))):
+        versions = *self.wanted.values(), *self.outgoing.values(), *self.retiring
+        for each in (version for version in versions if version.name == model):
             each.adapters.follow(live)
             if each.app and each.adapters.setup.base == live.base:
                 states = each.app.front_end.output_processor.request_states.values()

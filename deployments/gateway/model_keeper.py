@@ -29,7 +29,7 @@ class ModelKeeper:
         self._catalog = catalog
         self._connect, self._start, self._disconnect = connect, start, disconnect
         self._starting: dict[Model, asyncio.Task[None]] = {}
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._closing: set[asyncio.Task[None]] = set()
 
     def update(self, specs: Sequence[ModelSpec]) -> None:
         """Returns at once, as a model may take any time to load."""
@@ -102,8 +102,9 @@ class ModelKeeper:
         model.is_settled.set()
         if model.app is None:  # Requests may be waiting for one.
             model.engines.note_replaced()
-        self._retiring.add(task := asyncio.create_task(self._close_when_idle(model)))
-        task.add_done_callback(self._retiring.discard)
+        self._catalog.retiring.add(model)
+        self._closing.add(task := asyncio.create_task(self._close_when_idle(model)))
+        task.add_done_callback(self._closing.discard)
 
     async def _close_when_idle(self, model: Model) -> None:
         if app := model.app:
@@ -111,6 +112,7 @@ class ModelKeeper:
                 await asyncio.sleep(_IDLE_POLL_S)
             app.usage.flush()
             app.front_end.shutdown()
+        self._catalog.retiring.remove(model)
         self._disconnect(model)
 
 

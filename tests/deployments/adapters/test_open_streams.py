@@ -1,6 +1,7 @@
 """A stream keeps the weights that it began with, and the ranks keep them for as long."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from vllm.v1.core.kv_cache_utils import _gen_lora_extra_hash_keys
@@ -8,7 +9,7 @@ from vllm.v1.core.kv_cache_utils import _gen_lora_extra_hash_keys
 from cluster.routing.cache_view import CacheView
 from deployments.controller.adapters.service import Adapter
 from deployments.engine.lora import LiveLoRARequest
-from tests.cluster.stand_ins import request
+from tests.cluster.stand_ins import eventually, request
 
 
 def resume(ranks):
@@ -62,6 +63,18 @@ async def test_an_unload_frees_the_ranks_only_after_the_last_stream(cluster, up,
     await cluster.run_rounds()
     assert [rank.weights for rank in up.ranks] == [[], []]
     assert not list(cluster.folder.glob("node-*/*"))
+
+
+async def test_a_stream_from_before_a_redeploy_still_holds_its_adapter(cluster, up, write):
+    await up.gateway.load("sql", write("a"))
+    stream = await up.gateway.begin("sql", up.ranks)
+    up.gateway.keeper.update([replace(cluster.specs["base"], ack_timeout_s=7)])
+    await eventually(lambda: not up.gateway.catalog.outgoing)
+    assert (await up.gateway.unload("sql")).is_success
+    await cluster.run_rounds()
+    assert [rank.weights for rank in up.ranks] == [["a"]] * 2, "It may yet move to the other rank."
+    resume(up.ranks)
+    assert await stream == "aaaa"
 
 
 @pytest.mark.parametrize("moves_to", ["the other rank", "its restarted rank"])
