@@ -39,9 +39,7 @@ class ModelKeeper:
             if (known := before.get(spec.name)) and known.spec == spec:
                 catalog.wanted[spec.name] = before.pop(spec.name)
             else:
-                self._add(spec)
-                if known:
-                    catalog.wanted[spec.name].adapters.follow(known.adapters.live)
+                self._add(spec, known)
         for model in before.values():
             self._set_aside(model)
 
@@ -64,11 +62,13 @@ class ModelKeeper:
 
     def restart(self, model: Model) -> None:
         """Build a model's app again, after a fault that would end `vllm serve`."""
-        self._add(model.spec)
+        self._add(model.spec, model)
         self._retire(model)
 
-    def _add(self, spec: ModelSpec) -> None:
+    def _add(self, spec: ModelSpec, earlier: Model | None) -> None:
         model = self._catalog.wanted[spec.name] = self._connect(spec)
+        if earlier:
+            model.adapters.follow(earlier.adapters.live)
         self._starting[model] = asyncio.create_task(self._keep_trying(model))
 
     async def _keep_trying(self, model: Model) -> None:

@@ -170,3 +170,11 @@ async def test_of_two_calls_for_one_name_one_wins_on_every_rank(cluster, up, wri
     winner = "ab"[statuses.index(200)]
     assert [rank.weights for rank in up.ranks] == [[winner]] * 2
     assert [await each.ask("sql") for each in gateways] == [winner * 2] * 2
+
+
+async def test_an_adapter_is_known_while_its_models_app_is_built_again(up, write):
+    await up.gateway.load("sql", write("a"))
+    up.gateway.keeper.restart(up.gateway.catalog.wanted["base"])
+    assert await up.gateway.names() == ["base", "sql"]
+    await eventually(lambda: up.gateway.catalog.wanted["base"].state == "ready")
+    assert await up.gateway.ask("sql") == "aa"
