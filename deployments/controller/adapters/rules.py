@@ -3,6 +3,7 @@
 Where vLLM refuses the same call, the words are its own, as clients may look for them.
 """
 
+import time
 from collections.abc import Container
 
 from deployments.controller.adapters.service import Adapter, AdapterSetup, LiveAdapters, Refusal
@@ -61,7 +62,8 @@ def changed(
     loaded = {each: kept for each, kept in live.loaded.items() if each != name}
     hidden = {name: setup.modules[name]} if name in setup.modules else {}
     return LiveAdapters(
-        version=live.version + 1,
+        # A Gateway may have missed that the model was removed, and still hold an earlier version.
+        version=live.version + 1 if live.version else time.time_ns(),
         base=setup.base,
         loaded=loaded | ({name: adapter} if adapter else {}),
         hidden=live.hidden | hidden,

@@ -14,6 +14,7 @@ from deployments.controller.adapters import rules
 from deployments.settings import vllm_options
 from tests.cluster.stand_ins import eventually
 from tests.deployments.adapters.rig import ADMIN
+from tests.deployments.controller.rig import MemoryStore
 from tests.deployments.gateway import rig as one_model
 from tests.support.models import tiny_dense
 from tests.support.tenants import headers_of, write_tenants
@@ -178,3 +179,11 @@ async def test_an_adapter_is_known_while_its_models_app_is_built_again(up, write
     assert await up.gateway.names() == ["base", "sql"]
     await eventually(lambda: up.gateway.catalog.wanted["base"].state == "ready")
     assert await up.gateway.ask("sql") == "aa"
+
+
+async def test_a_gateway_that_missed_a_models_removal_follows_its_next_load(cluster, up, write):
+    await up.gateway.load("sql", write("a"))
+    cluster.store = MemoryStore()  # The Controller of a deploy in between dropped the records.
+    await cluster.start_controller()
+    assert (await up.gateway.load("maths", write("b", "other"))).status_code == 200
+    assert await up.gateway.names() == ["base", "maths"]
