@@ -21,7 +21,10 @@ spec:
             unless on (namespace)
             min by (namespace, instance, group) (thinkserve_engine_up{job="thinkserve", role!="prefill"}) == 1
             unless on (namespace)
-            thinkserve_model_state{job="thinkserve", state="asleep"} == 1
+            (
+              max_over_time(thinkserve_model_state{job="thinkserve", state="asleep"}[20m]) == 1
+              and thinkserve_model_state{job="thinkserve", state="asleep"}
+            )
           for: 2m
           labels: {severity: critical}
           annotations:

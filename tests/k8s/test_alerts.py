@@ -139,6 +139,8 @@ CASES = [
     ("Down", "only prefill groups", SCRAPED + group(UP, "p", "1x30", role="prefill"), PROD),
     ("Down", "only groups that decode", SCRAPED + DECODE_UP, None),
     ("Down", "every model sleeps", SCRAPED + state("big", "asleep"), None),
+    ("Down", "the only model wakes", SCRAPED + state("big", "asleep", "1x22 0x7"), None),
+    ("Down", "no scrape since it slept", SCRAPED + state("big", "asleep", "1x22 stale"), PROD),
     ("ModelDown", "beside a good one", state("big", "failed") + state("b", "failed", "0x30"), BIG),
     ("ModelDown", "it sleeps", state("big", "asleep") + state("big", "loading", "0x30"), None),
     ("ModelDown", "it wakes", state("big", "loading", "0x20 1x9"), None),
