@@ -18,7 +18,7 @@ from vllm.config import ModelConfig
 from deployments.hub import cache, other_nodes
 from deployments.hub.download import HubIsDown, HubRefused, Token, download
 from deployments.hub.repos import Repo, without_weights
-from deployments.patches.offline_hub import go_offline
+from deployments.patches.offline_hub import back_online, go_offline
 
 logger = logging.getLogger("ray.serve")
 
@@ -46,11 +46,18 @@ def wait_for_files(repos: Sequence[Repo], token: Token, may_wait: bool = True) -
             raise ModelUnavailable(problem)
         logger.warning("%s Trying again.", problem)
         time.sleep(pause_s)
+        back_online()  # Meanwhile, a Gateway may have started another model from the cache.
 
 
 async def wait_for_tokenizer(model: ModelConfig) -> None:
     """For a replica that has an engine's config, and may be on another node."""
-    await asyncio.to_thread(wait_for_files, without_weights(model), model.hf_token)
+
+    def wait(repos: Sequence[Repo]) -> None:
+        if not all(map(cache.holds, repos)):
+            back_online()  # A Gateway outlives the outage during which an earlier model started.
+        wait_for_files(repos, model.hf_token)
+
+    await asyncio.to_thread(wait, without_weights(model))
 
 
 def _pauses_s() -> Iterable[float]:

@@ -18,6 +18,12 @@ def go_offline() -> None:
     arg_utils.get_model_path = _name_if_it_will_do
 
 
+def back_online() -> None:
+    """Undo `go_offline`. A process that its user has put offline stays so."""
+    if arg_utils.get_model_path is _name_if_it_will_do:
+        constants.HF_HUB_OFFLINE, arg_utils.get_model_path = False, get_model_path
+
+
 @contextmanager
 def undone_afterwards() -> Iterator[None]:
     before = constants.HF_HUB_OFFLINE, arg_utils.get_model_path

@@ -103,6 +103,23 @@ def test_one_model_that_starts_from_the_cache_does_not_end_the_wait_for_the_next
     assert hub.pauses
 
 
+@pytest.mark.parametrize("other_started", ["earlier", "during the wait"])
+async def test_a_gateway_gets_a_tokenizer_though_another_model_left_it_offline(hub, other_started):
+    if other_started == "earlier":
+        offline_hub.go_offline()
+    else:
+        hub.fault = lambda _: None if hub.pauses else 503
+        hub.on_pause = offline_hub.go_offline
+    await waiting.wait_for_tokenizer(vllm_options.parse({"model": MODEL}))
+    assert cache.holds(Repo(MODEL))
+
+
+async def test_a_gateway_that_its_user_has_put_offline_stays_so(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    await waiting.wait_for_tokenizer(vllm_options.parse({"model": MODEL}))
+    assert is_offline_mode() and not cache.holds(Repo(MODEL))
+
+
 def test_a_command_gives_up_soon_and_blames_the_hub(hub):
     hub.fault = lambda _: 502
     (problem,) = review()[1]
