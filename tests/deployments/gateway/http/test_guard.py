@@ -28,7 +28,8 @@ def client(api_keys=("user",), admin_key="admin"):
     app, limits = FastAPI(), GatewaySettings(max_body_bytes=1024)
     app.mount("", echo)
     catalog = Catalog()
-    catalog.wanted[""] = SimpleNamespace(app=SimpleNamespace(api=app, open_requests=0))
+    served = SimpleNamespace(served_name="model", api=app, open_requests=0)
+    catalog.wanted[""] = SimpleNamespace(app=served)
     guard = Guard(
         ModelRouter(catalog, app, limits),
         echo,
