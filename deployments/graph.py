@@ -45,6 +45,11 @@ from deployments.versions import version_of
 _NOMINAL_CPUS = 0.05
 _ADMIN_CALLS = 1024
 _TRIES = 3
+_MAY_HOLD_SECRETS = (
+    *("api_key", "hf_token"),
+    *("model_loader_extra_config", "kv_transfer_config", "ec_transfer_config"),
+)
+"""Ray's dashboard shows a `user_config`. A Gateway gets what it needs of these from an engine."""
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 3, 30
 
 
@@ -207,11 +212,11 @@ def _gateways(
 
 
 def _served(plan: Plan) -> ModelSpec:
-    # Ray's dashboard shows a `user_config`. A Gateway gets the token with an engine's config.
-    secrets = ("api_key", "hf_token") if plan.name else ()
-    options = {name: value for name, value in plan.spec.options.items() if name not in secrets}
+    secrets = _MAY_HOLD_SECRETS if plan.name else ()
+    options = plan.spec.options.items()
+    shown = {name: value for name, value in options if name.partition(".")[0] not in secrets}
     return ModelSpec(
-        to_jsonable_python(options) if plan.name else options,
+        to_jsonable_python(shown) if plan.name else shown,
         _routing(plan.spec),
         plan.settings.adaptive_compute.enabled,
         plan.settings.cluster.ack_timeout_s,

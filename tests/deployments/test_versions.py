@@ -133,6 +133,12 @@ def test_a_change_of_one_model_replaces_its_own_engines():
     assert before["Engine-first"].requires_actor_restart(after["Engine-first"])
 
 
+def test_rays_dashboard_shows_no_secret_among_the_models():
+    secrets = {"engine.hf_token": "secret", "engine.model_loader_extra_config.key": "secret"}
+    shown = str(with_models({"first": secrets}, "")["Gateway"].deployment_config.user_config)
+    assert "first" in shown and "secret" not in shown
+
+
 def test_more_replicas_of_a_dense_model_leave_the_running_ones():
     before = deployed({"model": tiny_dense()}, "before")
     after = deployed({"model": tiny_dense(), "engine.data_parallel_size": 3}, "after")

@@ -37,6 +37,12 @@ MICROBATCHES = {
     "dbo_prefill_token_threshold": 8,
 }
 WORDS = "river stone market winter letter garden engine harbour teacher window".split()  # noqa: SIM905
+COUNT_ON = (
+    "The first ten numbers are these. "
+    + "One, two, three, four, five, six, seven, eight, nine, ten. " * 4
+    + "<think>\nOne, two, three,"
+)
+"""After random words, a real model may end its turn before the first probe."""
 COUNTING = {"prompt": " Count: 1, 2,"}
 """A real model answers this with a number, and never hedges."""
 ON_RANK_0 = {"X-data-parallel-rank": "0"}
@@ -56,9 +62,9 @@ class Deployment:
         self.prefill_ranks = prefill_ranks
         self._random = random.Random(0)
 
-    def new_prompt(self, ending=""):
+    def new_prompt(self):
         text = " ".join(self._random.choices(WORDS, k=PROMPT_TOKENS))
-        return self.tokens_of(text)[:PROMPT_TOKENS] + self.tokens_of(ending)
+        return self.tokens_of(text)[:PROMPT_TOKENS]
 
     def tokens_of(self, text):
         return self.server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
@@ -198,7 +204,7 @@ def test_an_early_exit_finds_the_prompt_cached(deployment):
     server, cut = deployment.server, EXIT_AT_FIRST_PROBE["token_interval"]
     computed = "thinkserve_adaptive_probe_prefill_tokens_total"
     remote, before = deployment.prefills("remote"), server.metric(computed)
-    prompt = deployment.new_prompt("<think>")
+    prompt = deployment.tokens_of(COUNT_ON)
     choice = complete(server, prompt, 60, adaptive_compute=EXIT_AT_FIRST_PROBE | COUNTING)
 
     assert choice["adaptive_compute"]["exit"] == "early", choice
