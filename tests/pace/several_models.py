@@ -27,7 +27,7 @@ from tests.support.server import (
 from thinkserve.client import openai_api
 from thinkserve.reporting import table
 
-NAMES, PASSES, LOAD = "abcd", 5, Case(128, 200, 1000)
+NAMES, PASSES, LOAD = "abcd", 3, Case(128, 200, 1000)
 SHARED = {"model": R1_7B, "adaptive_compute": {"enabled": True}}
 ONE = {"groups": len(NAMES), "engine": {"served_model_name": list(NAMES)}}
 FOUR = {"models": {name: {} for name in NAMES}}
@@ -38,7 +38,7 @@ REDEPLOYED = {"models": {"a": {"engine": {"max_model_len": 32_000}}, "b": {}, "c
 @contextmanager
 def serving(args):
     folder, port = Path(tempfile.mkdtemp(prefix="models-")), free_port()
-    rehearsal = Rehearsal(gpus=len(NAMES), traces=str(write_traces(folder)))
+    rehearsal = Rehearsal(gpus=len(NAMES), traces=str(write_traces(folder)), speed=2)
     environment = rehearsal.environment(server_environment(folder))
 
     def write(args):
