@@ -108,6 +108,8 @@ def become(fds, words, environment, cwd, path, fd_numbers):
     os.chdir(cwd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    # Ray blocks SIGINT in its workers, and one of them may have started this server.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     psutil.Process.parents = _parents_of_placeholder
     if "OFF_MACHINE_LOG" in environment:
         importlib.import_module("stay_offline")
