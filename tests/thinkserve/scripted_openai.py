@@ -65,7 +65,7 @@ def scripted_openai(script, api_key=None, metrics=None, trial_report=None):
         def do_GET(self):
             if api_key and self.headers["Authorization"] != f"Bearer {api_key}":
                 return self.answer(401, '{"error": "Unauthorized"}')
-            if metrics and self.path == "/metrics":
+            if metrics and self.path.partition("?")[0] == "/metrics":
                 return self.answer(200, metrics())
             return self.answer(200, '{"data": [{"id": "scripted"}]}')
 

@@ -37,10 +37,10 @@ def test_an_adapter_has_the_source_and_context_of_its_base_model():
 @pytest.mark.parametrize(("key", "cause"), [("wrong", "--api-key"), ("right", "not a thinkserve")])
 async def test_a_server_that_cannot_be_used_is_refused_with_the_cause(key, cause):
     with scripted_openai(reply, api_key="right") as (url, _), pytest.raises(UserError, match=cause):
-        await find_model(connect_to_thinkserve(Namespace(url=url, api_key=key)))
+        await find_model(connect_to_thinkserve(Namespace(url=url, api_key=key, model=None)))
 
 
 async def test_a_server_that_is_not_there_is_named():
     url = f"127.0.0.1:{free_port()}"
     with pytest.raises(UserError, match=f"cannot reach http://{url}"):
-        await find_model(connect_to_thinkserve(Namespace(url=url, api_key=None)))
+        await find_model(connect_to_thinkserve(Namespace(url=url, api_key=None, model=None)))

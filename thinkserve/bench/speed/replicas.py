@@ -108,7 +108,8 @@ async def _change_ms(fanout: SchedulerFanout, turn: int) -> float:
 
 
 def _route_us(pool: EnginePool) -> float:
-    request = GenerationRequest(SimpleNamespace(data_parallel_rank=None, prompt_token_ids=[0]))
+    core = SimpleNamespace(data_parallel_rank=None, prompt_token_ids=[0], lora_request=None)
+    request = GenerationRequest(core)
     began = time.perf_counter()
     for _ in range(_CHOICES):
         pool.route(request)

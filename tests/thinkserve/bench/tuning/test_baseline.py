@@ -41,7 +41,7 @@ def swept(monkeypatch, tmp_path):
     def run(loads, *words):
         server = ScriptedServer(loads)
         model = Model("a/model", "a/model", 512)
-        monkeypatch.setattr(sweep, "AdminClient", lambda *_: nullcontext(server))
+        monkeypatch.setattr(sweep, "AdminClient", lambda *_, **__: nullcontext(server))
         monkeypatch.setattr(sweep, "find_model", AsyncMock(return_value=model))
         monkeypatch.setattr(sweep, "ServeLoad", lambda _: server)
         flags = ["--target=p99_ttft_ms=50", "--apply", f"--output={tmp_path}"]
