@@ -18,6 +18,7 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -105,6 +106,7 @@ def become(fds, words, environment, cwd, path, fd_numbers):
         setproctitle.setproctitle(f"fork: {' '.join(words)}")
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # It has cached this server's TMPDIR.
     os.chdir(cwd)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
