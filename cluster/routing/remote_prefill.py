@@ -6,11 +6,12 @@ scheduler says when a prompt may leave: see `scheduler_plugin/patches/long_promp
 """
 
 import asyncio
+import logging
 import math
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -30,6 +31,8 @@ from cluster.stream import (
 )
 from cluster.transport.rpc import PeerLost
 from scheduler_plugin.hints import NOT_CACHED, Lane
+
+logger = logging.getLogger("ray.serve")
 
 Where = Literal["remote", "local", "recomputed"]
 
@@ -183,12 +186,15 @@ class RemotePrefill:
         prompt.where, replies = "remote", list[Delta]()
         prompt.release = lambda: self.ranks.tell(engine, EngineService.release_prefill, request.id)
         try:
-            with suppress(PeerLost, GenerationFailed, TimeoutError):
-                async with asyncio.timeout(None if is_patient else self._choice.patience_s(work)):
-                    await self.ranks.generate_once(replace(request, engine=engine), replies.append)
-                if replies[-1].output.kv_transfer_params:
-                    prompt.prefilled = replies[-1]
-                    self._learn("remote", replies[-1])
+            async with asyncio.timeout(None if is_patient else self._choice.patience_s(work)):
+                await self.ranks.generate_once(replace(request, engine=engine), replies.append)
+            if (output := replies[-1].output).kv_transfer_params:
+                prompt.prefilled = replies[-1]
+                self._learn("remote", replies[-1])
+            else:
+                _warn_of_recomputing(f"its prefill ended with {output.finish_reason}")
+        except (PeerLost, GenerationFailed, TimeoutError) as error:
+            _warn_of_recomputing(f"its prefill failed with {error!r}")
         finally:
             if not prompt.prefilled:
                 prompt.where = "recomputed"
@@ -206,6 +212,7 @@ class RemotePrefill:
         if prompt.prefilled and stats.num_external_cached_tokens:
             _report_as_one_engine(first.output, prompt.prefilled.output)
         elif prompt.prefilled and stats.num_computed_tokens >= self.min_tokens:
+            _warn_of_recomputing("its blocks could not be read")
             prompt.where = "recomputed"
             prompt.release()
         self.counts[prompt.where] += 1
@@ -217,6 +224,10 @@ class RemotePrefill:
     def _forget(self, prompt: _LongPrompt) -> None:
         self._prompts.discard(prompt)
         prompt.is_over.set()
+
+
+def _warn_of_recomputing(cause: str) -> None:
+    logger.warning("The decode rank computes a long prompt itself, because %s.", cause)
 
 
 def _cache_scope(request: GenerationRequest) -> tuple[object, ...]:
