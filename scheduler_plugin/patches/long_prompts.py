@@ -84,6 +84,18 @@ class LongPrompts(Sharing):
         self._found_cached.discard(request)
         return super()._free_request(request, *args, **kwargs)
 
+    def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
+        """Leave a block to read if a hybrid model has all of a prompt cached but its state.
+
+        NIXL reads the state only along with a block, so vLLM would compute the whole prompt again.
+        """
+        _, cached, _, lacks_state = hit = super()._get_local_prefix_cache_hit(request, *args)
+        transfer = request.kv_transfer_params or {}
+        prefilled = transfer.get("remote_num_tokens") or 0
+        if lacks_state and transfer.get("do_remote_prefill") and 0 < prefilled <= cached:
+            return super()._get_local_prefix_cache_hit(request, prefilled - 1)
+        return hit
+
     def _must_leave_first(self, request: Request) -> bool:
         return request in self._limited and request not in self._found_cached
 

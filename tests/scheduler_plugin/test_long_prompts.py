@@ -3,6 +3,7 @@
 import pytest
 
 from scheduler_plugin.hints import NOT_CACHED
+from scheduler_plugin.patches.sharing import Sharing
 from scheduler_plugin.shares import Account
 from tests.scheduler_plugin.rig import BLOCK, live_rig
 
@@ -167,3 +168,19 @@ def test_a_background_prompt_stays_while_others_take_every_slot(new_rig):
     rig.run_until(lambda: "ordinary2" in rig.admitted)
     assert not rig.refused
     rig.run_until(lambda: rig.refused)
+
+
+@pytest.mark.parametrize(
+    ("lacks_state", "is_prefilled", "blocks"), [(True, True, 3), (False, True, 4), (True, False, 4)]
+)
+def test_a_block_is_left_to_read_if_only_a_hybrid_models_state_was_evicted(
+    monkeypatch, lacks_state, is_prefilled, blocks
+):
+    def look_up(scheduler, request, most):
+        return None, most // BLOCK * BLOCK, 0, lacks_state
+
+    rig = live_rig()
+    request = rig.add("back", LONG)
+    request.kv_transfer_params = {"do_remote_prefill": is_prefilled, "remote_num_tokens": 4 * BLOCK}
+    monkeypatch.setattr(Sharing, "_get_local_prefix_cache_hit", look_up)
+    assert rig.scheduler._get_local_prefix_cache_hit(request, LONG - 1)[1] == blocks * BLOCK
