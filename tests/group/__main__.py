@@ -2,16 +2,13 @@
 
 import argparse
 import json
-import os
 from contextlib import closing
 from dataclasses import asdict, replace
-from pathlib import Path
 
-from deployments.local.loopback import stay_on_this_machine
+from tests.group.command_line import parse_with_traces, prepare_environment
 from tests.group.host import capacity_on, compare_on
 from tests.group.setups import SETUPS
 from tests.rehearsal.host import Hosts
-from tests.support.data import DATA
 
 _ROWS = {
     "Steps on a full graph": "{0.full_graph_share:.1%}",
@@ -53,17 +50,13 @@ def main():
     add("setups", nargs="+", choices=SETUPS, metavar="SETUP", help=", ".join(SETUPS))
     add("--scale", type=float, default=1, help="Of the requests to run, or the steps to count.")
     add("--timing", choices=("low", "high", "fitted"), default="low", help="The assumed costs.")
-    add("--traces", type=Path, default=DATA / "traces/qwen3-8b.jsonl.gz", help="Runs to act out.")
     add("--seed", type=int, default=0, help="Of the choice of runs.")
     add("--closed-loop", action="store_true", help="Replace each request that ends in a window.")
     add("--capacity", action="store_true", help="Saturate the group, as `bench capacity` does.")
     add("--json", action="store_true", help="Print one JSON object for each set-up.")
-    args = parser.parse_args()
-    if not args.traces.is_file():
-        parser.error(f"--traces: there is no file {args.traces}")
+    args = parse_with_traces(parser)
 
-    stay_on_this_machine()
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    prepare_environment()
     with closing(Hosts()) as hosts:
         for name in args.setups:
             setup = replace(SETUPS[name].scaled(args.scale), same_arrivals=not args.closed_loop)

@@ -1,16 +1,13 @@
 """Compare a prefill group with shared groups, on DeepSeek-R1 and sixteen simulated H200s."""
 
 import argparse
-import os
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
-from deployments.local.loopback import stay_on_this_machine
+from tests.group.command_line import parse_with_traces, prepare_environment
 from tests.group.host import latency_on
 from tests.group.setups import Setup, overlay_args
 from tests.rehearsal.host import Hosts
-from tests.support.data import DATA
 from ubatch.gpu.deepep_limits import HIGH_THROUGHPUT, LOW_LATENCY
 
 _OVERLAY = overlay_args("expert-parallel")
@@ -96,14 +93,10 @@ def main():
     add("cases", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES))
     add("--timing", nargs="+", choices=("low", "high"), default=("low", "high"))
     add("--layouts", nargs="+", choices=LAYOUTS, metavar="NAME", help=", ".join(LAYOUTS))
-    add("--traces", type=Path, default=DATA / "traces/qwen3-8b.jsonl.gz", help="Runs to act out.")
     add("--no-attention", action="store_true", help="Leave out the arithmetic of attention.")
-    args = parser.parse_args()
-    if not args.traces.is_file():
-        parser.error(f"--traces: there is no file {args.traces}")
+    args = parse_with_traces(parser)
 
-    stay_on_this_machine()
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    prepare_environment()
     print("Times are in ms. Short and Long are the median first tokens of those prompts.")
     with closing(Hosts()) as hosts:
         for name, timing in ((name, timing) for name in args.cases for timing in args.timing):
