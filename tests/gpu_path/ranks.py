@@ -2,8 +2,12 @@
 
 import argparse
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 from tests.support.server import free_port
+
+# What is really free depends on the servers that other tests run meanwhile.
+FREE_MEMORY_BYTES = 16 * 2**30
 
 
 @dataclass
@@ -28,7 +32,8 @@ def on_one_machine(args):
     from deployments.problems import Problems
 
     problems = Problems()
-    plans = builder.review(args | {"engine.port": free_port()}, problems)
+    with patch("deployments.local.machine.free_memory_bytes", return_value=FREE_MEMORY_BYTES):
+        plans = builder.review(args | {"engine.port": free_port()}, problems)
     if problems.found:
         return Outcome(problems.found, plans[0].spec.options)
     return _each_role(plans, gpus_per_node=8)
