@@ -63,11 +63,12 @@ class Assembly:
         self._peers = peers
         self._chunks = ChunkBudget(spec.settings.chunks_per_s)
         self._middleware: list[Middleware] = []
+        """vLLM's layers, which are the same for every model."""
         peers.own.of_models = self._series_of_models
 
     async def start(self) -> None:
-        peers, settings, keys = self._peers, self._spec.settings, len(api_keys(self.args))
-        if has_tenants(settings, keys):
+        peers, settings, keys = self._peers, self._spec.settings, api_keys(self.args)
+        if has_tenants(settings, len(keys)):
             self.tenancy = Tenancy(settings, keys, peers.others, Handle(self._controller))
             await self.tenancy.start()
             self.catalog.has_tenants = True
@@ -102,6 +103,12 @@ class Assembly:
         markers = ThinkingMarkers.of(front_end.vllm_config) if self.tenancy else None
         can_chat = bool(model.args.chat_template or template)
         return ModelApp(model.served_names[0], api, front_end, loop, usage, markers, can_chat)
+
+    def close(self, model: Model) -> None:
+        """Let go of a model that a redeploy has changed or removed."""
+        if model.name not in self.catalog.wanted:
+            self._peers.endpoint.by_model.pop(model.name, None)
+        model.ranks.close()
 
     def open(self) -> ASGIApp:
         """The app that takes every request."""

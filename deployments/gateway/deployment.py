@@ -61,9 +61,9 @@ class Gateway:
         with starting():
             key = admin_key.from_environment() or builder_admin_key.get_secret_value()
             gateways = discovery.follow(GATEWAY)
-            self._peers = peers = Peers(discovery.replica_id(), gateways)
+            peers = Peers(discovery.replica_id(), gateways)
             parts = Assembly(spec, controller, key, peers)
-            self._catalog, self._build = parts.catalog, parts.build
+            self._catalog, self._build, self._close = parts.catalog, parts.build, parts.close
             self._member = await peers.offer(discovery.node_ip())
             await parts.start()
             self._keeper = ModelKeeper(parts.catalog, _connect, self._start, self._disconnect)
@@ -159,10 +159,8 @@ class Gateway:
         return app
 
     def _disconnect(self, model: Model) -> None:
-        if model.name not in self._catalog.wanted:
-            self._peers.endpoint.by_model.pop(model.name, None)
         cast(Dispatcher, model.source).close()
-        model.ranks.close()
+        self._close(model)
 
     async def _choose_way_in(self, settings: GatewaySettings, gateways: Fleet[Any]) -> str:
         """Has this Gateway listen if it may. Returns how requests come in, in words."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from deployments.gateway.catalog import Catalog, Model, ModelApp
 from deployments.gateway.spec import ModelSpec
+from deployments.patches.tokenizer_caches import forget_tokenizers
 
 logger = logging.getLogger("ray.serve")
 
@@ -66,6 +67,7 @@ class ModelKeeper:
         self._retire(model)
 
     def _add(self, spec: ModelSpec, earlier: Model | None) -> None:
+        forget_tokenizers()
         model = self._catalog.wanted[spec.name] = self._connect(spec)
         if earlier:
             model.adapters.follow(earlier.adapters.live)
@@ -114,6 +116,7 @@ class ModelKeeper:
             app.front_end.shutdown()
         self._catalog.retiring.remove(model)
         self._disconnect(model)
+        forget_tokenizers()
 
 
 def _has_other_work(model: Model, app: ModelApp) -> bool:

@@ -36,6 +36,7 @@ class Voting:
     def __init__(self, source: TokenSource, config: VllmConfig) -> None:
         self.series = VoteSeries()
         self._source, self._config = source, config
+        self._tokenizer = cached_tokenizer_from_config(config.model_config)
 
     def plan(self, context: RequestContext, request: EngineCoreRequest) -> None:
         """Give the prompt that is about to be submitted its vote, or the reason that it has none.
@@ -60,8 +61,8 @@ class Voting:
 
     @cached_property
     def _backend(self) -> VoteBackend | None:
-        model = self._config.model_config
-        if (tokenizer := cached_tokenizer_from_config(model)) is None:
+        model, tokenizer = self._config.model_config, self._tokenizer
+        if tokenizer is None:
             return None
         vocabulary = served_vocabulary(tokenizer, self._config)
         kinds = KindAsker(

@@ -1,6 +1,6 @@
 """A tenant, and its entry in the tenants file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -50,6 +50,12 @@ _USUAL_SETTINGS = TenantSettings(key_sha256=())
 class Tenant:
     name: str
     settings: TenantSettings = _USUAL_SETTINGS
+    plain_key_digest: str = field(default="", repr=False)
+
+    @property
+    def owner(self) -> str:
+        """Whose a stored response is. After a redeploy, `key-1` may be someone else's name."""
+        return self.plain_key_digest or self.name
 
 
 NOBODY = Tenant("")

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
-from deployments.gateway.tenants.config import NAME_PATTERN, Tenant, TenantSettings
+from deployments.gateway.tenants.config import NAME_PATTERN, NOBODY, Tenant, TenantSettings
+from deployments.gateway.tenants.file import digest_of
 
 _DEFAULT = "default"
 _NAME = re.compile(NAME_PATTERN)
@@ -34,10 +35,11 @@ class Stranger(NamedTuple):
 class Directory:
     """The tenants in force. With a file that has never been good, there are none."""
 
-    def __init__(self, plain_keys: int, has_file: bool, header: str | None) -> None:
+    def __init__(self, plain_keys: Sequence[str], has_file: bool, header: str | None) -> None:
         self.has_file, self.header = has_file, header
         self.listed: Mapping[str, TenantSettings] = {}
-        self._plain_names = [f"key-{number + 1}" for number in range(plain_keys)]
+        self._plain_names = [f"key-{number + 1}" for number in range(len(plain_keys))]
+        self._plain_digests = dict(zip(self._plain_names, map(digest_of, plain_keys), strict=True))
         self._by_digest: dict[str, Tenant] = {}
 
     @property
@@ -51,7 +53,8 @@ class Directory:
         self._by_digest = {key: each for each in tenants for key in each.settings.key_sha256}
 
     def tenant(self, name: str) -> Tenant:
-        return Tenant(name, self.listed[name]) if name in self.listed else Tenant(name)
+        settings = self.listed.get(name, NOBODY.settings)
+        return Tenant(name, settings, self._plain_digests.get(name, ""))
 
     def identify(self, credentials: Credentials) -> Sender | Stranger:
         # The time of this look-up reveals at most a part of a digest, and nothing of a key.

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +40,7 @@ class Tenancy:
     def __init__(
         self,
         settings: GatewaySettings,
-        plain_keys: int,
+        plain_keys: Sequence[str],
         peers: Callable[[], Mapping[str, Peer[Any]]],
         controller: Handle[TenantStore],
     ) -> None:

@@ -79,7 +79,7 @@ class SeveralModels:
         return {deployment_name(ENGINE, name): each for name, each in self.statuses.items()}
 
     def _disconnect(self, model):
-        model.ranks.close()
+        self.parts.close(model)
         self.disconnected.append(model.name)
 
 

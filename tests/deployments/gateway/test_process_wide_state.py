@@ -1,12 +1,17 @@
 """What vLLM keeps once for a process must be right for each of a Gateway's models."""
 
+import gc
+import shutil
 import sys
 
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import TokenizersBackend
 from vllm import envs
 from vllm.parser import HarmonyParser, ParserManager
 
+from tests.cluster.stand_ins import eventually
 from tests.deployments.gateway.several import several_models
+from tests.support.models import tiny_dense
 
 
 async def test_a_model_that_starts_after_its_gateway_processes_steps_whole(monkeypatch):
@@ -52,3 +57,34 @@ async def test_tool_parser_calls_count_for_the_model_that_was_asked():
         if sample.name == "vllm:tool_call_parser_invocations_total" and sample.value
     }
     assert (counts.get("earlier"), counts.get("later")) == (2, 1)
+
+
+def tokenizers_from(path):
+    gc.collect()
+    everything = (each for each in gc.get_objects() if issubclass(type(each), TokenizersBackend))
+    return sum(each.name_or_path == path for each in everything)
+
+
+async def test_a_removed_models_tokenizer_is_freed(tmp_path):
+    path = str(shutil.copytree(tiny_dense(), tmp_path / "model"))
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "model": "goes"}
+    async with several_models() as rig:
+        rig.deploy(goes={"model": path}, stays={})
+        for name in ("goes", "stays"):
+            await rig.start_engine(name)
+        (await rig.http.post("/v1/chat/completions", json=body)).raise_for_status()
+        assert tokenizers_from(path)
+        rig.deploy(stays={})
+        await eventually(lambda: rig.disconnected and not tokenizers_from(path))
+
+
+async def test_a_changed_model_reads_its_tokenizer_again(tmp_path):
+    path = shutil.copytree(tiny_dense(), tmp_path / "latest")
+    body, counts = {"messages": [{"role": "user", "content": "Hi"}]}, []
+    async with several_models() as rig:
+        for length in (3, 5):
+            (path / "chat_template.jinja").write_text("<|im_start|>" * length)
+            rig.deploy(model={"model": str(path), "seed": length})
+            await rig.start_engine("model")
+            counts.append((await rig.http.post("/tokenize", json=body)).json()["count"])
+    assert counts[0] * 5 == counts[1] * 3

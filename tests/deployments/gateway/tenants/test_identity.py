@@ -58,7 +58,7 @@ GENERATING = {
 def test_a_files_key_comes_before_the_header_and_the_header_before_a_plain_key(
     plain_keys, has_file, digests, plain_key, named, expected
 ):
-    directory = Directory(plain_keys, has_file, "x-team")
+    directory = Directory("abc"[:plain_keys], has_file, "x-team")
     if has_file:
         keys = {"search": (DIGEST,), "ads": ()}
         directory.replace({name: TenantSettings(key_sha256=own) for name, own in keys.items()})
@@ -67,7 +67,7 @@ def test_a_files_key_comes_before_the_header_and_the_header_before_a_plain_key(
 
 
 def test_names_from_a_header_get_only_so_many_accounts():
-    tenancy = Tenancy(GatewaySettings(tenant_header="x-team"), 0, dict, Handle(None))
+    tenancy = Tenancy(GatewaySettings(tenant_header="x-team"), [], dict, Handle(None))
     names = {tenancy.account_of(f"t{number}").name for number in range(2 * MAX_TENANTS)}
     assert names == {OTHERS, *(f"t{number}" for number in range(MAX_TENANTS))}
 
