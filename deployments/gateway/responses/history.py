@@ -9,20 +9,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from openai.types.responses import ResponseOutputMessage, ResponseReasoningItem
+from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
+from vllm.exceptions import VLLMValidationError
 
+from deployments.gateway.config import GatewaySettings
+from deployments.gateway.http.body import fields
 from deployments.gateway.responses.record import in_pieces
+
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_PREVIOUS = "previous_response_id"
 
 
 def pack(messages: list[Any], output: list[Any]) -> list[bytes]:
-    """A later prompt holds neither the reasoning nor the logprobs, which may be most of it."""
+    """A later prompt holds neither the reasoning nor the logprobs, which may be most of it.
+
+    Tool calls are the exception. vLLM would leave them out, so they join the messages here, with
+    the reasoning that led to them. For gpt-oss, whose messages are no dicts, vLLM does that itself.
+    """
+    if any(each.type in _CALLS for each in output) and type(messages[0]) is dict:
+        said = [each for each in output if each.type in (*_CALLS, "reasoning", "message")]
+        messages, output = [*messages, *construct_chat_messages_with_tool_call(said)], []
     kept = [_without_logprobs(x) for x in output if not isinstance(x, ResponseReasoningItem)]
     _Pickler(written := _Writer(), pickle.HIGHEST_PROTOCOL).dump((messages, kept))
     return written.pieces
 
 
-def unpack(pieces: list[bytes]) -> tuple[list[Any], list[Any]]:
-    """`pieces` must come from `pack`, on this Gateway or over a link."""
-    return pickle.load(io.BufferedReader(_Reader(pieces)))
+def unpack(pieces: list[bytes], limits: GatewaySettings) -> tuple[list[Any], list[Any]]:
+    """`pieces` must come from `pack`, on this Gateway or over a link.
+
+    A history is held to a request's limits, as it costs as much to tokenize. With `truncation`,
+    nothing else would keep it from growing.
+    """
+    if sum(map(len, pieces)) > (limit := limits.max_body_bytes):
+        message = f"The previous response's conversation is over {limit} bytes"
+        raise VLLMValidationError(f"{message} (gateway.max_body_bytes).", parameter=_PREVIOUS)
+    messages, output = pickle.load(io.BufferedReader(_Reader(pieces)))
+    as_dicts = [each if type(each) is dict else each.to_dict() for each in messages]
+    fields.check_conversation(_PREVIOUS, as_dicts, limits)
+    return messages, output
 
 
 def _without_logprobs(item: Any) -> Any:

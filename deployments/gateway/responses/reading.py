@@ -70,7 +70,7 @@ class Reading:
         self, scope: Scope, response_id: str, read: Callable[[Found], Awaitable[Response]]
     ) -> Response:
         try:
-            reply = await self._finder.use(Key(scope[TENANT].name, response_id), read)
+            reply = await self._finder.use(Key(scope[TENANT].owner, response_id), read)
         except OutOfReach as error:
             return unavailable(scope, str(error))
         return reply or _refusal(f"Response with id '{response_id}' not found.", 404)

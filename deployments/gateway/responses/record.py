@@ -18,6 +18,7 @@ Part = Literal["reply", "history", "events"]
 
 class Key(NamedTuple):
     tenant: str
+    """Its `Tenant.owner`."""
     id: str
 
 

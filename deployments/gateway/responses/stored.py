@@ -26,7 +26,7 @@ class StoredResponses:
         for service in (store, heir, membership):
             peers.endpoint.also_serve(service)
         finder = Finder(store, peers if self.is_on else None)
-        self._making = Making(store, finder, membership.wait_until_known)
+        self._making = Making(store, finder, membership.wait_until_known, settings)
         self._reading, self._handover = Reading(finder), Handover(store, peers, heir)
         if self.is_on:
             self._following = asyncio.create_task(membership.follow(self._handover.set_leaving))

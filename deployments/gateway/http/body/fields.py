@@ -82,6 +82,13 @@ def parse(body: bytes, model_fields: frozenset[str], limits: GatewaySettings) ->
     return fields, option_size
 
 
+def check_conversation(name: str, messages: list[Any], limits: GatewaySettings) -> None:
+    """Check stored messages, which the request's field `name` refers to."""
+    totals = _Totals(Shape(limits), messages=len(messages))
+    _measure("messages", messages, totals)
+    totals.check(name, limits)
+
+
 def _check_truncation(fields: dict[str, Any], chars: int) -> None:
     """Refuse to cut a very long text to very few tokens, unless `truncation_side` is given.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from itertools import cycle
 
 import pytest
 from vllm.tokenizers import get_tokenizer
@@ -85,11 +86,53 @@ async def test_a_background_response_is_followed_and_cancelled_from_another_gate
         await eventually(lambda: not engine.active)
         assert (await get(maker, "unwanted")).json()["status"] == "cancelled"
 
-        name = (await made(maker, background=True))["id"]
-        await eventually(lambda: engine.active)
+
+async def test_a_background_response_that_fails_says_why(caplog):
+    async with gateways(2) as (_, maker, other):
+        engine = maker.engines[0]
+        await start_stream(maker, "streamed")
+        await made(maker, background=True, request_id="whole")
+        await eventually(lambda: len(engine.active) == 2)
         maker.replicas.kill(engine.name)
         await eventually(lambda: not maker.responses.store.running)
-        assert (await get(other, name)).json()["status"] == "failed"
+        replies = [(await get(other, name)).json() for name in ("streamed", "whole")]
+    for reply in replies:
+        assert (reply["status"], reply["error"]["code"]) == ("failed", "ServiceUnavailableError")
+        assert "engine" in reply["error"]["message"]
+    assert not [each for each in caplog.records if each.exc_info]
+
+
+async def test_a_background_response_needs_a_readable_id_and_an_end_before_its_follow_up():
+    async with gateways(1) as (_, rig):
+        await start_stream(rig, "running")
+        refusals = [
+            await create(rig, previous_response_id="running"),
+            *[await create(rig, background=True, request_id=name) for name in ("", "a/b")],
+        ]
+        rig.engines[0].running.set()
+    assert [(each.status_code, each.json()["error"]["param"]) for each in refusals] == [
+        (400, "previous_response_id"),
+        (400, "request_id"),
+        (400, "request_id"),
+    ]
+
+
+async def test_a_follow_up_has_the_tool_call_that_it_answers(monkeypatch):
+    template = "{% for each in messages %}{{ each | tojson }}{% endfor %}"
+    options = {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}
+    call = '<tool_call>{"name": "look", "arguments": {"at": "Paris"}}</tool_call>'
+    tokens = get_tokenizer(tiny_dense()).encode(call)
+    monkeypatch.setattr("tests.deployments.gateway.rig.letter", cycle(tokens).__next__)
+    tools = [{"type": "function", "name": "look", "parameters": {"type": "object"}}]
+    question = {"role": "user", "content": "Weather?"}
+    async with gateways(1, chat_template=template, **options) as (_, rig):
+        first = await made(rig, input=[question], tools=tools, max_output_tokens=len(tokens))
+        (item,) = first["output"]
+        result = {"type": "function_call_output", "call_id": item["call_id"], "output": "22"}
+        await made(rig, input=[result], previous_response_id=first["id"])
+        from_the_store = last_prompt(rig.engines[0])
+        await made(rig, input=[question, item, result])
+        assert "Paris" in from_the_store == last_prompt(rig.engines[0])
 
 
 async def test_a_gateway_that_does_not_answer_causes_no_404_and_holds_up_no_other(monkeypatch):

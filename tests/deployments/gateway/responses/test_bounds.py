@@ -101,3 +101,17 @@ async def test_a_background_response_that_outgrows_the_store_is_stopped():
         assert [event["type"] async for event in events_of(reply)][-1] == "error"
         await eventually(lambda: not rig.engines[0].active and not rig.responses.store.running)
         assert rig.responses.store.total == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("max_text_chars", 2048), ("max_messages", 4), ("max_body_bytes", 2600)]
+)
+async def test_follow_ups_cannot_grow_a_conversation_past_a_requests_limits(limit, value):
+    async with gateway({"gateway": {limit: value}}) as rig:
+        turn = {"input": "word " * 160, "truncation": "auto"}
+        for _ in range(3):
+            turn["previous_response_id"] = (await made(rig, **turn))["id"]
+        refusal = await create(rig, **turn | {"input": "Hi"})
+    error = refusal.json()["error"]
+    assert (refusal.status_code, error["param"]) == (400, "previous_response_id")
+    assert f"gateway.{limit}" in error["message"]

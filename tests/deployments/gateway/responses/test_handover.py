@@ -4,6 +4,10 @@ import asyncio
 
 from tests.cluster.stand_ins import eventually
 from tests.deployments.gateway.responses.rig import (
+    RESPONSES,
+    A,
+    B,
+    create,
     events_of,
     following,
     gateways,
@@ -49,3 +53,18 @@ async def test_gateways_with_nobody_to_take_their_responses_exit_at_once(monkeyp
         assert not list(with_no_store.responses.store)
         for rig in (first, second):
             rig.engines[0].running.set()
+
+
+async def test_a_response_stays_its_keys_when_a_redeploy_renumbers_the_keys():
+    async with gateways(1, api_key=["a", "b", "c"]) as (serve, old):
+        for key, name in ((A, "of-a"), (B, "of-b")):
+            await create(old, key, request_id=name)
+        new = await serve.add(api_key=["b", "c"])
+        serve.unlist(old)
+        await serve.exit(old)
+        statuses = [
+            (await new.http.get(f"{RESPONSES}/{name}", headers={"x-api-key": key})).status_code
+            for key in "bc"
+            for name in ("of-a", "of-b")
+        ]
+    assert statuses == [404, 200, 404, 404]
