@@ -70,10 +70,6 @@ class Model:
         return AdapterTable(self.args)
 
     @property
-    def adapter_names(self) -> list[str]:
-        return self.adapters.names
-
-    @property
     def state(self) -> State:
         if self.failure:
             return "failed"
@@ -144,7 +140,7 @@ class Catalog:
         for model in self:
             if name in model.served_names:
                 return model
-        return next((model for model in self if name in model.adapter_names), None)
+        return next((model for model in self if name in model.adapters.names), None)
 
     async def serve_adapters(self, model: str, live: LiveAdapters) -> set[Adapter]:
         """Implements `AdapterGateway`."""

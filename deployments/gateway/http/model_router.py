@@ -90,9 +90,13 @@ class ModelRouter:
         return self._catalog.find(name) if _may_use(scope, name) else None
 
     def _default(self, scope: Scope) -> Model | None:
-        """The first model that the tenant may use. An adapter serves only those who name it."""
+        """The first model that the tenant may use, and one that sleeps only if they all do.
+
+        An adapter serves only those who name it.
+        """
         may_use = partial(_may_use, scope)
-        return next((each for each in self._catalog if any(map(may_use, each.served_names))), None)
+        usable = (each for each in self._catalog if any(map(may_use, each.served_names)))
+        return min(usable, key=lambda each: each.spec.may_sleep, default=None)
 
     def _before_its_app(self, scope: Scope, model: Model, head: _Head | None, size: int) -> ASGIApp:
         """Only a request that could be work may wake a model."""
@@ -184,5 +188,5 @@ async def _cards_of(model: Model) -> list[ModelCard]:
             ModelCard(id=n, root=model.args.model, permission=permission)
             for n in model.served_names
         ),
-        *(ModelCard(id=n, parent=model.name, permission=permission) for n in model.adapter_names),
+        *(ModelCard(id=n, parent=model.name, permission=permission) for n in model.adapters.names),
     ]

@@ -145,6 +145,14 @@ async def test_a_redeploy_cuts_no_stream_and_closes_a_removed_model_after_its_la
         await eventually(lambda: rig.disconnected == ["small"])
 
 
+async def test_a_request_with_no_model_wakes_none_while_another_never_sleeps():
+    async with several_models() as rig:
+        rig.deploy(chat={"sleeps": 0}, reasoning={})  # KubeRay sorts the names.
+        await rig.start_engine("reasoning")
+        assert (await complete(rig, None)).json()["model"] == "reasoning"
+        assert not any(rig.needed["chat"])
+
+
 async def test_a_changed_model_serves_as_it_was_until_its_new_engine_is_up():
     async with big_and_small() as rig:
         old = rig.engines["big"]
