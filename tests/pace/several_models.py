@@ -1,17 +1,19 @@
 """Four models against one model on the same four pretended GPUs, and a redeploy under streams."""
 
+import argparse
 import asyncio
 import tempfile
 import time
 from contextlib import contextmanager
 from itertools import cycle, pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import aiohttp
 import yaml
 from rich.console import Console
 
+from deployments.local import ray_tuning
 from deployments.local.loopback import stay_on_this_machine
 from tests.pace.load import CASES, Case, chat_body, measure, write_traces
 from tests.rehearsal.models import R1_7B
@@ -24,10 +26,12 @@ from tests.support.server import (
     server_environment,
     wait_until,
 )
+from thinkserve.bench.common.intervals import repeated_ratio
 from thinkserve.client import openai_api
 from thinkserve.reporting import table
 
-NAMES, PASSES, LOAD = "abcd", 3, Case(128, 200, 1000)
+NAMES, PAIRS, PASSES, LOAD = "abcd", 4, 2, Case(128, 200, 1000)
+CORES = "engine cores"
 SHARED = {"model": R1_7B, "adaptive_compute": {"enabled": True}}
 ONE = {"groups": len(NAMES), "engine": {"served_model_name": list(NAMES)}}
 FOUR = {"models": {name: {} for name in NAMES}}
@@ -62,10 +66,15 @@ def is_up(server, names):
 
 
 def costs_of(server):
-    """For each pass, the CPU time a token of the Gateway, and of all but the engine cores."""
     measure(server, CASES["warm-up"], NAMES)
     passes = [measure(server, LOAD, NAMES).us_per_token for _ in range(PASSES)]
-    return [each["Gateway"] for each in passes], [each["all"] - each["core"] for each in passes]
+    mean = {part: fmean(each[part] for each in passes) for part in passes[0]}
+    return {
+        "Gateway": mean["Gateway"],
+        "AdaptiveCompute": mean["AdaptiveCompute"],
+        "all but the cores": mean["all"] - mean["core"],
+        CORES: mean["core"],
+    }
 
 
 async def pauses_during(server, redeploy):
@@ -87,27 +96,51 @@ async def pauses_during(server, redeploy):
     return pauses
 
 
-def spread(values):
-    return f"{median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
+def compare(costs):
+    """The cores do the same work on both servers, so their time shows how fast the host ran."""
+    columns = "one model", "four models", "ratio", "ratio at equal core time"
+    rows = table("part", *columns, title=f"CPU time, µs a token, over {PAIRS} pairs of starts")
+    for part in costs[0][0]:
+        one, four = ([each[part] for each in server] for server in costs)
+        steady_one, steady_four = ([x[part] / x[CORES] for x in server] for server in costs)
+        ratios = repeated_ratio(four, one), repeated_ratio(steady_four, steady_one)
+        shown = (f"{ratio:.2f} ({low:.2f} to {high:.2f})" for ratio, (low, high) in ratios)
+        rows.add_row(part, f"{fmean(one):.0f}", f"{fmean(four):.0f}", *shown)
+    Console(width=110).print(rows)
 
 
-def main():
-    rows = table("server", "Gateway", "all but the cores", title="CPU time, µs a token")
-    with serving(ONE) as (server, _):
-        rows.add_row("one model", *map(spread, costs_of(server)))
-    with serving(FOUR) as (server, deploy):
-        rows.add_row("four models", *map(spread, costs_of(server)))
-        Console().print(rows)
+def report_redeploy(server, deploy):
+    def redeploy():
+        deploy(REDEPLOYED)
+        wait_until(lambda: is_up(server, "abce"), START_TIMEOUT_S, period_s=1)
 
-        def redeploy():
-            deploy(REDEPLOYED)
-            wait_until(lambda: is_up(server, "abce"), START_TIMEOUT_S, period_s=1)
-
-        pauses = asyncio.run(pauses_during(server, redeploy))
+    pauses = asyncio.run(pauses_during(server, redeploy))
     print(f"In a redeploy, none of {len(pauses)} streams failed.", end=" ")
     print(f"{sum(each >= 1 for each in pauses)} paused for 1 s. The longest: {max(pauses):.2f} s.")
 
 
+def main():
+    of_one, of_four = [], []
+    for _ in range(PAIRS):
+        with serving(ONE) as (server, _):
+            of_one.append(costs_of(server))
+        with serving(FOUR) as (server, deploy):
+            of_four.append(costs_of(server))
+            if len(of_four) == PAIRS:
+                compare([of_one, of_four])
+                report_redeploy(server, deploy)
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.pace.several_models", description=__doc__
+    )
+    parser.add_argument(
+        "--rays-timers",
+        action="store_true",
+        help="leave Ray's timers at their defaults, which k8s/ and thinkserve serve slow down",
+    )
+    if not parser.parse_args().rays_timers:
+        ray_tuning.apply()
     stay_on_this_machine()
     main()
