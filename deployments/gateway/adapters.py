@@ -4,7 +4,8 @@ import argparse
 
 from vllm.lora.request import LoRARequest
 
-from deployments.controller.adapters.service import AdapterSetup, LiveAdapters
+from deployments.controller.adapters.rules import overrides_for
+from deployments.controller.adapters.service import AdapterSetup, LiveAdapters, Overrides
 from deployments.engine.lora import LiveLoRARequest
 
 
@@ -14,6 +15,7 @@ class AdapterTable:
     def __init__(self, args: argparse.Namespace) -> None:
         self.live = LiveAdapters()
         self.setup = AdapterSetup.of(args)
+        self._own = Overrides()
         self._served: dict[str, LoRARequest] | None = None
         self._from_start: dict[str, LoRARequest] = {}
 
@@ -21,24 +23,29 @@ class AdapterTable:
     def names(self) -> list[str]:
         if self._served is not None:
             return list(self._served)
-        from_start = (name for name in self.setup.modules if name not in self.live.hidden)
-        return [*from_start, *self.live.loaded]
+        from_start = (name for name in self.setup.modules if name not in self._own.hidden)
+        return [*from_start, *self._own.loaded]
 
     def fill(self, served: dict[str, LoRARequest]) -> None:
         """Keep `served` up to date. It is vLLM's own table, which a request reads as it begins."""
         self._served, self._from_start = served, dict(served)
-        self._apply(LiveAdapters())
+        self._apply(Overrides())
 
     def follow(self, live: LiveAdapters) -> None:
-        """During a redeploy, the Controller may speak of another base model than ours."""
-        if live.version > self.live.version and live.base == self.setup.base:
-            before, self.live = self.live, live
+        """Take the part of `live` that applies to this model's base and `lora_modules`.
+
+        The Controller may not know of our deploy yet, or any more. What it says then is only
+        better than nothing.
+        """
+        knows_of_us = any(each.is_for(self.setup) for each in live.deploys)
+        if live.version > self.live.version and (knows_of_us or not self.live.version):
+            before, self.live, self._own = self._own, live, overrides_for(self.setup, live)
             self._apply(before)
 
-    def _apply(self, before: LiveAdapters) -> None:
+    def _apply(self, before: Overrides) -> None:
         if (served := self._served) is None:
             return
-        for name in (*before.loaded, *self.live.hidden):
+        for name in (*before.loaded, *self._own.hidden):
             served.pop(name, None)
-        served.update((n, r) for n, r in self._from_start.items() if n not in self.live.hidden)
-        served.update((n, LiveLoRARequest.of(each)) for n, each in self.live.loaded.items())
+        served.update((n, r) for n, r in self._from_start.items() if n not in self._own.hidden)
+        served.update((n, LiveLoRARequest.of(each)) for n, each in self._own.loaded.items())

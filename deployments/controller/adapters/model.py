@@ -6,14 +6,13 @@ the memory of the ranks where it worked, which the next round frees.
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Container, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from cluster.config import GATEWAY
+from cluster.config import ENGINE, GATEWAY
 from cluster.stream import GenerationFailed
 from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost
@@ -50,7 +49,7 @@ class ModelAdapters:
         context: FanoutContext,
     ) -> None:
         """`ranks` has a fleet for each kind of Engine deployment."""
-        self.setup, self.live = setup, LiveAdapters()
+        self.setup, self.live = setup, LiveAdapters(base=setup.base, modules=setup.modules)
         self._fleets, self._gateways, self._context = ranks, gateways, context
         self._record = f"{prefix_of(context.model)}adapters"
         self._subject = context.model or setup.served_names[0]
@@ -64,27 +63,20 @@ class ModelAdapters:
     def names(self) -> set[str]:
         """The names that no other model's adapter may take."""
         loading = {self._loading} if self._loading else set()
-        return self.live.loaded.keys() | self.setup.modules.keys() | loading
+        return self.live.loaded_in_any | self.setup.modules.keys() | loading
 
     async def start(self, taken: Container[str]) -> None:
         """Take over what the last Controller stored, as far as this deploy allows."""
-        if (record := await self._context.records.load(self._record)) is None:
-            return
-        try:
-            stored = LiveAdapters.model_validate_json(record)
-        except ValidationError:
-            logger.warning("Dropped the stored adapters of %s, as unreadable.", self._subject)
-            # Replicas ignore versions below their own, which is no longer known.
-            await self._store(LiveAdapters(version=time.time_ns(), base=self.setup.base))
-            return
-        self.live = stored
-        if (kept := rules.redeployed(stored, self.setup, taken)) != stored:
-            await self._store(kept)
-        if dropped := ", ".join(stored.loaded.keys() - kept.loaded.keys()):
-            why = "changed their base model, or has a use for their names"
-            logger.warning(
-                "Dropped adapters of %s: %s. A redeploy %s.", self._subject, dropped, why
-            )
+        record = await self._context.records.load(self._record)
+        if record is not None:
+            try:
+                self.live = LiveAdapters.model_validate_json(record)
+            except ValidationError:
+                logger.warning("Dropped the stored adapters of %s, as unreadable.", self._subject)
+        if self.live.version:
+            await self._keep(rules.redeployed(self.live, self.setup, taken))
+        elif record is not None or self.setup.modules:  # The next deploy must know of the modules.
+            await self._store(rules.rolled_out(self.live))
 
     async def load(self, adapter: Adapter, in_place: bool, taken: Container[str]) -> Refusal | None:
         """`taken` is read once this call's turn has come."""
@@ -103,7 +95,7 @@ class ModelAdapters:
 
     async def unload(self, name: str) -> Refusal | None:
         async with self._lock:
-            refusal = rules.refusal_to_unload(name, self.live, self.setup)
+            refusal = rules.refusal_to_unload(name, self.live)
             return refusal or await self._commit(name, None)
 
     async def admit(self, deployment: str, member: Member) -> None:
@@ -123,16 +115,18 @@ class ModelAdapters:
             await asyncio.wait_for(self._keep_on(peer, only=False), LOAD_TIMEOUT_S)
 
     async def converge(self) -> None:
-        while self.setup.base:
+        while self.setup.base or self.live.earlier:
             await asyncio.sleep(fanout.CONVERGE_PERIOD_S)
             await self.run_round()
 
     async def run_round(self) -> None:
         """Reach any replica that missed a change, and free what no request needs any more."""
         async with self._lock:
-            if self._store_is_in_doubt:
-                with suppress(OSError):
+            with suppress(OSError):
+                if self._store_is_in_doubt:
                     await self._store(self.live)
+                if self._fleets[ENGINE].listed and not self._refusal_by_ranks():
+                    await self._end_rollout()
             is_known = await self._tell_gateways()
             await self._tell_ranks(only=is_known, timeout_s=self._context.ack_timeout_s)
             self._last_served = set(self.live.loaded.values())
@@ -142,11 +136,8 @@ class ModelAdapters:
         for fleet in self._fleets.values():
             with suppress(TimeoutError):
                 await self._in_time(fleet.wait_until(fleet.is_complete))
-        for kind, fleet in self._fleets.items():
-            if not all(self._is_ours(kind, member) for member in fleet.listed.values()):
-                return _unavailable("A redeploy is replacing the engines. Retry when it is done.")
-            if not fleet.is_complete():
-                return _unavailable("A rank does not answer, so nothing changed. Retry shortly.")
+        if refusal := self._refusal_by_ranks():
+            return refusal
         replies: dict[Member, Adapter | Refusal | None] = {}
         while ranks := {m: peer for m, peer in self._ranks().items() if m not in replies}:
             calls = (self._prepare_on(member, peer, adapter) for member, peer in ranks.items())
@@ -157,6 +148,15 @@ class ModelAdapters:
             message = f"The files at {adapter.path} differ between the ranks, so nothing changed."
             return Refusal(409, message, "Conflict")
         return found.pop() if found else _unavailable(_NO_RANK)
+
+    def _refusal_by_ranks(self) -> Refusal | None:
+        """None if all running ranks are of this deploy, and linked."""
+        for kind, fleet in self._fleets.items():
+            if not all(self._is_ours(kind, member) for member in fleet.listed.values()):
+                return _unavailable("A redeploy is replacing the engines. Retry when it is done.")
+            if not fleet.is_complete():
+                return _unavailable("A rank does not answer, so nothing changed. Retry shortly.")
+        return None
 
     async def _prepare_on(
         self, member: Member, peer: Peer[AdapterRank], adapter: Adapter
@@ -181,7 +181,9 @@ class ModelAdapters:
     async def _commit(self, name: str, adapter: Adapter | None) -> Refusal | None:
         self._last_served.update(self.live.loaded.values())
         try:
-            await self._store(rules.changed(self.live, self.setup, name, adapter))
+            if adapter:  # Only this deploy's ranks run, and only they have checked it.
+                await self._end_rollout()
+            await self._store(rules.changed(self.live, name, adapter))
         except OSError as error:
             return _unavailable(f"The change was not stored. {error} Retry shortly.")
         event = f"loaded from {adapter.path}" if adapter else "unloaded"
@@ -195,6 +197,21 @@ class ModelAdapters:
                 return None
         message = "The change is stored, but a Gateway has not answered. It follows once it does."
         return Refusal(504, message, "Gateway Timeout")
+
+    async def _end_rollout(self) -> None:
+        if self.live.earlier:
+            await self._keep(rules.rolled_out(self.live))
+
+    async def _keep(self, kept: LiveAdapters) -> None:
+        """Store what a redeploy leaves, and log what it does not."""
+        dropped = ", ".join(self.live.loaded_in_any - kept.loaded_in_any)
+        if kept != self.live:
+            await self._store(kept)
+        if dropped:
+            why = "changed their base model, or has a use for their names"
+            logger.warning(
+                "Dropped adapters of %s: %s. A redeploy %s.", self._subject, dropped, why
+            )
 
     async def _store(self, live: LiveAdapters) -> None:
         self._store_is_in_doubt = True  # A write may land although its answer never comes.

@@ -4,17 +4,19 @@ Where vLLM refuses the same call, the words are its own, as clients may look for
 """
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-from deployments.controller.adapters.service import Adapter, AdapterSetup, LiveAdapters, Refusal
+from deployments.controller.adapters.service import (
+    Adapter,
+    AdapterSetup,
+    LiveAdapters,
+    Overrides,
+    Refusal,
+)
 
 MAX_ADAPTERS = 256
 """For each model. A new rank loads them all before it serves."""
 MAX_NAME_LENGTH, MAX_PATH_LENGTH = 128, 1024
-
-
-def names_in(live: LiveAdapters, setup: AdapterSetup) -> set[str]:
-    return live.loaded.keys() | (setup.modules.keys() - live.hidden.keys())
 
 
 def refusal_to_load(
@@ -31,7 +33,7 @@ def refusal_to_load(
         return conflict(name, "a served base model")
     if not setup.base:
         return Refusal(400, "This model takes no adapters. Deploy it with engine.enable_lora.")
-    if name in names_in(live, setup) and not in_place:
+    if name in live.names and not in_place:
         return Refusal(
             400,
             f"The lora adapter '{name}' has already been loaded. "
@@ -46,46 +48,69 @@ def conflict(name: str, other: str) -> Refusal:
     return Refusal(400, f"The lora adapter '{name}' conflicts with {other}.")
 
 
-def refusal_to_unload(name: str, live: LiveAdapters, setup: AdapterSetup) -> Refusal | None:
+def refusal_to_unload(name: str, live: LiveAdapters) -> Refusal | None:
     if not name:
         return Refusal(400, "'lora_name' needs to be provided to unload a LoRA adapter.")
-    if name not in names_in(live, setup):
+    if not any(name in each.names for each in live.deploys):
         message = f"The lora adapter '{name[:MAX_NAME_LENGTH]}' cannot be found."
         return Refusal(404, message, "NotFoundError")
     return None
 
 
-def changed(
-    live: LiveAdapters, setup: AdapterSetup, name: str, adapter: Adapter | None
-) -> LiveAdapters:
+def changed(live: LiveAdapters, name: str, adapter: Adapter | None) -> LiveAdapters:
     """`live`, with `name` standing for `adapter`, or for nothing."""
-    loaded = {each: kept for each, kept in live.loaded.items() if each != name}
-    hidden = {name: setup.modules[name]} if name in setup.modules else {}
-    return LiveAdapters(
-        # A Gateway may have missed that the model was removed, and still hold an earlier version.
-        version=live.version + 1 if live.version else time.time_ns(),
-        base=setup.base,
-        loaded=loaded | ({name: adapter} if adapter else {}),
-        hidden=live.hidden | hidden,
-    )
+
+    def change(each: Overrides) -> Overrides:
+        each = _without(each, {name})
+        loaded = each.loaded | ({name: adapter} if adapter else {})
+        hidden = each.hidden | ({name: each.modules[name]} if name in each.modules else {})
+        return each.model_copy(update={"loaded": loaded, "hidden": hidden})
+
+    return _next_version(live, map(change, live.deploys))
 
 
-def redeployed(live: LiveAdapters, setup: AdapterSetup, taken: Container[str]) -> LiveAdapters:
-    """What is left of `live` under `setup`. `taken` are the names that it may no longer use.
+def overrides_for(setup: AdapterSetup, live: LiveAdapters) -> Overrides:
+    """What is left of `live` under `setup`.
 
     As with other live values, a change lasts until a redeploy changes what it had overridden.
     """
-    is_same_base = live.base == setup.base
+    of_same_base = [each for each in live.deploys if each.base == setup.base]
     hidden = {
         name: path
-        for name, path in live.hidden.items()
-        if is_same_base and setup.modules.get(name) == path
+        for each in of_same_base
+        for name, path in each.hidden.items()
+        if setup.modules.get(name) == path
     }
     loaded = {
         name: adapter
-        for name, adapter in live.loaded.items()
-        if is_same_base and name not in taken and (name in hidden or name not in setup.modules)
+        for each in of_same_base
+        for name, adapter in each.loaded.items()
+        if name in hidden or name not in setup.modules
     }
-    if (loaded, hidden) == (live.loaded, live.hidden) and (is_same_base or not live.version):
+    return Overrides(base=setup.base, modules=setup.modules, loaded=loaded, hidden=hidden)
+
+
+def redeployed(live: LiveAdapters, setup: AdapterSetup, taken: Container[str]) -> LiveAdapters:
+    """`live`, with `setup` as its newest deploy. `taken` are names that it may no longer use."""
+    if live.is_for(setup) and not any(name in taken for name in live.loaded_in_any):
         return live
-    return LiveAdapters(version=live.version + 1, base=setup.base, loaded=loaded, hidden=hidden)
+    deploys = overrides_for(setup, live), *(each for each in live.deploys if not each.is_for(setup))
+    return _next_version(live, (_without(each, taken) for each in deploys))
+
+
+def rolled_out(live: LiveAdapters) -> LiveAdapters:
+    return _next_version(live, [live])
+
+
+def _without(overrides: Overrides, names: Container[str]) -> Overrides:
+    loaded = {name: each for name, each in overrides.loaded.items() if name not in names}
+    return Overrides(
+        base=overrides.base, modules=overrides.modules, loaded=loaded, hidden=overrides.hidden
+    )
+
+
+def _next_version(live: LiveAdapters, deploys: Iterable[Overrides]) -> LiveAdapters:
+    newest, *earlier = deploys
+    # A Gateway may have missed that the model was removed, and still hold an earlier version.
+    version = live.version + 1 if live.version else time.time_ns()
+    return LiveAdapters(**dict(newest) | {"version": version, "earlier": earlier})

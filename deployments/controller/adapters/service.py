@@ -57,16 +57,40 @@ class AdapterSetup:
         )
 
 
-class LiveAdapters(BaseModel):
-    """How one model's adapters differ from those that it was deployed with. This is stored."""
+class Overrides(BaseModel):
+    """How one model's adapters differ from those that it was deployed with."""
 
     model_config = ConfigDict(frozen=True)
 
-    version: int = 0
     base: str = ""
+    modules: Mapping[str, str] = {}
+    """With `base`, this says which deploy they apply to."""
     loaded: dict[str, Adapter] = {}
     hidden: dict[str, str] = {}
     """The entries of `lora_modules` that were unloaded or replaced."""
+
+    @property
+    def names(self) -> set[str]:
+        return self.loaded.keys() | (self.modules.keys() - self.hidden.keys())
+
+    def is_for(self, setup: AdapterSetup) -> bool:
+        return (self.base, self.modules) == (setup.base, setup.modules)
+
+
+class LiveAdapters(Overrides):
+    """The overrides of the newest deploy, and of those that it is replacing. This is stored."""
+
+    version: int = 0
+    earlier: tuple[Overrides, ...] = ()
+    """Kept until a rollout is over, as the old engines still serve and it may be rolled back."""
+
+    @property
+    def deploys(self) -> tuple[Overrides, ...]:
+        return self, *self.earlier
+
+    @property
+    def loaded_in_any(self) -> set[str]:
+        return {name for each in self.deploys for name in each.loaded}
 
 
 class Refusal(NamedTuple):

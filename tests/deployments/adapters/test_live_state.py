@@ -182,6 +182,7 @@ async def test_a_redeploy_keeps_adapters_of_the_same_weights(cluster, up, write,
         await cluster.kill(rank)
     assert (await cluster.start_rank("new")).weights == (["a"] if is_kept else [])
     assert await up.gateway.names() == names
+    await cluster.run_rounds()
     await cluster.deploy(base={})
     assert await (await cluster.start_gateway()).names() == ["base", "sql"][: 1 + is_kept]
 
