@@ -21,7 +21,7 @@ from cluster.transport.fleet import Fleet, Member
 from deployments.adaptive.config import AdaptiveSettings
 from deployments.controller import fanout
 from deployments.controller.adapters.keeper import AdapterKeeper
-from deployments.controller.adapters.service import ADAPTERS, Adapter, Refusal
+from deployments.controller.adapters.service import ADAPTERS, Adapter, KnownModules, Refusal
 from deployments.controller.autopilot.config import AutopilotSettings
 from deployments.controller.autopilot.fanout import AutopilotFanout, DesiredAutopilot
 from deployments.controller.early_exit.fanout import DesiredEarlyExit, EarlyExitFanout
@@ -139,6 +139,9 @@ class LiveResources:
 
     async def unload_adapter(self, model: str, name: str) -> Refusal | None:
         return await self.adapters.unload(model, name)
+
+    async def known_modules(self, model: str, config_hash: str) -> KnownModules:
+        return self.adapters.known_modules(model, config_hash)
 
     async def tenants_overview(self) -> Overview:
         return await self._tenants.overview()

@@ -13,6 +13,7 @@ import psutil
 import ray
 from huggingface_hub import is_offline_mode
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 from vllm import envs
 from vllm.config import VllmConfig
@@ -25,7 +26,9 @@ from cluster.config import engine_kind
 from cluster.services import EngineService
 from cluster.transport import discovery
 from cluster.transport.fleet import Fleet, Member
+from cluster.transport.handle import Handle
 from cluster.transport.rpc import Endpoint
+from deployments.controller.adapters.service import AdapterStore, KnownModules
 from deployments.controller.joining import join
 from deployments.engine import boot, compile_cache, gang, lora
 from deployments.engine.adapter_files import AdapterFiles
@@ -57,6 +60,7 @@ _PROGRESS_PERIOD_S = 15
 _LOAD_PERIOD_S = 0.1
 _SHUTDOWN_TIMEOUT_S = 5
 _FLUSH_S = 0.05
+_RETRY_S = 1
 
 Started = TypeVar("Started")
 
@@ -102,7 +106,8 @@ class Engine:
                     placement, ranks, lambda config: self._start_core(config, dense_rank)
                 )
                 adapters = RankAdapters(client, self._adapter_files, nodes)
-                await _load_adapters(adapters, args)
+                known = await _known_modules(args, Handle(controller), model, config_hash)
+                await _load_adapters(adapters, args, known)
         await gang.forget_arrival()
         stop_preempting()
         envs.enable_envs_cache()  # vLLM would read its variables anew for each step.
@@ -280,11 +285,26 @@ def _wait_for_model(args: argparse.Namespace) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"  # For the core and its workers.
 
 
-async def _load_adapters(adapters: RankAdapters, args: argparse.Namespace) -> None:
+async def _known_modules(
+    args: argparse.Namespace, controller: Handle[AdapterStore], model: str, config_hash: str
+) -> KnownModules:
+    """This never gives up, as a failed constructor would have the rank load its model again."""
+    while args.lora_modules and envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+        try:
+            return await controller.call(AdapterStore.known_modules, model, config_hash)
+        except RayError as error:
+            logger.warning("Waiting for the Controller, to load lora_modules. %s", error)
+            await asyncio.sleep(_RETRY_S)
+    return KnownModules()
+
+
+async def _load_adapters(
+    adapters: RankAdapters, args: argparse.Namespace, known: KnownModules
+) -> None:
     """A worker would load each on its first use, where a failure ends the core."""
     for adapter in lora.named_at_start(args):
         try:
-            await adapters.load_at_start(adapter)
+            await adapters.load_at_start(adapter, known)
         except Exception as error:  # vLLM's client raises no finer class.
             _kill_children()
             kind = RuntimeError if isinstance(error, EngineDeadError) else WrongSetting

@@ -15,7 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from cluster.stream import GenerationFailed
-from deployments.controller.adapters.service import Adapter, Refusal
+from deployments.controller.adapters.service import Adapter, KnownModules, Refusal
 from deployments.engine.adapter_files import AdapterFiles
 from deployments.engine.lora import live_adapter_of
 from deployments.engine.rank_nodes import RankNodes
@@ -25,6 +25,7 @@ logger = logging.getLogger("ray.serve")
 
 RETRY_S = 30
 """Each try may read all of an adapter's files."""
+_GOES_WITHOUT = "This rank goes without the adapter %s. %s"
 
 
 @dataclass
@@ -32,7 +33,6 @@ class _Held:
     adapter: Adapter
     request: LoRARequest
     """What the core knows it as."""
-    is_from_start: bool
     users: int = 0
 
 
@@ -46,26 +46,60 @@ class RankAdapters:
         self._client, self._files, self._nodes = client, files or AdapterFiles(), nodes
         self._held: dict[int, _Held] = {}
         self._failed_at: dict[int, float] = {}
-        self._overwritten: set[int] = set()
-        self._version: int | None = None
+        self._modules: dict[int, Adapter] = {}
+        """The entries of `lora_modules`, by the ids that requests give them. They stay loaded."""
+        self._differing: set[int] = set()
+        """Entries that it read from other files than the deploy's first rank did."""
+        self._version = 0
         self._lock = asyncio.Lock()
 
     @property
     def missing(self) -> frozenset[int]:
         """The ids of those that it should have, and could not load."""
-        return frozenset(self._failed_at.keys() | self._overwritten)
+        absent = self._modules.keys() - self._held.keys()
+        return frozenset(self._failed_at.keys() | absent | self._differing)
 
-    async def load_at_start(self, request: LoRARequest) -> None:
-        """Load an entry of `lora_modules`. If it can be replaced, its files may be as well."""
+    async def load_at_start(self, request: LoRARequest, known: KnownModules) -> None:
+        """Load an entry of `lora_modules`. If it can be replaced, its files may be as well.
+
+        A failure is raised only if no rank has loaded the entry, as the setting is then wrong.
+        """
         if not envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
             await self.add(request)
             return
-        name, path, is_3d = request.lora_name, request.lora_path, request.is_3d_lora_weight
-        await self._load(Adapter(name=name, path=path, is_3d_lora_weight=is_3d), request.adapter_id)
+        id_, name = request.adapter_id, request.lora_name
+        module = self._modules[id_] = Adapter(
+            name=name,
+            path=request.lora_path,
+            is_3d_lora_weight=request.is_3d_lora_weight,
+            digest=known.digests.get(name, ""),
+        )
+        if name not in known.hidden:
+            await (self._load_if_missing if module.digest else self._load)(module, id_)
+
+    async def module_digests(self) -> dict[str, str]:
+        held = (self._held[id_].adapter for id_ in self._modules if id_ in self._held)
+        return {adapter.name: adapter.digest for adapter in held}
+
+    async def keep_modules(self, known: KnownModules) -> None:
+        async with self._lock:
+            for id_, module in self._modules.items():
+                digest = known.digests.get(module.name, module.digest)
+                module = self._modules[id_] = module.model_copy(update={"digest": digest})
+                if module.name not in known.hidden:
+                    await self._load_if_missing(module, id_)
+                held = self._held.get(id_)
+                if held and digest not in ("", held.adapter.digest) and id_ not in self._differing:
+                    why = f"Another rank read other files at {module.path}. Load it in place."
+                    logger.error(_GOES_WITHOUT, module.name, why)
+                    self._differing.add(id_)
 
     async def add(self, request: LoRARequest) -> None:
-        """Load an adapter straight from its path, as vLLM does for a resolver plugin."""
-        if request.adapter_id not in self._held:
+        """Load an adapter straight from its path, as vLLM does for a resolver plugin.
+
+        Each new Gateway asks for the entries of `lora_modules` in this way too.
+        """
+        if request.adapter_id not in self._held and request.adapter_id not in self._modules:
             await add_adapter(self._client, request)
 
     async def prepare_adapter(self, adapter: Adapter) -> Adapter | Refusal:
@@ -79,22 +113,21 @@ class RankAdapters:
 
     async def keep_adapters(self, version: int, wanted: Sequence[Adapter], only: bool) -> None:
         async with self._lock:
-            if self._version is None:
-                self._overwritten = self._modules_overwritten_by(wanted)
-            elif version < self._version:
+            if version < self._version:
                 return
             self._version = version
             for adapter in wanted:
-                await self._load_if_missing(adapter)
+                await self._load_if_missing(adapter, adapter.id)
             if only:
-                await self._free_all_but({adapter.id for adapter in wanted})
+                await self._free_all_but({adapter.id for adapter in wanted} | self._modules.keys())
 
     @asynccontextmanager
     async def using(self, request: LoRARequest) -> AsyncIterator[LoRARequest]:
         """Hold a request's adapter, and give what the core knows it as."""
-        if request.adapter_id not in self._held and (adapter := live_adapter_of(request)):
+        adapter = live_adapter_of(request) or self._modules.get(request.adapter_id)
+        if adapter and request.adapter_id not in self._held:
             async with self._lock:  # The request is from before an unload, or a new Controller.
-                await self._load_if_missing(adapter)
+                await self._load_if_missing(adapter, request.adapter_id)
         if request.adapter_id in self.missing:
             raise GenerationFailed(
                 f"The engine could not load the adapter `{request.lora_name}`, "
@@ -109,33 +142,25 @@ class RankAdapters:
         finally:
             held.users -= 1
 
-    def _modules_overwritten_by(self, wanted: Sequence[Adapter]) -> set[int]:
-        """Entries of `lora_modules` that were replaced at their own path before this rank began.
-
-        It has read the new files under the old id, which streams from before may still name.
-        """
-        replaced = {(adapter.name, adapter.path) for adapter in wanted}
-        from_start = ((id_, each.adapter) for id_, each in self._held.items() if each.is_from_start)
-        return {id_ for id_, adapter in from_start if (adapter.name, adapter.path) in replaced}
-
-    async def _load_if_missing(self, adapter: Adapter) -> None:
-        failed_at = self._failed_at.get(adapter.id)
-        if adapter.id in self._held or (failed_at and time.monotonic() < failed_at + RETRY_S):
+    async def _load_if_missing(self, adapter: Adapter, id_: int) -> None:
+        failed_at = self._failed_at.get(id_)
+        if id_ in self._held or (failed_at and time.monotonic() < failed_at + RETRY_S):
             return
         try:
-            await self._load(adapter)
+            await self._load(adapter, id_)
         except Exception as error:  # The base model and the other adapters must still be served.
             if failed_at is None:
-                logger.error("This rank goes without the adapter %s. %s", adapter.name, error)
-            self._failed_at[adapter.id] = time.monotonic()
+                logger.error(_GOES_WITHOUT, adapter.name, error)
+            self._failed_at[id_] = time.monotonic()
 
-    async def _load(self, adapter: Adapter, id_at_start: int = 0) -> Adapter:
+    async def _load(self, adapter: Adapter, id_: int = 0) -> Adapter:
+        """Without `id_`, it gets the id of the files that are read."""
         try:
             folder = await self._files.copy_adapter(adapter)
         except FileNotFoundError:
             raise RuntimeError(_not_found(adapter)) from None
         adapter = adapter.model_copy(update={"digest": folder.name})
-        id_, is_3d = id_at_start or adapter.id, adapter.is_3d_lora_weight
+        id_, is_3d = id_ or adapter.id, adapter.is_3d_lora_weight
         request = LoRARequest(adapter.name, id_, str(folder), is_3d_lora_weight=is_3d)
         if (held := self._held.get(id_)) and _is_same(held.adapter, adapter):
             return adapter
@@ -149,7 +174,7 @@ class RankAdapters:
             if isinstance(error, EngineDeadError):
                 raise
             raise RuntimeError(str(error).replace(str(folder), adapter.path)) from None
-        self._held[id_] = _Held(adapter, request, is_from_start=bool(id_at_start))
+        self._held[id_] = _Held(adapter, request)
         self._failed_at.pop(id_, None)
         return adapter
 
@@ -162,7 +187,7 @@ class RankAdapters:
     async def _free_all_but(self, wanted: set[int]) -> None:
         self._failed_at = {id_: at for id_, at in self._failed_at.items() if id_ in wanted}
         for id_, held in list(self._held.items()):
-            if id_ not in wanted and not held.users and not held.is_from_start:
+            if id_ not in wanted and not held.users:
                 del self._held[id_]
                 await self._client.remove_lora_async(id_)
                 await self._release(held.adapter)

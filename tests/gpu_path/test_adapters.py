@@ -91,6 +91,22 @@ def test_an_adapter_outlives_its_files_its_rank_and_the_controller(copies, tmp_p
 
 
 @pytest.mark.wide
+def test_a_rank_restarts_with_its_module_after_bad_files_took_its_place(copies, tmp_path):
+    module = f"sql={write_adapter(tmp_path / 'sql', 'first')}"
+    words = [R1_7B, LOOP, "--enable-lora", "--lora-modules", module]
+    with serving(Rehearsal(gpus=1, speed=FAST), words, tmp_path) as server:
+        stream = Stream(server, "Hello", 40, hold_at=10, model="sql", request_id="moved")
+        wait_until(lambda: len(stream.token_ids) == 10)
+        assert "max_lora_rank" in load(server, "large", rank=512).text
+        (group,) = groups_up(server)
+        replica_process(server, "Controller").kill()
+        rank_actor(server, group, 0).kill()
+        stream.result()
+        first, *after_the_move = weights_used(server, "moved")
+        assert {first} == set(after_the_move) == {"first"}
+
+
+@pytest.mark.wide
 def test_a_pipeline_across_nodes_serves_on_after_an_adapter_that_fails(copies, tmp_path):
     with two_nodes(tmp_path, {"pipeline_parallel_size": 2, "enable_lora": True}) as server:
         expected = complete(server, "Hello", 20)["token_ids"]

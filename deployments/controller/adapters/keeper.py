@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cluster.config import GATEWAY
 from cluster.transport.fleet import Member
 from deployments.controller.adapters.model import ModelAdapters
-from deployments.controller.adapters.service import ADAPTERS, Adapter, Refusal
+from deployments.controller.adapters.service import ADAPTERS, Adapter, KnownModules, Refusal
 
 _NO_SUCH_MODEL = Refusal(
     503, "A redeploy is adding or removing this model.", "ServiceUnavailableError"
@@ -44,6 +44,10 @@ class AdapterKeeper:
             await asyncio.gather(*(each.admit(GATEWAY, member) for each in self.models.values()))
         elif member.model in self.models:
             await self.models[member.model].admit(deployment, member)
+
+    def known_modules(self, model: str, config_hash: str) -> KnownModules:
+        found = self.models.get(model)
+        return found.known_modules if found and found.is_deploy_of(config_hash) else KnownModules()
 
     async def load(self, model: str, adapter: Adapter, in_place: bool) -> Refusal | None:
         if model not in self.models:

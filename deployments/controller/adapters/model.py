@@ -18,12 +18,14 @@ from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost
 from deployments.controller import fanout
 from deployments.controller.adapters import rules
+from deployments.controller.adapters.digests import ModuleDigests
 from deployments.controller.adapters.service import (
     LOAD_TIMEOUT_S,
     Adapter,
     AdapterGateway,
     AdapterRank,
     AdapterSetup,
+    KnownModules,
     LiveAdapters,
     Refusal,
 )
@@ -53,6 +55,7 @@ class ModelAdapters:
         self._fleets, self._gateways, self._context = ranks, gateways, context
         self._record = f"{prefix_of(context.model)}adapters"
         self._subject = context.model or setup.served_names[0]
+        self._digests = ModuleDigests(context)
         self._lock = asyncio.Lock()
         self._loading: str | None = None
         self._in_use: set[Adapter] = set()
@@ -65,8 +68,16 @@ class ModelAdapters:
         loading = {self._loading} if self._loading else set()
         return self.live.loaded_in_any | self.setup.modules.keys() | loading
 
+    @property
+    def known_modules(self) -> KnownModules:
+        return KnownModules(self._digests.by_name, set(self.live.hidden))
+
+    def is_deploy_of(self, config_hash: str) -> bool:
+        return config_hash in self._context.config_hashes.values()
+
     async def start(self, taken: Container[str]) -> None:
         """Take over what the last Controller stored, as far as this deploy allows."""
+        await self._digests.start()
         record = await self._context.records.load(self._record)
         if record is not None:
             try:
@@ -76,7 +87,7 @@ class ModelAdapters:
         if self.live.version:
             await self._keep(rules.redeployed(self.live, self.setup, taken))
         elif record is not None or self.setup.modules:  # The next deploy must know of the modules.
-            await self._store(rules.rolled_out(self.live))
+            await self._store(rules.newest_only(self.live))
 
     async def load(self, adapter: Adapter, in_place: bool, taken: Container[str]) -> Refusal | None:
         """`taken` is read once this call's turn has come."""
@@ -199,8 +210,9 @@ class ModelAdapters:
         return Refusal(504, message, "Gateway Timeout")
 
     async def _end_rollout(self) -> None:
+        await self._digests.forget_other_deploys()
         if self.live.earlier:
-            await self._keep(rules.rolled_out(self.live))
+            await self._keep(rules.newest_only(self.live))
 
     async def _keep(self, kept: LiveAdapters) -> None:
         """Store what a redeploy leaves, and log what it does not."""
@@ -249,6 +261,9 @@ class ModelAdapters:
         retiring = (self._in_use | self._last_served).difference(self.live.loaded.values())
         wanted = [*self.live.loaded.values(), *retiring]
         await peer.call(AdapterRank.keep_adapters, self.live.version, wanted, only)
+        if self.setup.modules:
+            await self._digests.learn(await peer.call(AdapterRank.module_digests))
+            await peer.call(AdapterRank.keep_modules, self.known_modules)
 
     def _ranks(self) -> dict[Member, Peer[AdapterRank]]:
         return {

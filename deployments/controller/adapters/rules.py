@@ -98,7 +98,8 @@ def redeployed(live: LiveAdapters, setup: AdapterSetup, taken: Container[str]) -
     return _next_version(live, (_without(each, taken) for each in deploys))
 
 
-def rolled_out(live: LiveAdapters) -> LiveAdapters:
+def newest_only(live: LiveAdapters) -> LiveAdapters:
+    """The next version of `live`, without the earlier deploys."""
     return _next_version(live, [live])
 
 

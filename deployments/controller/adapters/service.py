@@ -2,7 +2,7 @@
 
 import argparse
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -93,6 +93,15 @@ class LiveAdapters(Overrides):
         return {name for each in self.deploys for name in each.loaded}
 
 
+class KnownModules(NamedTuple):
+    """What the Controller knows of a deploy's `lora_modules`, by name."""
+
+    digests: Mapping[str, str] = {}
+    """Of the files that the deploy's first rank read."""
+    hidden: Container[str] = ()
+    """Those that were unloaded or replaced, so that only older streams name them."""
+
+
 class Refusal(NamedTuple):
     """Why nothing changed, in the terms of vLLM's errors."""
 
@@ -108,6 +117,12 @@ class AdapterRank(Protocol):
     async def keep_adapters(self, version: int, wanted: Sequence[Adapter], only: bool) -> None:
         """Load any that the rank lacks. With `only`, free the others once they are idle."""
 
+    async def module_digests(self) -> dict[str, str]:
+        """Those of the entries of `lora_modules` that the rank holds, by name."""
+
+    async def keep_modules(self, known: KnownModules) -> None:
+        """Serve those entries only from the known files, and load any that the rank lacks."""
+
 
 class AdapterGateway(Protocol):
     async def serve_adapters(self, model: str, live: LiveAdapters) -> set[Adapter]:
@@ -122,3 +137,6 @@ class AdapterStore(Protocol):
     ) -> Refusal | None: ...
 
     async def unload_adapter(self, model: str, name: str) -> Refusal | None: ...
+
+    async def known_modules(self, model: str, config_hash: str) -> KnownModules:
+        """For a rank that is about to load its `lora_modules`."""

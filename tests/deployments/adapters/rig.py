@@ -208,7 +208,7 @@ class Cluster(AsyncExitStack):
         for each in [*self.controller.adapters.models.values()] * 2:
             await each.run_round()
 
-    async def start_rank(self, name, model="base", kind=ENGINE, node=None):
+    async def start_rank(self, name, model="base", kind=ENGINE, node=None, before_joining=None):
         """It has a node of its own, unless `node` names that of another."""
         files = AdapterFiles(self.folder / f"node-{node or name}")
         self.callback(files.close)
@@ -217,8 +217,11 @@ class Cluster(AsyncExitStack):
             self.replicas[model, kind],
             Rank(name, model, files),
         )
+        known = await self.controller.known_modules(model, spec.routing.config_hash)
         for each in lora.named_at_start(vllm_options.parse(spec.options)):
-            await rank.adapters.load_at_start(each)
+            await rank.adapters.load_at_start(each, known)
+        if before_joining:
+            await before_joining()
         await replicas.add(name, rank)
         (endpoint := replicas.endpoints[name]).also_serve(rank.adapters)
         labels = {"model": model, "config_hash": spec.routing.config_hash}
