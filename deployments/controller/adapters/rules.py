@@ -114,4 +114,4 @@ def _next_version(live: LiveAdapters, deploys: Iterable[Overrides]) -> LiveAdapt
     newest, *earlier = deploys
     # A Gateway may have missed that the model was removed, and still hold an earlier version.
     version = live.version + 1 if live.version else time.time_ns()
-    return LiveAdapters(**dict(newest) | {"version": version, "earlier": earlier})
+    return LiveAdapters.model_validate(dict(newest) | {"version": version, "earlier": earlier})
