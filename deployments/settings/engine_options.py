@@ -95,4 +95,8 @@ def better_defaults(args: argparse.Namespace, on_cpu: bool, may_probe: bool) -> 
         options["prefix_cache_retention_interval"] = "None"
     if args.enable_expert_parallel and not on_cpu:
         options["enable_ep_weight_filter"] = True  # Otherwise each rank reads every expert.
+    if args.enable_lora and args.max_cpu_loras != 1:
+        # A replaced adapter's two versions must share a batch. Whether adapters can be replaced is
+        # not known here, as vLLM's switch may be set only on the replicas' nodes.
+        options["max_loras"] = 2
     return options

@@ -8,6 +8,8 @@ from deployments.gateway import admin_key
 from deployments.problems import SettingsError
 from deployments.settings import load
 from deployments.settings.defaults import default_options
+from tests.deployments.settings.reading import checked_plan
+from tests.support.models import tiny_dense
 from thinkserve.cli import main
 from thinkserve.commands.reference import settings_table
 
@@ -69,6 +71,21 @@ def test_the_default_suits_the_machine_and_what_was_asked(gpus, has_deep_ep, giv
     options = default_options(given, on_cpu=not gpus, gpus=gpus, has_deep_ep=has_deep_ep)
     assert expected[0] in options["model"]
     assert (options.get("data_parallel_size"), options.get("ubatch_size")) == expected[1:]
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ({}, None),
+        ({"enable_lora": True}, 2),
+        ({"enable_lora": True, "max-loras": 1}, 1),
+        ({"enable_lora": True, "max_cpu_loras": 1}, None),
+    ],
+    ids=str,
+)
+def test_two_versions_of_an_adapter_share_a_batch_unless_the_user_says_otherwise(engine, expected):
+    plan = checked_plan(load({"model": tiny_dense(), "device": "gpu", "engine": engine}))
+    assert plan.spec.options.get("max_loras") == expected
 
 
 def test_the_admin_key_is_made_once_and_the_environment_outranks_it(tmp_path, monkeypatch):
