@@ -110,6 +110,7 @@ class LiveMixin(LongPrompts):
         for continuation in self._slots.begin_step():
             for queue in self._laned_queues:
                 queue.promote(continuation)
+        self.share_adapter_slots()
         free_slots = self._slots.num_free(self.running, self.num_waiting_for_streaming_input)
         self.hand_back_long_prompts(free_slots)
         self.share_out(free_slots)
@@ -159,6 +160,8 @@ class LiveMixin(LongPrompts):
         by_priority = self._serves_by_priority and is_one_account
         self.policy = SchedulingPolicy.PRIORITY if by_priority else SchedulingPolicy.FCFS
         may_reorder = self._rank is fcfs and self.cache_config.enable_prefix_caching
+        # Requests with a cached prefix would otherwise keep passing an adapter slot's claimant.
+        may_reorder = may_reorder and not self.adapter_slots.claimant
         window = self.scheduler_config.cache_aware_admission_window
         self.cache_aware_window = window if may_reorder and is_one_account else 0
 

@@ -2,6 +2,7 @@
 
 `shares.py` decides whose turn it is. This applies that to the three things that requests compete
 for: slots, KV blocks, and a step's tokens for prompts. With one account, it does nothing.
+It also applies `adapter_slots.py`, which holds within one account too.
 """
 
 import math
@@ -13,6 +14,7 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from scheduler_plugin.adapter_slots import WAITS_FOR_ROOM, AdapterSlots
 from scheduler_plugin.hints import Hints, Lane
 from scheduler_plugin.patches.side_requests import SideRequests
 from scheduler_plugin.queues import LanedQueue, account_of
@@ -20,7 +22,6 @@ from scheduler_plugin.shares import MOST_DISPLACED, NO_TENANT, Account, Shares
 from scheduler_plugin.step_log import StepLog
 
 _BACKGROUND_LEASE_S = 5
-_WAITS_FOR_ROOM = RequestStatus.WAITING, RequestStatus.PREEMPTED
 
 
 class Sharing(SideRequests):
@@ -30,6 +31,7 @@ class Sharing(SideRequests):
 
     def start_sharing(self) -> None:
         self.shares = Shares()
+        self.adapter_slots = AdapterSlots()
         self.displaced: Counter[str] = Counter()
         """How many requests have given way, by whether as `background` or for their `share`."""
         self._background_slots, self._background_limit_ends_at = 0, -math.inf
@@ -68,6 +70,17 @@ class Sharing(SideRequests):
         is_limited = account_of(request).is_background and request not in self._side
         return is_limited and self._background_room() <= 0
 
+    def share_adapter_slots(self) -> None:
+        """Call this before the free slots are counted, as it may displace background work."""
+        if not self.lora_config:
+            return
+        heads = [each for each in self._side if not self._is_probe(each)]
+        for queue in self._laned_queues:
+            heads += (backlog.peek_request() for backlog in queue.backlogs().values())
+        giving_way = self.adapter_slots.begin_step(self.lora_config.max_loras, self.running, heads)
+        for request in self._first_to_go(giving_way):
+            self._displace(request)
+
     def share_out(self, free_slots: int) -> None:
         """Call this before `schedule`. `free_slots` is below 0 while a lowered limit drains."""
         self._prefill_turn = None
@@ -82,7 +95,7 @@ class Sharing(SideRequests):
         self.shares.count_running({account: len(each) for account, each in running.items()})
         waiting = self._startable_by_account()
         blocked, self._short_of_blocks = self._short_of_blocks, None
-        if blocked and blocked.status in _WAITS_FOR_ROOM:
+        if blocked and blocked.status in WAITS_FOR_ROOM:
             self._make_room_in_the_cache(blocked, running)
             del waiting[account_of(blocked)]
         if free_slots <= 0:
@@ -107,6 +120,24 @@ class Sharing(SideRequests):
             self.shares.charge(account, prompts[account], outputs[account])
         self._turn_went_unused = bool(self._prefill_turn) and self._prefill_turn not in prompts
         self.shares.level({each for queue in self._laned_queues for each in queue.backlogs()})
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """With False, vLLM skips the request and goes on to those behind it."""
+        is_ready = super()._handle_blocked_waiting_request(request)
+        if not self.adapter_slots.claimant:
+            return is_ready
+        self.adapter_slots.note_reached(request)
+        return is_ready and not self._yields_to_a_claim(request)
+
+    def _yields_to_a_claim(self, request: Request) -> bool:
+        """Whether a request must wait for the claimant of an adapter slot.
+
+        To avoid a deadlock, side requests never do, nor those that hold KV blocks, nor any on an
+        idle rank.
+        """
+        if not (self.running and self.adapter_slots.is_in_the_way(request)):
+            return False
+        return not (request in self._side or self._holds_kv_blocks(request))
 
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
@@ -172,12 +203,10 @@ class Sharing(SideRequests):
             # vLLM changes this status only once a slot is free.
             if request.request_id not in self.finished_recving_kv_req_ids:
                 return False
-        elif request.status not in _WAITS_FOR_ROOM:
+        elif request.status not in WAITS_FOR_ROOM:
             return False
-        if self.lora_config and request.lora_request:
-            in_use = {each.lora_request for each in self.running} - {None}
-            if len(in_use | {request.lora_request}) > self.lora_config.max_loras:
-                return False
+        if self.adapter_slots.lacks_a_slot(request) or self._yields_to_a_claim(request):
+            return False
         return not self.is_held_back(request)
 
     def _make_room_in_the_cache(

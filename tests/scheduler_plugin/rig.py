@@ -10,12 +10,14 @@ from vllm import SamplingParams
 from vllm.config import (
     DeviceConfig,
     KVTransferConfig,
+    LoRAConfig,
     ModelConfig,
     SchedulerConfig,
     SpeculativeConfig,
     VllmConfig,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
@@ -68,7 +70,9 @@ class Rig:
         self._clock = itertools.count(1)
         init_none_hash(sha256)
 
-    def add(self, name, prompt=4, tokens=50, *, priority=0, xargs=None, fill=None, **hints):
+    def add(
+        self, name, prompt=4, tokens=50, *, priority=0, xargs=None, fill=None, adapter=0, **hints
+    ):
         """Requests arrive a second apart. Those with the same `fill` share a prefix."""
         now = next(self._clock)
         extra_args = with_hints(xargs, **hints) if hints else xargs
@@ -81,6 +85,7 @@ class Rig:
             None,
             arrival_time=float(now),
             priority=priority,
+            lora_request=LoRARequest("sql", adapter, f"/v{adapter}") if adapter else None,
             block_hasher=get_request_block_hasher(BLOCK, sha256),
         )
         self.scheduler.add_request(request)
@@ -180,7 +185,9 @@ def live_rig(
     return Rig(live(base, ProbeRoom(slots=probe_slots, pacing=pacing)), config, blocks, window)
 
 
-def vllm_config(drafts=0, remote_kv=False, additional_config=None, tally=False, **settings):
+def vllm_config(
+    drafts=0, remote_kv=False, additional_config=None, tally=False, max_loras=0, **settings
+):
     """Set after validation, which on a CPU would switch async scheduling and drafts off."""
     config = copy.copy(_validated_config())
     config.cache_config = copy.copy(config.cache_config)
@@ -191,6 +198,8 @@ def vllm_config(drafts=0, remote_kv=False, additional_config=None, tally=False, 
     config.scheduler_config = SchedulerConfig(
         max_model_len=MAX_MODEL_LEN, is_encoder_decoder=False, **defaults | settings
     )
+    if max_loras:
+        config.lora_config = LoRAConfig(max_loras=max_loras)
     if drafts:
         config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
     if remote_kv:
