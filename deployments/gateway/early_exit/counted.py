@@ -23,7 +23,8 @@ class Counted:
         """The `id` of each running audit's options, which its request's choices share."""
 
     async def generate(self, request: GenerationRequest, deliver: Deliver) -> None:
-        if (options := request.adaptive) is None:
+        # The counts go to the base model's ledger, so an adapter's choices are left out.
+        if (options := request.adaptive) is None or request.core.lora_request:
             return await self._source.generate(request, deliver)
         tokens, has_ended = 0, False
         report: LoopReport | None = None

@@ -76,6 +76,12 @@ class LiveLoop:
             self._show(tenant.name, policy)
         return options
 
+    def options_for_an_adapter(
+        self, body: Mapping[str, Any], task: Task, tenant: Tenant
+    ) -> LoopOptions | None:
+        """What takes the place of `options_for`, once a request turns out to have an adapter."""
+        return self._policy_of(tenant.name).options_for_an_adapter(body, task)
+
     def settings_of(self, tenant: Tenant) -> AdaptiveSettings:
         self._meet(tenant)
         return self._policy_of(tenant.name).settings

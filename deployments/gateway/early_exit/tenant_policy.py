@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from cluster.messages import LoopOptions
@@ -48,6 +49,15 @@ class TenantPolicy:
         if options and options.draft_threshold is not None and not allows_draft(body):
             return replace(options, draft_threshold=None)
         return options
+
+    def options_for_an_adapter(self, body: Mapping[str, Any], task: Task) -> LoopOptions | None:
+        """The audits, and the autopilot's cuts that rest on them, speak only for the base model."""
+        options = self._with_no_audits.options_for(body, task, draw=None, now=0)
+        return options and replace(options, under_load=None)
+
+    @cached_property
+    def _with_no_audits(self) -> "TenantPolicy":
+        return TenantPolicy(self.settings, self._model, Ledger(self.ledger.rule))
 
     def drafts_by_audit(self, options: LoopOptions) -> bool:
         """Whether a request's draft is like those that the audit has turned on for now."""

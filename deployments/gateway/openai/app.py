@@ -104,7 +104,9 @@ async def build_openai_app(
     app.middleware_stack = None  # Built already. Starlette builds it again on first use.
 
     app.state.live_loop = loop
-    Extensions(loop.options_for, loop.settings_of, usage, loop.record).install(app.state)
+    Extensions(
+        loop.options_for, loop.options_for_an_adapter, loop.settings_of, usage, loop.record
+    ).install(app.state)
     large_replies.serialise_in_a_thread(app.state)
     return app
 

@@ -30,11 +30,14 @@ _ANNOTATORS: dict[Api, Annotator] = {
 _ABOUT_THINKING = ("thinking_token_budget", "chat_template_kwargs")
 _NO_DEFAULTS = AdaptiveSettings()
 
+_Resolve = Callable[[Mapping[str, Any], Task, Tenant], LoopOptions | None]
+
 
 class Extensions:
     def __init__(
         self,
-        resolve: Callable[[Mapping[str, Any], Task, Tenant], LoopOptions | None],
+        resolve: _Resolve,
+        resolve_for_an_adapter: _Resolve,
         settings_of: Callable[[Tenant], AdaptiveSettings],
         usage: UsageReporter,
         on_finish: Callable[[LoopOptions, LoopReport, int, str], None],
@@ -44,7 +47,7 @@ class Extensions:
         Each round of a response with built-in tools is a choice.
         """
         self._on_finish = on_finish
-        self._resolve = resolve
+        self._resolve, self._resolve_for_an_adapter = resolve, resolve_for_an_adapter
         self._settings_of = settings_of
         self._usage = usage
 
@@ -94,6 +97,10 @@ class Extensions:
         context.votes = voting.within_max_n(votes, context)
         asked = fields.get(FIELD)
         context.options, context.deadline, context.on_report = options, deadline, self._count
+        if options:
+            context.options_for_an_adapter = partial(
+                self._resolve_for_an_adapter, fields, context.task, context.tenant
+            )
         context.keeps_chunks = _needs_single_tokens(request)
         context.sets_own_reserve = (
             isinstance(asked, dict) and asked.get("answer_reserve") is not None
@@ -102,7 +109,7 @@ class Extensions:
     def _count(self, context: RequestContext, index: int) -> None:
         choice = context.choices[index]
         report = choice.final_report
-        assert report is not None and context.options is not None
+        assert report is not None and choice.options is not None
         outcome = AdaptiveOutcome(
             report.exit,
             report.probes,
@@ -113,7 +120,7 @@ class Extensions:
         )
         self._usage.add(choice.engine, outcome)
         if not choice.vote:  # Its samples were not audited.
-            self._on_finish(context.options, report, index, context.tenant.name)
+            self._on_finish(choice.options, report, index, context.tenant.name)
 
 
 def _read_votes_only(context: RequestContext) -> None:

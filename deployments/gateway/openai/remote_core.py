@@ -39,13 +39,14 @@ class RemoteCore:
 
     async def add_request_async(self, core: EngineCoreRequest) -> None:
         context = current_context()
-        choice = Choice(vote=context.vote, no_vote=context.no_vote)
+        options = context.options_for_an_adapter() if core.lora_request else context.options
+        choice = Choice(options=options, vote=context.vote, no_vote=context.no_vote)
         if context.has_reports:
             context.choices.append(choice)
         request = GenerationRequest(
             core,
             deadline=context.deadline,
-            adaptive=context.options,
+            adaptive=options,
             model=self._model,
             tenant=context.tenant.name,
             weight=context.tenant.settings.weight,

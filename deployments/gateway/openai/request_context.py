@@ -26,6 +26,8 @@ from scheduler_plugin.shares import Account
 @dataclass
 class Choice:
     engine: str = ""
+    options: LoopOptions | None = None
+    """Those that it runs with: its request's, or those for an adapter."""
     report: LoopReport | None = None
     """The latest that AdaptiveCompute has sent."""
     final_report: LoopReport | None = None
@@ -53,6 +55,8 @@ class RequestContext:
     task: Task = UNKNOWN
     options: LoopOptions | None = None
     """None if early exit is off for this request."""
+    options_for_an_adapter: Callable[[], LoopOptions | None] = lambda: None
+    """Gives what replaces `options` for an adapter. vLLM picks that only after they are set."""
     votes: VoteOptions | None = None
     """None if neither the request nor the settings want a vote."""
     deadline: float | None = None
