@@ -134,7 +134,8 @@ def test_cached_prefixes_do_not_pass_the_claimant(make_rig):
 
 
 def test_a_tenant_waits_for_one_batch_of_a_flood_and_not_for_all_of_it(rig):
-    rig.add_many("flood", 100, adapter=NEW, account=HEAVY)
+    for index in range(100):
+        rig.add(f"flood{index}", tokens=50 + index % 16 * 4, adapter=NEW, account=HEAVY)
     rig.step(5)
     rig.add("light", adapter=OLD, account=LIGHT)
     rig.run_until(lambda: rig.generated["light"])
