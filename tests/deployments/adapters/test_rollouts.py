@@ -70,4 +70,4 @@ async def test_a_module_that_is_unloaded_during_a_rollout_leaves_the_old_engines
 async def test_a_changed_model_has_its_adapters_before_the_controller_speaks(cluster, up, write):
     await up.gateway.load("sql", write("a"))
     await cluster.deploy(base=modules(maths=write("m", "maths")))
-    assert up.gateway.catalog.wanted["base"].adapter_names == ["maths", "sql"]
+    assert up.gateway.catalog.wanted["base"].adapters.names == ["maths", "sql"]
