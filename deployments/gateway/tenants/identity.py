@@ -38,14 +38,13 @@ class Directory:
     def __init__(self, plain_keys: Sequence[str], has_file: bool, header: str | None) -> None:
         self.has_file, self.header = has_file, header
         self.listed: Mapping[str, TenantSettings] = {}
-        self._plain_names = [f"key-{number + 1}" for number in range(len(plain_keys))]
-        self._plain_digests = dict(zip(self._plain_names, map(digest_of, plain_keys), strict=True))
+        self._plain_digests = {_name_of(n): digest_of(key) for n, key in enumerate(plain_keys, 1)}
         self._by_digest: dict[str, Tenant] = {}
 
     @property
     def names(self) -> list[str]:
         """Those that are known before any request comes."""
-        return list(dict.fromkeys([*self.listed, *self._plain_names]))
+        return list(dict.fromkeys([*self.listed, *self._plain_digests]))
 
     def replace(self, listed: Mapping[str, TenantSettings]) -> None:
         self.listed = listed
@@ -61,12 +60,12 @@ class Directory:
         for digest in credentials.digests:
             if digest in self._by_digest:
                 return Sender(self._by_digest[digest])
-        if self._plain_names and credentials.plain_key is None:
+        if self._plain_digests and credentials.plain_key is None:
             return Stranger()
         if credentials.named:
             return self._by_header(credentials.named)
         if credentials.plain_key is not None:
-            return Sender(self.tenant(self._plain_names[credentials.plain_key - 1]), True)
+            return Sender(self.tenant(_name_of(credentials.plain_key)), True)
         return Stranger() if self.has_file else Sender(Tenant(_DEFAULT))
 
     def _by_header(self, values: Sequence[str]) -> Sender | Stranger:
@@ -78,3 +77,7 @@ class Directory:
             why = f"The header {self.header} names no tenant of this server."
             return Stranger(HTTPStatus.FORBIDDEN, why)
         return Sender(self.tenant(name))
+
+
+def _name_of(plain_key: int) -> str:
+    return f"key-{plain_key}"
