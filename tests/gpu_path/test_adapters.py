@@ -52,6 +52,12 @@ def held(server):
     return [worker["adapters"] for worker in workers_of(server)]
 
 
+def kill_the_controller_and_the_rank(server):
+    (group,) = groups_up(server)
+    replica_process(server, "Controller").kill()
+    rank_actor(server, group, 0).kill()
+
+
 @pytest.mark.slow
 def test_an_adapter_outlives_its_files_its_rank_and_the_controller(copies, tmp_path):
     words = [R1_7B, LOOP, "--enable-lora", "--max-loras", "2", "--enable-prompt-tokens-details"]
@@ -75,9 +81,7 @@ def test_an_adapter_outlives_its_files_its_rank_and_the_controller(copies, tmp_p
         assert (cached_tokens(), copies()) == (0, ["new", "old"])
 
         write_adapter(tmp_path / "sql", "never loaded")
-        (group,) = groups_up(server)
-        replica_process(server, "Controller").kill()
-        rank_actor(server, group, 0).kill()
+        kill_the_controller_and_the_rank(server)
         stream.result()
         first, *after_the_move = weights_used(server, "moved")
         assert {first} == set(after_the_move) == {"old"}
@@ -98,9 +102,7 @@ def test_a_rank_restarts_with_its_module_after_bad_files_took_its_place(copies, 
         stream = Stream(server, "Hello", 40, hold_at=10, model="sql", request_id="moved")
         wait_until(lambda: len(stream.token_ids) == 10)
         assert "max_lora_rank" in load(server, "large", rank=512).text
-        (group,) = groups_up(server)
-        replica_process(server, "Controller").kill()
-        rank_actor(server, group, 0).kill()
+        kill_the_controller_and_the_rank(server)
         stream.result()
         first, *after_the_move = weights_used(server, "moved")
         assert {first} == set(after_the_move) == {"first"}

@@ -256,7 +256,7 @@ class Cluster(AsyncExitStack):
             await self.controller.adapters.admit(GATEWAY, replace(member, model=model.name))
             return app
 
-        keeper = ModelKeeper(parts.catalog, self._connect, start, lambda model: model.ranks.close())
+        keeper = ModelKeeper(parts.catalog, self._connect, start, parts.close)
         keeper.update(list(self.specs.values()))
         self.callback(keeper.update, [])
         await keeper.wait_for_those_that_are_up()
