@@ -22,7 +22,7 @@ from cluster.transport.fleet import Fleet, Member
 from cluster.transport.rpc import Peer, PeerLost, Service
 from deployments.controller.desired import DesiredConfig, LiveState, Status
 from deployments.controller.kept import Kept
-from deployments.controller.records import STORE_TIMEOUT_S, Records, prefix_of
+from deployments.controller.records import Records, prefix_of, store_timeout
 from deployments.versions import version_of
 from scheduler_plugin.config import ReconfigureError
 
@@ -260,11 +260,8 @@ class ResourceFanout(ABC, Generic[Service, Config, Status]):
 
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(STORE_TIMEOUT_S), self._lock:
-                yield
-        except TimeoutError:
-            raise ConnectionError("Ray's key-value store did not answer.") from None
+        async with store_timeout(), self._lock:
+            yield
 
     def _fit_to(self, member: Member, status: Status) -> None:
         """A replica from before a redeploy will do until there is a newer one, unless a value

@@ -5,7 +5,9 @@ and writes under it, as `DEPLOYED_AT/NAME/TERM`. A reader takes the highest term
 only if its term is still the newest afterwards.
 """
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import Protocol, Self
 from urllib.parse import quote
 
@@ -13,6 +15,15 @@ STORE_TIMEOUT_S = 4
 """Below the time that a Gateway waits for the Controller, so that its 503 names the cause."""
 
 _TERMS, _MODELS = "term", "models/"
+
+
+@asynccontextmanager
+async def store_timeout() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(STORE_TIMEOUT_S):
+            yield
+    except TimeoutError:
+        raise ConnectionError("Ray's key-value store did not answer.") from None
 
 
 def prefix_of(model: str) -> str:

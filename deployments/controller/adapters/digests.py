@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from cluster.config import ENGINE
 from deployments.controller.fanout import FanoutContext
-from deployments.controller.records import STORE_TIMEOUT_S, prefix_of
+from deployments.controller.records import prefix_of, store_timeout
 
 _BY_DEPLOY = TypeAdapter(dict[str, dict[str, str]])
 
@@ -47,6 +47,6 @@ class ModuleDigests:
                 await self._store({self._deploy: self.by_name})
 
     async def _store(self, by_deploy: dict[str, dict[str, str]]) -> None:
-        async with asyncio.timeout(STORE_TIMEOUT_S):
+        async with store_timeout():
             await self._records.save(self._record, _BY_DEPLOY.dump_json(by_deploy))
         self._by_deploy = by_deploy

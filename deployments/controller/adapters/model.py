@@ -30,7 +30,7 @@ from deployments.controller.adapters.service import (
     Refusal,
 )
 from deployments.controller.fanout import FanoutContext
-from deployments.controller.records import STORE_TIMEOUT_S, prefix_of
+from deployments.controller.records import prefix_of, store_timeout
 
 logger = logging.getLogger("ray.serve")
 
@@ -227,11 +227,8 @@ class ModelAdapters:
 
     async def _store(self, live: LiveAdapters) -> None:
         self._store_is_in_doubt = True  # A write may land although its answer never comes.
-        try:
-            async with asyncio.timeout(STORE_TIMEOUT_S):
-                await self._context.records.save(self._record, live.model_dump_json().encode())
-        except TimeoutError:
-            raise ConnectionError("Ray's key-value store did not answer.") from None
+        async with store_timeout():
+            await self._context.records.save(self._record, live.model_dump_json().encode())
         self.live, self._store_is_in_doubt = live, False
 
     async def _tell_gateways(self) -> bool:

@@ -70,7 +70,7 @@ async def test_nobody_hears_of_an_adapter_that_was_not_stored(cluster, up, write
 
 
 async def test_a_write_that_landed_with_no_answer_is_undone(cluster, up, write, monkeypatch):
-    monkeypatch.setattr("deployments.controller.adapters.model.STORE_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("deployments.controller.records.STORE_TIMEOUT_S", 0.05)
     cluster.store.answers.clear()
     assert (await up.gateway.load("sql", write("a"))).status_code == 503
     assert any(b"sql" in value for value in cluster.store.values.values())

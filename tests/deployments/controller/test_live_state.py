@@ -134,7 +134,7 @@ async def test_a_controller_that_was_replaced_stops(cluster, monkeypatch):
 @pytest.mark.parametrize("fault", ["refuses", "hangs"])
 async def test_while_the_store_is_down_a_change_is_refused(cluster, case, fault, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(fanout, "STORE_TIMEOUT_S", 0.05)
+        patch.setattr("deployments.controller.records.STORE_TIMEOUT_S", 0.05)
         cluster.store.is_down = fault == "refuses"
         if fault == "hangs":
             cluster.store.answers.clear()
